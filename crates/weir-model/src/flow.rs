@@ -1,0 +1,221 @@
+//! How people name a flow, and the answers that it can get.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+
+use crate::{Key, Name, Place, Protocol};
+
+/// A flow as it was asked for, before any name is looked up.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Query {
+    pub from: Source,
+    pub to: Target,
+    /// The node where outside traffic enters.
+    pub via: Option<Name>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// A pod or a workload.
+    Pod(Key),
+    Node(Name),
+    Address(IpAddr),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub host: Host,
+    pub port: u16,
+    pub protocol: Protocol,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Host {
+    /// A pod or a workload.
+    Pod(Key),
+    /// Its cluster IP.
+    Service(Key),
+    Node(Name),
+    Address(IpAddr),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FlowSyntaxError {
+    #[error("`{0}` is not a source; write NAMESPACE/NAME, node:NAME or an IP address")]
+    Source(String),
+    #[error(
+        "`{0}` is not a target; write NAMESPACE/NAME:PORT, svc:NAMESPACE/NAME:PORT, node:NAME:PORT, \
+         IP:PORT or [IPv6]:PORT, then /tcp, /udp or /sctp if you like"
+    )]
+    Target(String),
+    #[error(
+        "`{0}` is not a port; write a number from 1 to 65535, then /tcp, /udp or /sctp if you like"
+    )]
+    Port(String),
+}
+
+fn name(text: &str) -> Option<Name> {
+    (!text.is_empty() && !text.contains(['/', ':'])).then(|| text.into())
+}
+
+fn key(text: &str) -> Option<Key> {
+    let (namespace, rest) = text.split_once('/')?;
+    // A CIDR is not a pod, though it has the same shape.
+    namespace.parse::<IpAddr>().is_err().then_some(Key::new(name(namespace)?, name(rest)?))
+}
+
+fn address(text: &str) -> Option<IpAddr> {
+    text.parse::<IpAddr>().ok().map(|address| address.to_canonical())
+}
+
+fn unbracketed(text: &str) -> Option<&str> {
+    text.strip_prefix('[')?.strip_suffix(']')
+}
+
+impl FromStr for Source {
+    type Err = FlowSyntaxError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim();
+        let source = match text.strip_prefix("node:") {
+            Some(node) => name(node).map(Self::Node),
+            None => address(unbracketed(text).unwrap_or(text))
+                .map(Self::Address)
+                .or_else(|| key(text).map(Self::Pod)),
+        };
+        source.ok_or_else(|| FlowSyntaxError::Source(text.into()))
+    }
+}
+
+impl FromStr for Target {
+    type Err = FlowSyntaxError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim();
+        let malformed = || FlowSyntaxError::Target(text.into());
+        let (host, tail) = text.rsplit_once(':').ok_or_else(malformed)?;
+        let host = if let Some(service) = host.strip_prefix("svc:") {
+            key(service).map(Host::Service)
+        } else if let Some(node) = host.strip_prefix("node:") {
+            name(node).map(Host::Node)
+        } else if let Some(inner) = unbracketed(host) {
+            address(inner).map(Host::Address)
+        } else {
+            host.parse()
+                .ok()
+                .map(|ip| Host::Address(IpAddr::V4(ip)))
+                .or_else(|| key(host).map(Host::Pod))
+        };
+        let host = host.ok_or_else(malformed)?;
+
+        let (port, protocol) = tail.split_once('/').unwrap_or((tail, "tcp"));
+        match (port.parse(), Protocol::named(protocol)) {
+            (Ok(port @ 1..), Some(protocol)) => Ok(Self { host, port, protocol }),
+            _ => Err(FlowSyntaxError::Port(tail.into())),
+        }
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pod(key) => key.fmt(f),
+            Self::Node(name) => write!(f, "node:{name}"),
+            Self::Address(address) => address.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let port = self.port;
+        match &self.host {
+            Host::Pod(key) => write!(f, "{key}:{port}"),
+            Host::Service(key) => write!(f, "svc:{key}:{port}"),
+            Host::Node(name) => write!(f, "node:{name}:{port}"),
+            Host::Address(address) => SocketAddr::new(*address, port).fmt(f),
+        }?;
+        match self.protocol {
+            Protocol::Tcp => Ok(()),
+            other => write!(f, "/{other}"),
+        }
+    }
+}
+
+/// Defines an enum whose variants have fixed words in JSON, in `FlowTest`s and on the terminal.
+macro_rules! words {
+    ($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $variant:ident = $word:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+        pub enum $name {
+            $($(#[$note])* #[serde(rename = $word)] $variant,)*
+        }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub fn word(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word,)*
+                }
+            }
+
+            pub fn from_word(word: &str) -> Option<Self> {
+                Self::ALL.iter().copied().find(|known| known.word() == word)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(self.word())
+            }
+        }
+    };
+}
+
+words! {
+    Verdict {
+        Allow = "allow",
+        /// Silence.
+        Drop = "drop",
+        /// A reset, an ICMP unreachable or a refused `connect`.
+        Reject = "reject",
+        /// It depends on the backend that is picked.
+        Partial = "partial",
+    }
+}
+
+words! {
+    /// Why a flow is not allowed.
+    Reason {
+        SourceRange = "source-range",
+        NoEndpoints = "no-endpoints",
+        NoLocalEndpoints = "no-local-endpoints",
+        NoSuchPort = "no-such-port",
+        /// The address is in a ServiceCIDR, but no Service has it.
+        NoSuchService = "no-such-service",
+        EgressPolicy = "egress-policy",
+        IngressPolicy = "ingress-policy",
+    }
+}
+
+/// Flows, and what is expected of each.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FlowTest {
+    pub name: Name,
+    pub place: Place,
+    pub flows: Vec<Expectation>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Expectation {
+    pub place: Place,
+    pub query: Query,
+    pub verdict: Verdict,
+    pub reason: Option<Reason>,
+    /// Exactly the pods that it may land on.
+    pub pods: Option<Vec<Key>>,
+    /// Exactly the addresses that it may land on.
+    pub addresses: Option<Vec<SocketAddr>>,
+}

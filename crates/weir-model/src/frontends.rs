@@ -1,0 +1,140 @@
+//! The addresses on which a Service answers, who may use them, and who wins a contested one.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::{
+    Family, Key, Node, Place, Placed, Service, ServicePort, ServiceType, Timestamp, TrafficPolicy,
+};
+
+/// In the order in which they win within one Service. A load-balancer IP that is also listed as an
+/// external IP keeps its source ranges.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum FrontendKind {
+    ClusterIp,
+    LoadBalancer,
+    ExternalIp,
+    NodePort,
+}
+
+impl fmt::Display for FrontendKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::ClusterIp => "cluster IP",
+            Self::LoadBalancer => "load-balancer IP",
+            Self::ExternalIp => "external IP",
+            Self::NodePort => "node port",
+        })
+    }
+}
+
+/// One way in to a Service port.
+#[derive(Clone, Copy, Debug)]
+pub struct Frontend<'a> {
+    pub service: &'a Service,
+    pub service_port: &'a ServicePort,
+    pub kind: FrontendKind,
+    /// `None` for a node port, which is on every node-port address.
+    pub address: Option<IpAddr>,
+    pub port: u16,
+    pub place: &'a Place,
+}
+
+/// Of the frontends on one address, protocol and port, the lowest rank wins.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    external: bool,
+    created: Timestamp,
+    service: Key,
+    kind: FrontendKind,
+}
+
+impl<'a> Frontend<'a> {
+    pub fn rank(&self) -> Rank {
+        Rank {
+            external: self.kind != FrontendKind::ClusterIp,
+            // A manifest with no timestamp is yet to be created, and so is the newest.
+            created: self.service.created.unwrap_or(Timestamp::MAX),
+            service: self.service.key.clone(),
+            kind: self.kind,
+        }
+    }
+
+    /// The frontend picks the policy, whoever the client is.
+    pub fn policy(&self) -> &'a Placed<TrafficPolicy> {
+        match self.kind {
+            FrontendKind::ClusterIp => &self.service.internal_policy,
+            _ => &self.service.external_policy,
+        }
+    }
+}
+
+/// The frontends of one Service port in one family. None, if the Service is not served in it.
+pub fn frontends<'a>(
+    service: &'a Service,
+    port: &'a ServicePort,
+    family: Family,
+) -> Vec<Frontend<'a>> {
+    let Some(cluster_ip) = service.served_ip(family) else { return Vec::new() };
+    let frontend = |kind, address, number, place| Frontend {
+        service,
+        service_port: port,
+        kind,
+        address,
+        port: number,
+        place,
+    };
+
+    let mut all = vec![frontend(FrontendKind::ClusterIp, Some(cluster_ip), port.port, &port.place)];
+    for (ip, place) in load_balancer_ips(service, family) {
+        all.push(frontend(FrontendKind::LoadBalancer, Some(ip), port.port, place));
+    }
+    for ip in service.external_ips.iter().filter(|ip| family.holds(ip.value)) {
+        all.push(frontend(FrontendKind::ExternalIp, Some(ip.value), port.port, &ip.place));
+    }
+    if let (Some(number), ServiceType::NodePort | ServiceType::LoadBalancer) =
+        (port.node_port, service.kind)
+    {
+        all.push(frontend(FrontendKind::NodePort, None, number, &port.place));
+    }
+    all
+}
+
+fn load_balancer_ips(service: &Service, family: Family) -> impl Iterator<Item = (IpAddr, &Place)> {
+    let served =
+        service.ingress.iter().filter(move |entry| !entry.proxied && family.holds(entry.ip));
+    served.map(|entry| (entry.ip, &entry.place))
+}
+
+/// Who may use a Service's load-balancer IPs of one family, on one node.
+#[derive(Clone, Debug)]
+pub struct Guard<'a> {
+    pub ranges: Vec<&'a Placed<IpNet>>,
+    /// A node that holds a load-balancer IP calls it from that IP. So where a range holds the node's
+    /// primary IP, these are that range and the load-balancer IPs, which are let in as sources too.
+    pub own: Option<(&'a Placed<IpNet>, Vec<IpAddr>)>,
+}
+
+impl<'a> Guard<'a> {
+    /// `None` where everybody may: the family has no range, or has a /0.
+    pub fn of(service: &'a Service, family: Family, node: Option<&Node>) -> Option<Self> {
+        let ranges: Vec<_> =
+            service.source_ranges.iter().filter(|range| family.holds(range.value.addr())).collect();
+        if ranges.is_empty() || ranges.iter().any(|range| range.value.prefix_len() == 0) {
+            return None;
+        }
+        let own = node
+            .and_then(|node| node.primary_ip(family))
+            .and_then(|ip| ranges.iter().find(|range| range.value.contains(&ip)))
+            .map(|&range| (range, load_balancer_ips(service, family).map(|(ip, _)| ip).collect()));
+        Some(Self { ranges, own })
+    }
+
+    /// Every source that is let in.
+    pub fn admitted(&self) -> impl Iterator<Item = IpNet> + '_ {
+        let own = self.own.iter().flat_map(|(_, ips)| ips).map(|&ip| IpNet::from(ip));
+        self.ranges.iter().map(|range| range.value).chain(own)
+    }
+}

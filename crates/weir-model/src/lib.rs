@@ -1,0 +1,26 @@
+//! What weir knows about a cluster, and the judge that follows one flow through it.
+//!
+//! Internal to weir: nothing here is a stable interface. There is no I/O, clock or Kubernetes client
+//! in this crate, so the offline commands and every datapath share one answer.
+#![forbid(unsafe_code)]
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod cluster;
+pub mod complete;
+pub mod endpoints;
+mod flow;
+pub mod frontends;
+pub mod judge;
+mod names;
+mod net;
+mod objects;
+mod settings;
+
+pub use cluster::{Cluster, Touched, Update};
+pub use flow::{
+    Expectation, FlowSyntaxError, FlowTest, Host, Query, Reason, Source, Target, Verdict,
+};
+pub use names::{Key, Labels, Name, Place, Placed};
+pub use net::{Family, Protocol};
+pub use objects::*;
+pub use settings::{NodePortAddresses, Settings};

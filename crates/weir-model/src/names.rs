@@ -1,0 +1,107 @@
+//! How objects are named, labelled and found again in their files.
+
+use std::fmt;
+use std::sync::Arc;
+
+/// A name, label key or label value. Short ones need no allocation, and clones share long ones.
+pub type Name = smol_str::SmolStr;
+
+/// The namespace and name of an object. Cluster-scoped objects have an empty namespace.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key {
+    pub namespace: Name,
+    pub name: Name,
+}
+
+impl Key {
+    pub fn new(namespace: impl Into<Name>, name: impl Into<Name>) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+
+    pub fn cluster_scoped(name: impl Into<Name>) -> Self {
+        Self::new("", name)
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.namespace.is_empty() {
+            write!(f, "{}/", self.namespace)?;
+        }
+        f.write_str(&self.name)
+    }
+}
+
+/// Labels, sorted by key.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Labels(Box<[(Name, Name)]>);
+
+impl Labels {
+    pub fn get(&self, key: &str) -> Option<&Name> {
+        let at = self.0.binary_search_by(|(k, _)| k.as_str().cmp(key)).ok()?;
+        self.0.get(at).map(|(_, value)| value)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &(Name, Name)> {
+        self.0.iter()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether every label of `selector` is among these.
+    pub fn include(&self, selector: &Labels) -> bool {
+        selector.iter().all(|(key, value)| self.get(key) == Some(value))
+    }
+}
+
+impl<K: Into<Name>, V: Into<Name>> FromIterator<(K, V)> for Labels {
+    fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
+        let sorted: std::collections::BTreeMap<Name, Name> =
+            pairs.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
+        Self(sorted.into_iter().collect())
+    }
+}
+
+/// Where something was written. The default is nowhere, as for objects of a live cluster.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    file: Option<Arc<str>>,
+    line: u32,
+}
+
+impl Place {
+    /// `line` counts from 1.
+    pub fn new(file: Arc<str>, line: u32) -> Self {
+        Self { file: Some(file), line }
+    }
+
+    pub fn file(&self) -> Option<&str> {
+        self.file.as_deref()
+    }
+
+    pub fn line(&self) -> Option<u32> {
+        self.file.as_ref().map(|_| self.line)
+    }
+}
+
+impl fmt::Display for Place {
+    /// `file:line`, or nothing.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.file().map_or(Ok(()), |file| write!(f, "{file}:{}", self.line))
+    }
+}
+
+/// A value that an explanation may want to point at.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Placed<T> {
+    pub value: T,
+    pub place: Place,
+}
+
+impl<T> From<T> for Placed<T> {
+    fn from(value: T) -> Self {
+        Self { value, place: Place::default() }
+    }
+}

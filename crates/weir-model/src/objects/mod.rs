@@ -1,0 +1,87 @@
+//! API objects, cut down to the fields that decide something, with the API server's defaults applied.
+
+mod node;
+mod pod;
+mod service;
+mod slice;
+
+pub use node::Node;
+pub use pod::{ContainerPort, Owner, Pod, Workload, WorkloadKind};
+pub use service::{
+    Distribution, Ingress, Service, ServiceCidr, ServicePort, ServiceType, TargetPort,
+    TrafficPolicy,
+};
+pub use slice::{Endpoint, EndpointSlice, Hints, SlicePort};
+
+use crate::Key;
+
+/// Seconds since the Unix epoch.
+pub type Timestamp = i64;
+
+/// The kinds that a [`Cluster`](crate::Cluster) holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    Node,
+    Pod,
+    Service,
+    EndpointSlice,
+    ServiceCidr,
+}
+
+impl Kind {
+    pub const ALL: [Kind; 5] =
+        [Kind::Node, Kind::Pod, Kind::Service, Kind::EndpointSlice, Kind::ServiceCidr];
+
+    /// As the API spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Node => "Node",
+            Self::Pod => "Pod",
+            Self::Service => "Service",
+            Self::EndpointSlice => "EndpointSlice",
+            Self::ServiceCidr => "ServiceCIDR",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Object {
+    Node(Box<Node>),
+    Pod(Box<Pod>),
+    Service(Box<Service>),
+    EndpointSlice(Box<EndpointSlice>),
+    ServiceCidr(Box<ServiceCidr>),
+}
+
+impl Object {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Node(_) => Kind::Node,
+            Self::Pod(_) => Kind::Pod,
+            Self::Service(_) => Kind::Service,
+            Self::EndpointSlice(_) => Kind::EndpointSlice,
+            Self::ServiceCidr(_) => Kind::ServiceCidr,
+        }
+    }
+
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Node(node) => Key::cluster_scoped(node.name.clone()),
+            Self::Pod(pod) => pod.key.clone(),
+            Self::Service(service) => service.key.clone(),
+            Self::EndpointSlice(slice) => slice.key.clone(),
+            Self::ServiceCidr(cidr) => Key::cluster_scoped(cidr.name.clone()),
+        }
+    }
+}
+
+macro_rules! into_object {
+    ($($kind:ident),*) => {$(
+        impl From<$kind> for Object {
+            fn from(object: $kind) -> Self {
+                Self::$kind(Box::new(object))
+            }
+        }
+    )*};
+}
+into_object!(Node, Pod, Service, EndpointSlice, ServiceCidr);

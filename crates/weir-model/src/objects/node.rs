@@ -1,0 +1,32 @@
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::{Family, Name, Place};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Node {
+    pub name: Name,
+    pub place: Place,
+    /// The label `topology.kubernetes.io/zone`.
+    pub zone: Option<Name>,
+    pub pod_cidrs: Vec<IpNet>,
+    pub internal_ips: Vec<IpAddr>,
+    pub external_ips: Vec<IpAddr>,
+    /// The annotation `weir.dev/local-addresses`. A live agent asks the kernel instead.
+    pub local_addresses: Vec<IpAddr>,
+    /// Being deleted, or tainted `ToBeDeletedByClusterAutoscaler`: load balancers should leave it.
+    pub leaving: bool,
+}
+
+impl Node {
+    /// Every address that the manifest gives the node, internal ones first.
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> + '_ {
+        self.internal_ips.iter().chain(&self.external_ips).chain(&self.local_addresses).copied()
+    }
+
+    /// The first `InternalIP` of the family, else its first `ExternalIP`.
+    pub fn primary_ip(&self, family: Family) -> Option<IpAddr> {
+        family.first(self.internal_ips.iter().chain(&self.external_ips).copied())
+    }
+}

@@ -1,0 +1,75 @@
+use std::net::IpAddr;
+
+use crate::{Key, Labels, Name, Place, Protocol, Timestamp};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Pod {
+    pub key: Key,
+    pub place: Place,
+    pub created: Option<Timestamp>,
+    pub labels: Labels,
+    /// Its controller. [`complete`](crate::complete) follows the chain up to the top workload.
+    pub owner: Option<Owner>,
+    /// Made from a workload's template, and known by that workload's name.
+    pub stand_in: bool,
+    pub node: Option<Name>,
+    pub host_network: bool,
+    pub ips: Vec<IpAddr>,
+    /// Those of its containers and sidecars.
+    pub ports: Vec<ContainerPort>,
+    pub ready: bool,
+    pub terminating: bool,
+    /// In phase `Succeeded` or `Failed`: it still lists its addresses, but owns them no more.
+    pub finished: bool,
+}
+
+impl Pod {
+    /// The name by which answers know it.
+    pub fn shown(&self) -> Key {
+        match &self.owner {
+            Some(owner) if self.stand_in => {
+                Key::new(self.key.namespace.clone(), owner.name.clone())
+            }
+            _ => self.key.clone(),
+        }
+    }
+
+    pub fn port_named(&self, name: &str, protocol: Protocol) -> Option<u16> {
+        let port = self.ports.iter().find(|port| port.name == name && port.protocol == protocol)?;
+        Some(port.number)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ContainerPort {
+    pub name: Name,
+    pub protocol: Protocol,
+    pub number: u16,
+}
+
+/// An owner reference. Manifests that people write may leave out the kind.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Owner {
+    pub kind: Option<WorkloadKind>,
+    pub name: Name,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum WorkloadKind {
+    Deployment,
+    StatefulSet,
+    DaemonSet,
+    ReplicaSet,
+    ReplicationController,
+    Job,
+    CronJob,
+}
+
+/// A controller, which in manifests stands for its pods.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Workload {
+    pub kind: WorkloadKind,
+    /// The pod template, with the workload's own key, place and owner. It is not ready where the
+    /// workload asks for no replicas.
+    pub template: Pod,
+}

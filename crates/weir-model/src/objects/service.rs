@@ -1,0 +1,121 @@
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::{Family, Key, Labels, Name, Place, Placed, Protocol, Timestamp};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Service {
+    pub key: Key,
+    pub place: Place,
+    pub created: Option<Timestamp>,
+    pub kind: ServiceType,
+    /// `clusterIP: None`.
+    pub headless: bool,
+    /// Labelled `service.kubernetes.io/service-proxy-name`.
+    pub other_proxy: bool,
+    pub cluster_ips: Vec<IpAddr>,
+    /// The families that `ipFamilies` and `ipFamilyPolicy` ask for. Read only to make up cluster IPs.
+    pub families: Vec<Family>,
+    pub ports: Vec<ServicePort>,
+    pub external_ips: Vec<Placed<IpAddr>>,
+    /// The entries of `status.loadBalancer.ingress` that have an address.
+    pub ingress: Vec<Ingress>,
+    /// Those that parse, trimmed and with host bits cleared.
+    pub source_ranges: Vec<Placed<IpNet>>,
+    pub internal_policy: Placed<TrafficPolicy>,
+    pub external_policy: Placed<TrafficPolicy>,
+    /// Seconds, under `sessionAffinity: ClientIP`.
+    pub affinity: Option<Placed<u32>>,
+    pub health_check_node_port: Option<u16>,
+    // The last three are read only to make up slices.
+    pub selector: Labels,
+    pub publish_not_ready: bool,
+    pub distribution: Option<Distribution>,
+}
+
+impl Service {
+    /// Why no proxy of ours serves it, if so.
+    pub fn why_ignored(&self) -> Option<&'static str> {
+        if self.other_proxy {
+            Some("is labelled for another proxy")
+        } else if self.kind == ServiceType::ExternalName {
+            Some("is of type ExternalName")
+        } else if self.headless {
+            Some("is headless")
+        } else if self.cluster_ips.is_empty() {
+            Some("has no cluster IP")
+        } else {
+            None
+        }
+    }
+
+    /// Its cluster IP in a family that weir serves it in.
+    pub fn served_ip(&self, family: Family) -> Option<IpAddr> {
+        family.first(self.cluster_ips.iter().copied()).filter(|_| self.why_ignored().is_none())
+    }
+
+    /// The port on which this Service's load balancer asks each node for its local endpoints.
+    pub fn health_port(&self) -> Option<u16> {
+        let wanted = self.kind == ServiceType::LoadBalancer
+            && self.external_policy.value == TrafficPolicy::Local
+            && self.why_ignored().is_none();
+        self.health_check_node_port.filter(|_| wanted)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ServiceType {
+    #[default]
+    ClusterIp,
+    NodePort,
+    LoadBalancer,
+    ExternalName,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum TrafficPolicy {
+    #[default]
+    Cluster,
+    Local,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Distribution {
+    /// `PreferClose` or `PreferSameZone`.
+    SameZone,
+    SameNode,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ServicePort {
+    pub name: Name,
+    pub place: Place,
+    pub protocol: Protocol,
+    pub port: u16,
+    pub node_port: Option<u16>,
+    /// `None` means `port`. Read only to make up slices.
+    pub target: Option<TargetPort>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TargetPort {
+    Number(u16),
+    Named(Name),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ingress {
+    pub ip: IpAddr,
+    pub place: Place,
+    /// `ipMode: Proxy`: packets must go on to the real balancer.
+    pub proxied: bool,
+}
+
+/// A range that cluster IPs are allocated from.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ServiceCidr {
+    pub name: Name,
+    pub place: Place,
+    pub cidrs: Vec<IpNet>,
+}
