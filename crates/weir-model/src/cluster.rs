@@ -38,7 +38,24 @@ pub struct Cluster {
     service_cidrs: BTreeMap<Key, Box<ServiceCidr>>,
     /// The key of a Service and the name of a slice that names it.
     slice_index: BTreeSet<(Key, Name)>,
-    pub(crate) made_up: BTreeSet<IpAddr>,
+    pub(crate) made_up: MadeUp,
+}
+
+/// What [`complete`](crate::complete) chose because the input did not say.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct MadeUp {
+    pub addresses: BTreeSet<IpAddr>,
+    pub nodes: BTreeSet<Name>,
+    pub slices: BTreeSet<Key>,
+    /// The pods whose node was chosen.
+    pub placements: BTreeSet<Key>,
+}
+
+impl MadeUp {
+    /// The first of `nodes` that the input describes, else the first.
+    pub fn default_node<'a>(&self, nodes: impl Iterator<Item = &'a Node>) -> Option<&'a Node> {
+        nodes.min_by_key(|node| self.nodes.contains(&node.name))
+    }
 }
 
 impl Cluster {
@@ -194,12 +211,12 @@ impl Cluster {
 
     /// The first node, by name, that holds `address`.
     pub fn node_at(&self, address: IpAddr) -> Option<&Node> {
-        self.nodes().find(|node| node.addresses().any(|own| own == address))
+        self.nodes().find(|node| node.holds(address))
     }
 
     /// Whether the input did not give `address`, and [`complete`](crate::complete) chose it.
     pub fn is_made_up(&self, address: IpAddr) -> bool {
-        self.made_up.contains(&address)
+        self.made_up.addresses.contains(&address)
     }
 }
 

@@ -1,10 +1,22 @@
 //! Follows one flow through the objects as the API defines them, and names the line behind each step.
+//!
+//! The stages decide, and note what they found as facts. Only `tell` puts facts into words.
+
+mod facts;
+mod landing;
+mod resolve;
+mod services;
+mod suggest;
+mod tell;
 
 use std::net::SocketAddr;
 
-use crate::{Cluster, Key, Name, Place, Protocol, Query, Reason, Settings, Verdict};
+use facts::{Client, Fact};
+pub use resolve::resolve;
 
-/// A [`Query`] with every name looked up.
+use crate::{Cluster, Key, Name, Place, Protocol, Reason, Settings, Verdict};
+
+/// A [`Query`](crate::Query) with every name looked up.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Flow {
     pub origin: Origin,
@@ -28,7 +40,8 @@ pub enum Origin {
 pub struct Judgement {
     pub verdict: Verdict,
     pub reason: Option<Reason>,
-    /// Every place where the flow may land. A flow that is not translated has one, its target.
+    /// Every place where the flow may land. A flow that is not translated has one, its target,
+    /// and one that a Service refuses has none.
     pub backends: Vec<Landing>,
     pub steps: Vec<Step>,
 }
@@ -47,7 +60,14 @@ pub struct Landing {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Step {
+    /// One word for what the step is about. Steps that follow each other may share it.
+    pub topic: &'static str,
+    /// Whether it is an item of a list that the step before opened.
+    pub item: bool,
+    /// It holds names from the input as they were written, and never a made-up address.
     pub text: String,
+    /// The object that decided it, as `Kind/namespace/name`.
+    pub object: Option<String>,
     pub place: Place,
 }
 
@@ -55,10 +75,61 @@ pub struct Step {
 #[error("{0}")]
 pub struct QueryError(String);
 
-pub fn resolve(_cluster: &Cluster, _query: &Query) -> Result<Flow, QueryError> {
-    Err(QueryError(String::new()))
+pub fn judge(cluster: &Cluster, settings: &Settings, flow: &Flow) -> Judgement {
+    let mut case = Case { cluster, settings, flow, facts: vec![Fact::Start] };
+    let outcome = case.translate();
+    let steps = tell::story(cluster, flow, &case.facts);
+    match outcome {
+        Ok(backends) => Judgement { verdict: Verdict::Allow, reason: None, backends, steps },
+        Err(Refusal(verdict, reason)) => {
+            Judgement { verdict, reason: Some(reason), backends: Vec::new(), steps }
+        }
+    }
 }
 
-pub fn judge(_cluster: &Cluster, _settings: &Settings, _flow: &Flow) -> Judgement {
-    Judgement { verdict: Verdict::Allow, reason: None, backends: Vec::new(), steps: Vec::new() }
+/// One flow on its way through the stages.
+struct Case<'a> {
+    cluster: &'a Cluster,
+    settings: &'a Settings,
+    flow: &'a Flow,
+    facts: Vec<Fact<'a>>,
+}
+
+/// A node that a flow passes, and what the client is to that node.
+#[derive(Clone, Copy)]
+struct Hop<'a> {
+    node: &'a str,
+    client: Client,
+}
+
+struct Refusal(Verdict, Reason);
+
+impl<'a> Case<'a> {
+    /// Where the flow may land. Its first node translates it, or else the node that it is sent to.
+    fn translate(&mut self) -> Result<Vec<Landing>, Refusal> {
+        let flow = self.flow;
+        let client = if flow.origin == Origin::Node { Client::ThisNode } else { self.stranger() };
+        if let Some(landings) = self.serve(Hop { node: &flow.node, client })? {
+            return Ok(landings);
+        }
+        let target = flow.target.ip();
+        let arrived = self.cluster.node(&flow.node).is_some_and(|node| node.holds(target));
+        if let Some(next) = self.cluster.node_at(target).filter(|_| !arrived) {
+            self.facts.push(Fact::Forwarded(next));
+            if let Some(landings) = self.serve(Hop { node: &next.name, client: self.stranger() })? {
+                return Ok(landings);
+            }
+        }
+        self.note_near_misses();
+        Ok(vec![self.land_untranslated()])
+    }
+
+    /// What the client is to a node that did not make the flow itself.
+    fn stranger(&self) -> Client {
+        let source = self.flow.source;
+        let pod = matches!(self.flow.origin, Origin::Pod(_))
+            || self.cluster.pod_at(source).is_some()
+            || self.settings.pod_ranges(self.cluster).iter().any(|range| range.contains(&source));
+        if pod { Client::Pod } else { Client::Outside }
+    }
 }

@@ -25,6 +25,10 @@ impl Node {
         self.internal_ips.iter().chain(&self.external_ips).chain(&self.local_addresses).copied()
     }
 
+    pub fn holds(&self, address: IpAddr) -> bool {
+        self.addresses().any(|own| own == address)
+    }
+
     /// The first `InternalIP` of the family, else its first `ExternalIP`.
     pub fn primary_ip(&self, family: Family) -> Option<IpAddr> {
         family.first(self.internal_ips.iter().chain(&self.external_ips).copied())

@@ -34,6 +34,15 @@ impl Pod {
         }
     }
 
+    /// The Deployment behind its ReplicaSet, told from the names alone: a Deployment names each of
+    /// its ReplicaSets after itself and the label `pod-template-hash`.
+    pub fn deployment(&self) -> Option<&str> {
+        let owner = self.owner.as_ref()?;
+        let hash = self.labels.get("pod-template-hash")?;
+        let name = owner.name.strip_suffix(hash.as_str())?.strip_suffix('-')?;
+        matches!(owner.kind, None | Some(WorkloadKind::ReplicaSet)).then_some(name)
+    }
+
     pub fn port_named(&self, name: &str, protocol: Protocol) -> Option<u16> {
         let port = self.ports.iter().find(|port| port.name == name && port.protocol == protocol)?;
         Some(port.number)
@@ -63,6 +72,21 @@ pub enum WorkloadKind {
     ReplicationController,
     Job,
     CronJob,
+}
+
+impl WorkloadKind {
+    /// As the API spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Deployment => "Deployment",
+            Self::StatefulSet => "StatefulSet",
+            Self::DaemonSet => "DaemonSet",
+            Self::ReplicaSet => "ReplicaSet",
+            Self::ReplicationController => "ReplicationController",
+            Self::Job => "Job",
+            Self::CronJob => "CronJob",
+        }
+    }
 }
 
 /// A controller, which in manifests stands for its pods.

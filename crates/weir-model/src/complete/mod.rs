@@ -1,0 +1,88 @@
+//! Plays the controllers, so that manifests with no status describe a running cluster.
+
+mod addresses;
+mod pool;
+mod schedule;
+mod slices;
+mod workloads;
+
+use std::collections::BTreeMap;
+
+use crate::cluster::MadeUp;
+use crate::{Cluster, EndpointSlice, Key, Name, Node, Object, Pod, Service, ServiceCidr, Workload};
+
+/// What to do about pods, nodes and Services to which the manifests give no address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gaps {
+    /// Choose nodes and addresses for them, the same for the same input.
+    MakeUp,
+    /// Leave them out of the traffic. An agent on a real node must not program guesses.
+    Leave,
+}
+
+/// Of two objects with one kind and key, the later counts, as with `kubectl apply`.
+pub fn complete(objects: Vec<Object>, workloads: Vec<Workload>, gaps: Gaps) -> Cluster {
+    let mut draft = Draft::of(objects);
+    let workloads = workloads::without_pods(&mut draft, workloads);
+    if gaps == Gaps::MakeUp {
+        schedule::add_nodes(&mut draft, &workloads);
+    }
+    workloads::add_stand_ins(&mut draft, workloads);
+    if gaps == Gaps::MakeUp {
+        schedule::place_pods(&mut draft);
+        addresses::fill(&mut draft);
+    }
+    slices::add(&mut draft);
+    draft.finish()
+}
+
+/// The objects while they are being filled in. They are kept by key, so that the order of the
+/// files does not show in the result.
+#[derive(Default)]
+struct Draft {
+    nodes: BTreeMap<Name, Node>,
+    pods: BTreeMap<Key, Pod>,
+    services: BTreeMap<Key, Service>,
+    slices: BTreeMap<Key, EndpointSlice>,
+    service_cidrs: BTreeMap<Name, ServiceCidr>,
+    made_up: MadeUp,
+}
+
+impl Draft {
+    fn of(objects: Vec<Object>) -> Self {
+        let mut draft = Self::default();
+        for object in objects {
+            let key = object.key();
+            match object {
+                Object::Node(node) => drop(draft.nodes.insert(key.name, *node)),
+                Object::Pod(pod) => drop(draft.pods.insert(key, *pod)),
+                Object::Service(service) => drop(draft.services.insert(key, *service)),
+                Object::EndpointSlice(slice) => drop(draft.slices.insert(key, *slice)),
+                Object::ServiceCidr(cidr) => drop(draft.service_cidrs.insert(key.name, *cidr)),
+            }
+        }
+        draft
+    }
+
+    fn finish(self) -> Cluster {
+        let mut cluster = Cluster::default();
+        cluster.extend(self.nodes.into_values().map(Object::from));
+        cluster.extend(self.pods.into_values().map(Object::from));
+        cluster.extend(self.services.into_values().map(Object::from));
+        cluster.extend(self.slices.into_values().map(Object::from));
+        cluster.extend(self.service_cidrs.into_values().map(Object::from));
+        cluster.made_up = self.made_up;
+        cluster
+    }
+}
+
+/// `wanted`, or `wanted` with the lowest number after it that makes it none of `taken`.
+fn free_key<T>(taken: &BTreeMap<Key, T>, wanted: Key) -> Key {
+    let mut key = wanted.clone();
+    let mut number = 1;
+    while taken.contains_key(&key) {
+        number += 1;
+        key.name = format!("{}-{number}", wanted.name).into();
+    }
+    key
+}

@@ -1,0 +1,100 @@
+//! What the stages found, in the order in which a packet meets it.
+
+use ipnet::IpNet;
+
+use super::Landing;
+use crate::endpoints::{Candidate, LeftOut};
+use crate::frontends::Frontend;
+use crate::{Ingress, Node, Placed, Pod, Service, ServiceCidr};
+
+/// Who is calling, as one node sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Client {
+    Pod,
+    ThisNode,
+    /// Other nodes too.
+    Outside,
+}
+
+pub(super) enum Fact<'a> {
+    Start,
+    /// Untranslated, the flow goes on to the node that holds its target.
+    Forwarded(&'a Node),
+    Matched(Frontend<'a>),
+    Clash {
+        winner: Frontend<'a>,
+        losers: Vec<Frontend<'a>>,
+    },
+    NoSuchPort(&'a Service),
+    Unallocated(&'a ServiceCidr, IpNet),
+    Ranges(&'a Service, Admission<'a>),
+    /// The frontend's policy is `Local`. A short circuit gives this client the cluster set anyway.
+    LocalPolicy {
+        frontend: Frontend<'a>,
+        node: &'a str,
+        client: Client,
+        short_circuit: bool,
+    },
+    Backends(Frontend<'a>, Vec<Backend<'a>>),
+    NoEndpoints(Frontend<'a>),
+    NoLocalEndpoints(Frontend<'a>, &'a str),
+    Unused(Vec<(Backend<'a>, LeftOut)>),
+    /// The choice turned on where pods run, and the input did not say where these do.
+    PlacementMadeUp,
+    Affinity(&'a Service, &'a Placed<u32>),
+    /// Backends by whether and why they see another source than the client's.
+    Snat {
+        frontend: Frontend<'a>,
+        node: &'a str,
+        groups: Vec<(Snat, Vec<Landing>)>,
+    },
+    NearMisses(Vec<(&'a Service, NearMiss<'a>)>),
+    Untranslated(Option<&'a Pod>),
+}
+
+#[derive(Clone)]
+pub(super) struct Backend<'a> {
+    pub candidate: Candidate<'a>,
+    pub pod: Option<&'a Pod>,
+}
+
+/// What a Service's source ranges make of the client.
+pub(super) enum Admission<'a> {
+    /// The frontend is not a load-balancer IP.
+    NotGuarded,
+    /// The family has no range.
+    OpenFamily,
+    Within(&'a Placed<IpNet>),
+    /// The source is a load-balancer IP, and this range holds the node.
+    OwnAddress(&'a Placed<IpNet>, &'a str),
+    Refused(Vec<&'a Placed<IpNet>>, &'a str),
+}
+
+/// The row of the SNAT table that applies to one backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Snat {
+    PodToClusterIp,
+    OtherToClusterIp,
+    MasqueradeAll,
+    ExternalCluster,
+    ExternalLocal,
+    NodeShortCircuit,
+    Hairpin,
+    BackendOnNode,
+}
+
+impl Snat {
+    pub fn applies(self) -> bool {
+        !matches!(self, Self::PodToClusterIp | Self::ExternalLocal | Self::BackendOnNode)
+    }
+}
+
+/// Why a Service that names the target does not take the flow.
+pub(super) enum NearMiss<'a> {
+    Ignored(&'static str),
+    FamilyNotServed,
+    Proxied(&'a Ingress),
+    OtherPorts,
+    /// It has the node port, but not on this address of the node or not for this client.
+    NotNodePortAddress,
+}

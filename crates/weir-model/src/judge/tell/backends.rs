@@ -1,0 +1,162 @@
+//! The words for traffic policies, backends, affinity and SNAT.
+
+use super::{Cite, Teller};
+use crate::endpoints::LeftOut;
+use crate::frontends::{Frontend, FrontendKind};
+use crate::judge::Landing;
+use crate::judge::facts::{Backend, Client, Snat};
+use crate::{Family, Placed, Service, TargetPort};
+
+impl Teller<'_> {
+    /// `spared` is the client, if it gets the short circuit.
+    pub(super) fn local_policy(&mut self, frontend: &Frontend, node: &str, spared: Option<Client>) {
+        let field = match frontend.kind {
+            FrontendKind::ClusterIp => "internalTrafficPolicy",
+            _ => "externalTrafficPolicy",
+        };
+        let effect = match spared {
+            None => format!("so only endpoints on {node} count"),
+            Some(Client::ThisNode) => "but the node itself may use any endpoint".into(),
+            Some(_) => "but a pod's address may use any endpoint".into(),
+        };
+        let cite = Cite::service(frontend.service, &frontend.policy().place);
+        self.say("policy", format!("{field} is Local, {effect}."), cite);
+    }
+
+    pub(super) fn backends(&mut self, frontend: &Frontend, chosen: &[Backend]) {
+        let draining = chosen.iter().all(|backend| !backend.candidate.endpoint.ready);
+        let text = match (chosen.len(), draining) {
+            (1, false) => "It lands on the one backend:".into(),
+            (count, false) => format!("It lands on one of {count} backends, picked at random:"),
+            (_, true) => "None is ready, so it lands on one that is terminating but serves:".into(),
+        };
+        self.say("backends", text, Cite::service(frontend.service, &frontend.service_port.place));
+        self.list("backends", chosen, Self::backend);
+    }
+
+    fn backend(&self, backend: &Backend) -> (String, Cite) {
+        let (candidate, made_up) = (backend.candidate, &self.cluster.made_up);
+        let address = self.address(candidate.address);
+        let mut text = match backend.name() {
+            Some(name) if self.cluster.is_made_up(candidate.address.ip()) => {
+                format!("{name}, {address}")
+            }
+            Some(name) => format!("{name} at {address}"),
+            None => address,
+        };
+        let placed = backend.pod.is_some_and(|pod| made_up.placements.contains(&pod.key));
+        if let Some(node) = candidate.endpoint.node.as_ref().filter(|_| !placed) {
+            text = format!("{text} on {node}");
+        }
+        let cite = match backend.pod {
+            Some(pod) if made_up.slices.contains(&candidate.slice.key) => Cite::pod(pod),
+            _ => Cite::new("EndpointSlice", &candidate.slice.key, &candidate.endpoint.place),
+        };
+        (text, cite)
+    }
+
+    pub(super) fn unused(&mut self, unused: &[(Backend, LeftOut)]) {
+        self.list("left out", unused, |teller, (backend, why)| {
+            let (name, cite) = teller.backend(backend);
+            let why = match why {
+                LeftOut::NotReady => "is not ready",
+                LeftOut::Terminating => "is terminating, and others are ready",
+                LeftOut::OnAnotherNode if backend.candidate.endpoint.node.is_none() => {
+                    "has no nodeName, so it is local nowhere"
+                }
+                LeftOut::OnAnotherNode => "is not local",
+                LeftOut::HintedForAnotherNode => "is hinted for another node",
+                LeftOut::HintedForAnotherZone => "is hinted for another zone",
+            };
+            (format!("{name} {why}"), cite)
+        });
+    }
+
+    pub(super) fn no_endpoints(&mut self, frontend: &Frontend) {
+        let (service, port) = (frontend.service, frontend.service_port);
+        let family = Family::of(self.flow.target.ip());
+        let all: Vec<_> = self.cluster.slices_of(&service.key).collect();
+        let made_up = all.iter().all(|slice| self.cluster.made_up.slices.contains(&slice.key));
+        let filled: Vec<_> = all
+            .iter()
+            .filter(|slice| slice.family == family && !slice.endpoints.is_empty())
+            .collect();
+        let has_port = (filled.iter().flat_map(|slice| &slice.ports))
+            .any(|served| served.name == port.name && served.protocol == port.protocol);
+
+        let why = match &port.target {
+            _ if has_port => "none of its endpoints is ready".into(),
+            _ if all.is_empty() && service.selector.is_empty() => {
+                "it has no selector and no EndpointSlice".into()
+            }
+            _ if filled.is_empty() && made_up => {
+                let labels: Vec<_> =
+                    service.selector.iter().map(|(key, value)| format!("{key}={value}")).collect();
+                let (namespace, labels) = (&service.key.namespace, labels.join(","));
+                format!("no {family} pod in {namespace} matches its selector {labels}")
+            }
+            _ if filled.is_empty() => format!("its EndpointSlices list no {family} endpoint"),
+            Some(TargetPort::Named(name)) if made_up => {
+                format!("no pod that it selects has a {} port named `{name}`", port.protocol)
+            }
+            _ => format!("its EndpointSlices have no {} port named `{}`", port.protocol, port.name),
+        };
+        let text = format!("There is no backend: {why}.");
+        self.say("backends", text, Cite::service(service, &port.place));
+    }
+
+    pub(super) fn no_local_endpoints(&mut self, frontend: &Frontend, node: &str) {
+        let cite = Cite::service(frontend.service, &frontend.service_port.place);
+        self.say("backends", format!("There are usable endpoints, but none on {node}."), cite);
+    }
+
+    pub(super) fn affinity(&mut self, service: &Service, seconds: &Placed<u32>) {
+        let text = format!(
+            "The client keeps its backend until it has not connected for {} seconds.",
+            seconds.value
+        );
+        self.say("affinity", text, Cite::service(service, &seconds.place));
+    }
+
+    pub(super) fn snat(
+        &mut self,
+        frontend: &Frontend,
+        node: &str,
+        groups: &[(Snat, Vec<Landing>)],
+    ) {
+        // The exceptions sort last, and are told first.
+        for (told, (snat, landings)) in groups.iter().rev().enumerate() {
+            let who = match (landings.as_slice(), groups.len()) {
+                (_, 1) => "The backend".into(),
+                ([only], _) => match &only.pod {
+                    Some(pod) => pod.to_string(),
+                    None => self.address(only.address),
+                },
+                _ if told == 0 => format!("Each of {} backends", landings.len()),
+                _ => "Any other backend".into(),
+            };
+            let sees = match (snat.applies(), self.cluster.made_up.nodes.contains(node)) {
+                (false, _) => "the client's address".into(),
+                (true, false) => format!("an address of {node}"),
+                (true, true) => "an address of the node".into(),
+            };
+            let why = match snat {
+                Snat::PodToClusterIp => "",
+                Snat::OtherToClusterIp => ", since the client is not a pod",
+                Snat::MasqueradeAll => ", because of --masquerade-all",
+                Snat::ExternalCluster => ", since externalTrafficPolicy is Cluster",
+                Snat::ExternalLocal => ", since externalTrafficPolicy is Local",
+                Snat::NodeShortCircuit => ", so that its replies find the way back",
+                Snat::Hairpin => ", since it is calling itself",
+                Snat::BackendOnNode => ", since it is on the node's own network",
+            };
+            let cite = match snat {
+                Snat::ExternalCluster | Snat::ExternalLocal => {
+                    Cite::service(frontend.service, &frontend.policy().place)
+                }
+                _ => Cite::default(),
+            };
+            self.say("snat", format!("{who} sees {sees}{why}."), cite);
+        }
+    }
+}
