@@ -1,1 +1,13 @@
-//! Internal to weir.
+//! Turns manifests and a live API server into the objects of the model.
+//!
+//! Internal to weir: nothing here is a stable interface. `syntax` parses one object at a time into a
+//! flat tree that borrows its text, and `decode` reads that tree, whichever source it came from.
+#![forbid(unsafe_code)]
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod decode;
+pub mod files;
+mod problem;
+mod syntax;
+
+pub use problem::{Errors, Excerpt, Problem};

@@ -1,0 +1,318 @@
+//! Reads one field as the type that the API gives it. Null and absent are the same.
+
+use std::ops::RangeInclusive;
+
+use weir_model::{Labels, Name, Place, Placed, Protocol};
+
+use super::{Context, Result, spelling};
+use crate::problem::{Fault, is_unprintable, quoted};
+use crate::syntax::{Entry, Mark, Scalar, Value};
+
+/// The names of all the fields that the API has in one object, read or not.
+pub type Known = &'static [&'static str];
+
+macro_rules! known {
+    ($($name:ident)*) => { &[$(stringify!($name)),*] };
+}
+pub(super) use known;
+
+#[derive(Clone, Copy)]
+pub struct Field<'a> {
+    context: &'a Context<'a>,
+    name: &'a str,
+    value: Option<Value<'a>>,
+    /// Of the value, or of its nearest ancestor that is there.
+    mark: Mark,
+}
+
+impl<'a> Field<'a> {
+    pub fn root(context: &'a Context<'a>, name: &'a str, value: Value<'a>) -> Self {
+        Self { context, name, value: Some(value), mark: value.mark() }
+    }
+
+    fn child(self, name: &'a str, value: Option<Value<'a>>) -> Self {
+        let value = value.filter(|value| !value.is_null());
+        Self { name, value, mark: value.map_or(self.mark, Value::mark), ..self }
+    }
+
+    pub fn get(self, name: &'a str) -> Self {
+        self.child(name, self.value.and_then(|map| map.get(name)))
+    }
+
+    /// Whether the key is written, even with no value.
+    pub fn has_key(self, name: &str) -> bool {
+        self.value.is_some_and(|map| map.get(name).is_some())
+    }
+
+    pub fn is_present(self) -> bool {
+        self.value.is_some()
+    }
+
+    pub fn is_live(self) -> bool {
+        self.context.file.is_none()
+    }
+
+    pub fn default_namespace(self) -> &'a str {
+        self.context.namespace
+    }
+
+    /// Nowhere if the field is absent.
+    pub fn place(self) -> Place {
+        match &self.context.file {
+            Some(file) if self.is_present() => Place::new(file.clone(), self.mark.line),
+            _ => Place::default(),
+        }
+    }
+
+    pub fn placed<T>(self, value: T) -> Placed<T> {
+        Placed { value, place: self.place() }
+    }
+
+    pub fn fault(self, message: impl Into<String>) -> Fault {
+        Fault::new(self.mark, message)
+    }
+
+    pub fn warn(self, message: impl Into<String>, help: impl Into<String>) {
+        self.context.warn(|| self.fault(message).help(help));
+    }
+
+    /// Skips a bad entry of a live object with a warning, as kube-proxy does. The server checks
+    /// little in some fields, and their writer is a controller that cannot be asked to mend them.
+    pub fn skip_if_live<T>(self, read: Result<Option<T>>) -> Result<Option<T>> {
+        match read {
+            Err(fault) if self.is_live() => {
+                let message = format!("{}; it is skipped", fault.message);
+                self.context.warn(|| Fault { message, ..fault });
+                Ok(None)
+            }
+            read => read,
+        }
+    }
+
+    /// The error for a value that is not `wanted`.
+    pub fn must_be(self, wanted: &str) -> Fault {
+        let found = match self.value {
+            Some(value) if value.is_map() => "a map".into(),
+            Some(value) if value.is_list() => "a list".into(),
+            Some(value) => quoted(value.written().unwrap_or_default()),
+            None => {
+                return self
+                    .fault(format!("`{}` is missing", self.name))
+                    .help(format!("add `{}` with {wanted}", self.name));
+            }
+        };
+        self.fault(format!("`{}` must be {wanted}, not {found}", self.name))
+    }
+
+    pub fn map(self) -> Result<Self> {
+        match self.value {
+            Some(value) if !value.is_map() => Err(self
+                .must_be("a map")
+                .help("write `name: value` pairs, indented below it, with no leading `-`")),
+            _ => Ok(self),
+        }
+    }
+
+    /// A map with fixed fields. In a file, those that are unknown or repeated raise a warning.
+    pub fn object(self, known: Known) -> Result<Self> {
+        if !self.is_live() {
+            self.check_keys(known, |fault, _| self.context.warn(|| fault));
+        }
+        self.map()
+    }
+
+    /// As [`Self::object`], but a field that is misspelt or repeated is an error.
+    pub fn strict_object(self, known: Known) -> Result<Self> {
+        let mut slip = None;
+        self.check_keys(known, |fault, is_slip| match is_slip {
+            true => slip = slip.take().or(Some(fault)),
+            false => self.context.warn(|| fault),
+        });
+        slip.map_or_else(|| self.map(), Err)
+    }
+
+    /// Reports each odd key, and whether it is a slip on a known one.
+    fn check_keys(self, known: Known, mut report: impl FnMut(Fault, bool)) {
+        let Some(map) = self.value else { return };
+        let mut written = 0u128;
+        map.for_each_entry(|Entry { key, merged, .. }| {
+            let name = key.written().unwrap_or_default();
+            let fault = |message| Fault::new(key.mark(), message);
+            let Some(index) = known.iter().position(|known| *known == name) else {
+                let fault = fault(format!("unknown field {} in `{}`", quoted(name), self.name));
+                return match spelling::nearest(name, known.iter().copied()) {
+                    Some(meant) => report(fault.help(format!("did you mean `{meant}`?")), true),
+                    None => report(fault.help("it is ignored; check its indentation"), false),
+                };
+            };
+            if written & 1 << index != 0 {
+                let help = match merged {
+                    true => "as in kubectl, `<<` overrides the fields above it; put `<<` first",
+                    false => "kubectl takes the last; remove one, or put `---` between two objects",
+                };
+                report(fault(format!("`{name}` is given twice")).help(help), true);
+            }
+            written |= u128::from(!merged) << index;
+        });
+    }
+
+    pub fn list(self) -> Result<impl Iterator<Item = Self>> {
+        if self.value.is_some_and(|value| !value.is_list()) {
+            return Err(self
+                .must_be("a list")
+                .help("begin each entry with `- `, or write `[a, b]`"));
+        }
+        let items = self.value.into_iter().flat_map(Value::children);
+        Ok(items
+            .map(move |item| self.child(self.name, Some(item)))
+            .filter(|item| item.is_present()))
+    }
+
+    /// The entries of a list that `read` makes something of.
+    pub fn each<T>(self, mut read: impl FnMut(Self) -> Result<Option<T>>) -> Result<Vec<T>> {
+        // Exactly sized, since the model keeps these for as long as the object lives.
+        let mut all = Vec::with_capacity(self.list()?.count());
+        for item in self.list()? {
+            all.extend(read(item)?);
+        }
+        Ok(all)
+    }
+
+    /// A scalar as it was written, whatever its type, or `None` if it is empty.
+    pub fn written(self, wanted: &str) -> Result<Option<&'a str>> {
+        let Some(value) = self.value else { return Ok(None) };
+        let text = value.written().ok_or_else(|| self.must_be(wanted))?;
+        Ok((!text.is_empty()).then_some(text))
+    }
+
+    fn scalar(self) -> Option<Scalar> {
+        self.value?.scalar()
+    }
+
+    pub fn text(self) -> Result<Option<&'a str>> {
+        let Some(text) = self.written("a string")? else { return Ok(None) };
+        if self.scalar() != Some(Scalar::Text) {
+            self.warn(
+                format!("{} is not a string in YAML, but is read as one", quoted(text)),
+                "put it in quotes, or the API server will refuse it",
+            );
+        }
+        Ok(Some(text))
+    }
+
+    /// A string that the model keeps, and so may be printed.
+    pub fn name(self) -> Result<Option<Name>> {
+        match self.text()? {
+            Some(text) if text.contains(is_unprintable) => {
+                Err(self.must_be("free of control characters").help("type it again"))
+            }
+            text => Ok(text.map(Name::from)),
+        }
+    }
+
+    pub fn flag(self) -> Result<Option<bool>> {
+        match (self.scalar(), self.written("true or false")?) {
+            (Some(Scalar::Bool(flag)), _) => Ok(Some(flag)),
+            (_, None) => Ok(None),
+            (_, Some(text)) => match Scalar::of(text.trim()) {
+                Scalar::Bool(flag) => {
+                    self.warn_of_quotes();
+                    Ok(Some(flag))
+                }
+                _ => Err(self.must_be("true or false")),
+            },
+        }
+    }
+
+    pub fn number<T>(self, range: RangeInclusive<T>) -> Result<Option<T>>
+    where
+        T: TryFrom<i64> + PartialOrd + std::fmt::Display,
+    {
+        let wrong = || self.must_be(&format!("a number from {} to {}", range.start(), range.end()));
+        let Some(text) = self.written("a number")? else { return Ok(None) };
+        let number = match self.scalar() {
+            Some(Scalar::Integer(number)) => {
+                if text.starts_with('0') && text.parse().is_ok_and(|n: i64| n != number) {
+                    let message = format!("{} is octal in YAML, and means {number}", quoted(text));
+                    self.warn(message, "drop the leading zero if you meant it as decimal");
+                }
+                number
+            }
+            _ => {
+                let number = text.trim().parse().map_err(|_| wrong())?;
+                self.warn_of_quotes();
+                number
+            }
+        };
+        T::try_from(number).ok().filter(|number| range.contains(number)).map(Some).ok_or_else(wrong)
+    }
+
+    fn warn_of_quotes(self) {
+        let message = format!("`{}` is in quotes, which the API server refuses", self.name);
+        self.warn(message, "remove the quotes");
+    }
+
+    pub fn port(self) -> Result<u16> {
+        self.number(1..=u16::MAX)?.ok_or_else(|| self.must_be("a number from 1 to 65535"))
+    }
+
+    /// The API writes 0 for no port.
+    pub fn optional_port(self) -> Result<Option<u16>> {
+        if self.scalar() == Some(Scalar::Integer(0)) { Ok(None) } else { self.number(1..=u16::MAX) }
+    }
+
+    /// One of a fixed set of words.
+    pub fn word<T: Copy>(self, words: &[(&str, T)]) -> Result<Option<T>> {
+        let Some(text) = self.written("a word")? else { return Ok(None) };
+        let names = || words.iter().map(|(word, _)| *word);
+        match words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim())) {
+            Some(&(word, meaning)) => {
+                if word != text {
+                    let message = format!("{} is read as `{word}`", quoted(text));
+                    self.warn(message, format!("write it exactly as `{word}`"));
+                }
+                Ok(Some(meaning))
+            }
+            None => {
+                let fault = self.must_be(&format!("one of {}", Vec::from_iter(names()).join(", ")));
+                Err(match spelling::nearest(text, names()) {
+                    Some(meant) => fault.help(format!("did you mean `{meant}`?")),
+                    None => fault,
+                })
+            }
+        }
+    }
+
+    pub fn protocol(self) -> Result<Protocol> {
+        let words = [("TCP", Protocol::Tcp), ("UDP", Protocol::Udp), ("SCTP", Protocol::Sctp)];
+        Ok(self.word(&words)?.unwrap_or_default())
+    }
+
+    pub fn labels(self) -> Result<Labels> {
+        let Some(map) = self.map()?.value else { return Ok(Labels::default()) };
+        let mut entries = Vec::new();
+        map.for_each_entry(|entry| entries.push(entry));
+        let label = |Entry { key, value, .. }| {
+            // kubectl turns a key such as `on` or `0x10` into its value's usual spelling.
+            let name: Name = match key.scalar() {
+                Some(Scalar::Bool(flag)) => flag.to_string().into(),
+                Some(Scalar::Integer(number)) => number.to_string().into(),
+                _ => self.child("a label's key", Some(key)).name()?.unwrap_or_default(),
+            };
+            let value = self.child(key.written().unwrap_or_default(), Some(value)).name()?;
+            Ok((name, value.unwrap_or_default()))
+        };
+        entries.into_iter().map(label).collect()
+    }
+
+    /// An RFC 3339 time. One that is not is ignored with a warning, since no verdict hangs on it.
+    pub fn time(self) -> Result<Option<jiff::Timestamp>> {
+        let Some(text) = self.written("a time")? else { return Ok(None) };
+        let time = text.parse().ok();
+        if time.is_none() {
+            let message = format!("{} is not a time, so `{}` is ignored", quoted(text), self.name);
+            self.warn(message, "write it as 2024-01-31T12:00:00Z");
+        }
+        Ok(time)
+    }
+}

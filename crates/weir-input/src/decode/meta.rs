@@ -1,0 +1,89 @@
+//! The `metadata` that every kind has.
+
+use weir_model::{Key, Name, Owner, Timestamp, WorkloadKind};
+
+use super::field::{Known, known};
+use super::{Field, Result};
+use crate::problem::quoted;
+
+/// The top of an object that has a spec and a status.
+pub const OBJECT: Known = known![apiVersion kind metadata spec status];
+pub const METADATA: Known = known![
+    name namespace labels annotations creationTimestamp resourceVersion uid generation
+    ownerReferences managedFields generateName finalizers deletionTimestamp
+    deletionGracePeriodSeconds selfLink
+];
+
+pub struct Meta<'a> {
+    field: Field<'a>,
+    pub name: Name,
+    pub labels: Field<'a>,
+    pub annotations: Field<'a>,
+}
+
+impl<'a> Meta<'a> {
+    pub fn of(object: Field<'a>) -> Result<Self> {
+        let field = object.get("metadata").object(METADATA)?;
+        let name = match (object_name(field.get("name"))?, field.get("generateName").name()?) {
+            (Some(name), _) => name,
+            (None, Some(prefix)) => prefix.trim_end_matches('-').into(),
+            (None, None) => {
+                let fault = field.fault("this object has no name");
+                return Err(fault.help("add `name` under `metadata`"));
+            }
+        };
+        let (labels, annotations) = (field.get("labels").map()?, field.get("annotations").map()?);
+        Ok(Self { field, name, labels, annotations })
+    }
+
+    /// The key of a namespaced object.
+    pub fn key(&self) -> Result<Key> {
+        let namespace = object_name(self.field.get("namespace"))?;
+        let namespace = namespace.unwrap_or_else(|| self.field.default_namespace().into());
+        Ok(Key::new(namespace, self.name.clone()))
+    }
+
+    pub fn created(&self) -> Result<Option<Timestamp>> {
+        Ok(self.field.get("creationTimestamp").time()?.map(|time| time.as_second()))
+    }
+
+    pub fn is_being_deleted(&self) -> bool {
+        self.field.get("deletionTimestamp").is_present()
+    }
+
+    /// The controller, else the first owner, if that can be a workload.
+    pub fn owner(&self) -> Result<Option<Owner>> {
+        let owners = self.field.get("ownerReferences").each(|owner| {
+            let owner =
+                owner.object(known![apiVersion kind name uid controller blockOwnerDeletion])?;
+            Ok(Some((owner.get("controller").flag()? != Some(true), owner)))
+        })?;
+        let Some(&(_, owner)) = owners.iter().min_by_key(|(bystander, _)| *bystander) else {
+            return Ok(None);
+        };
+        let kind = match owner.get("kind").text()? {
+            None => None,
+            Some("Deployment") => Some(WorkloadKind::Deployment),
+            Some("StatefulSet") => Some(WorkloadKind::StatefulSet),
+            Some("DaemonSet") => Some(WorkloadKind::DaemonSet),
+            Some("ReplicaSet") => Some(WorkloadKind::ReplicaSet),
+            Some("ReplicationController") => Some(WorkloadKind::ReplicationController),
+            Some("Job") => Some(WorkloadKind::Job),
+            Some("CronJob") => Some(WorkloadKind::CronJob),
+            Some(_) => return Ok(None),
+        };
+        Ok(owner.get("name").name()?.map(|name| Owner { kind, name }))
+    }
+}
+
+fn object_name(field: Field<'_>) -> Result<Option<Name>> {
+    let Some(name) = field.name()? else { return Ok(None) };
+    let inner = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.');
+    if name.len() > 253 || !name.bytes().all(inner) || name.trim_matches(['-', '.']) != name {
+        field.warn(
+            format!("the API server would refuse the name {}", quoted(&name)),
+            "use lower-case letters, digits and `-`, with a letter or digit at each end",
+        );
+    }
+    Ok(Some(name))
+}

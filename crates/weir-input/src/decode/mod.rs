@@ -1,0 +1,216 @@
+//! Trees into the objects of the model, with the API server's defaults.
+//!
+//! To read another kind, write its decoder and give it a row in [`KINDS`].
+
+mod address;
+mod field;
+mod flow_test;
+mod meta;
+mod node;
+mod pod;
+mod service;
+mod slice;
+mod spelling;
+mod workload;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use weir_model::{FlowTest, Kind, Object, Workload};
+
+use self::field::Field;
+use crate::problem::{Fault, quoted};
+use crate::syntax::Value;
+
+type Result<T, E = Fault> = std::result::Result<T, E>;
+
+pub enum Decoded {
+    Object(Object),
+    Workload(Box<Workload>),
+    Test(FlowTest),
+    /// Nothing that decides a flow, such as a slice of host names.
+    Nothing,
+}
+
+pub struct KindRow {
+    pub name: &'static str,
+    pub api_version: &'static str,
+    /// How to get it from a live cluster, if it is read there.
+    pub resource: Option<Resource>,
+    decode: fn(Field<'_>) -> Result<Decoded>,
+}
+
+pub struct Resource {
+    pub kind: Kind,
+    pub plural: &'static str,
+    /// Whether to go on without it where the server lacks or forbids it.
+    pub optional: bool,
+    pub watch: Watch,
+}
+
+/// Which objects of a kind the agent follows.
+pub enum Watch {
+    None,
+    All,
+    /// All, or only the agent's own Node.
+    Nodes,
+    /// Those that a label selector and a field selector match.
+    Matching {
+        labels: &'static str,
+        fields: &'static str,
+    },
+}
+
+const fn kind(
+    api_version: &'static str,
+    name: &'static str,
+    decode: fn(Field<'_>) -> Result<Decoded>,
+) -> KindRow {
+    KindRow { name, api_version, resource: None, decode }
+}
+
+impl KindRow {
+    const fn live(self, kind: Kind, plural: &'static str, watch: Watch) -> Self {
+        Self { resource: Some(Resource { kind, plural, optional: false, watch }), ..self }
+    }
+
+    const fn optional(mut self) -> Self {
+        if let Some(resource) = &mut self.resource {
+            resource.optional = true;
+        }
+        self
+    }
+}
+
+#[rustfmt::skip]
+pub static KINDS: &[KindRow] = &[
+    kind("v1", "Service", service::service).live(Kind::Service, "services", service::OURS),
+    kind("discovery.k8s.io/v1", "EndpointSlice", slice::slice).live(Kind::EndpointSlice, "endpointslices", slice::OURS),
+    kind("networking.k8s.io/v1", "ServiceCIDR", service::cidr).live(Kind::ServiceCidr, "servicecidrs", Watch::All).optional(),
+    kind("v1", "Node", node::node).live(Kind::Node, "nodes", Watch::Nodes),
+    kind("v1", "Pod", pod::pod).live(Kind::Pod, "pods", Watch::None),
+    kind("apps/v1", "Deployment", workload::deployment),
+    kind("apps/v1", "StatefulSet", workload::stateful_set),
+    kind("apps/v1", "DaemonSet", workload::daemon_set),
+    kind("apps/v1", "ReplicaSet", workload::replica_set),
+    kind("v1", "ReplicationController", workload::replication_controller),
+    kind("batch/v1", "Job", workload::job),
+    kind("batch/v1", "CronJob", workload::cron_job),
+    kind("weir.dev/v1alpha1", "FlowTest", flow_test::flow_test),
+];
+
+/// Where objects come from, and the warnings that they have raised.
+pub struct Context<'a> {
+    /// `None` for a live cluster.
+    file: Option<Arc<str>>,
+    /// For objects that name none.
+    namespace: &'a str,
+    warnings: RefCell<Vec<Fault>>,
+}
+
+impl<'a> Context<'a> {
+    /// More warnings than anyone reads. Past it, hostile input costs no more memory.
+    pub const MAX_WARNINGS: usize = 1000;
+
+    pub fn new(file: Option<Arc<str>>, namespace: &'a str) -> Self {
+        Self { file, namespace, warnings: RefCell::default() }
+    }
+
+    pub fn into_warnings(self) -> Vec<Fault> {
+        self.warnings.into_inner()
+    }
+
+    fn warn(&self, fault: impl FnOnce() -> Fault) {
+        if self.warnings.borrow().len() <= Self::MAX_WARNINGS {
+            let fault = fault();
+            self.warnings.borrow_mut().push(fault);
+        }
+    }
+
+    pub fn decode(&self, row: &KindRow, object: Value<'_>) -> Result<Decoded> {
+        (row.decode)(Field::root(self, row.name, object))
+    }
+
+    /// Decodes a manifest by the kind that it, or the typed list that holds it, names.
+    pub fn manifest(&self, object: Value<'_>, list: Option<Value<'_>>) -> Result<Decoded> {
+        match self.identify(object, list)? {
+            Some(row) => self.decode(row, object),
+            None => Ok(Decoded::Nothing),
+        }
+    }
+
+    fn identify(
+        &self,
+        object: Value<'_>,
+        list: Option<Value<'_>>,
+    ) -> Result<Option<&'static KindRow>> {
+        let inherited = list.and_then(item_kind);
+        let kind = text(object, "kind").or(inherited);
+        let version = text(object, "apiVersion").or_else(|| text(list?, "apiVersion"));
+        let fault = |key, message| Fault::new(object.get(key).unwrap_or(object).mark(), message);
+        // A chart's values may well say `kind: DaemonSet`.
+        if object.get("metadata").is_none() && version.is_none() {
+            return Ok(None);
+        }
+        let Some(kind) = kind else {
+            if version.is_some() && object.get("metadata").is_some() {
+                let message = "this object has no `kind`, so it is passed over".into();
+                self.warn(|| fault("kind", message).help("add one, such as `kind: Service`"));
+            }
+            return Ok(None);
+        };
+
+        let ours = KINDS.iter().filter(|row| version.is_none_or(|version| row.may_be(version)));
+        let Some(row) = ours.clone().find(|row| row.name.eq_ignore_ascii_case(kind)) else {
+            if let Some(meant) = spelling::nearest(kind, ours.map(|row| row.name)) {
+                let fault = fault("kind", format!("there is no kind {}", quoted(kind)))
+                    .help(format!("did you mean `{meant}`?"));
+                if meant == "FlowTest" {
+                    return Err(fault);
+                }
+                let message = format!("{}, so this is passed over", fault.message);
+                self.warn(|| Fault { message, ..fault });
+            }
+            return Ok(None);
+        };
+        if kind != row.name {
+            let message = format!("{} is read as `{}`", quoted(kind), row.name);
+            self.warn(|| fault("kind", message).help("the API server minds the case"));
+        }
+        if version != Some(row.api_version) {
+            let message = match version {
+                Some(version) => format!("{} is read as `{}`", quoted(version), row.api_version),
+                None => format!("this {} has no `apiVersion`", row.name),
+            };
+            let help = format!("write `apiVersion: {}`", row.api_version);
+            self.warn(|| fault("apiVersion", message).help(help));
+        }
+        Ok(Some(row))
+    }
+}
+
+impl KindRow {
+    /// Whether `api_version` can mean this kind. A custom resource's group always has a dot, so a
+    /// group without one is an old or mistaken name for a built-in group, not somebody else's.
+    fn may_be(&self, api_version: &str) -> bool {
+        let group = |version| str::split_once(version, '/').map_or("", |(group, _)| group);
+        let (ours, theirs) = (group(self.api_version), group(api_version));
+        ours == theirs || !theirs.contains('.') || spelling::nearest(theirs, [ours]).is_some()
+    }
+}
+
+fn text<'t>(map: Value<'t>, key: &str) -> Option<&'t str> {
+    let text = map.get(key).filter(|value| !value.is_null())?.written()?.trim();
+    (!text.is_empty()).then_some(text)
+}
+
+/// `Service` for a `ServiceList`.
+fn item_kind(list: Value<'_>) -> Option<&str> {
+    text(list, "kind")?.strip_suffix("List").filter(|kind| !kind.is_empty())
+}
+
+/// Whether an item can be decoded with no more than this of its list.
+pub fn is_identified(item: Value<'_>, list: Option<Value<'_>>) -> bool {
+    let has = |key| text(item, key).or_else(|| text(list?, key)).is_some();
+    list.is_none() || has("kind") && has("apiVersion")
+}
