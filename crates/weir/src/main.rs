@@ -1,1 +1,44 @@
-fn main() {}
+//! The command line: arguments in, text and an exit code out.
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod args;
+mod explain;
+mod input;
+mod output;
+mod problems;
+mod story;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// A Kubernetes Service proxy in eBPF that explains its verdicts.
+#[derive(Parser)]
+#[command(name = "weir", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Follow one flow, step by step
+    Explain(explain::Args),
+    /// Check every FlowTest in the input
+    Test(test::Args),
+}
+
+/// The exit code for bad input or usage. Clap uses it too.
+const BAD_INPUT: u8 = 2;
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Explain(args) => explain::run(&args),
+        Command::Test(args) => test::run(&args),
+    };
+    outcome.unwrap_or_else(|error| {
+        problems::report(&error);
+        ExitCode::from(BAD_INPUT)
+    })
+}

@@ -1,0 +1,115 @@
+//! A judgement as text and as JSON.
+
+use std::net::SocketAddr;
+
+use serde::Serialize;
+use weir_model::judge::{Judgement, Landing, Step};
+use weir_model::{Cluster, Key, Query, Reason, Verdict};
+
+use crate::output::{BAD, BOLD, DIM, DOUBTFUL, GOOD, Pen, clean};
+
+/// The width of the column of topics.
+const TOPICS: usize = 10;
+
+pub fn heading(query: &Query) -> String {
+    let via = query.via.as_ref().map(|node| format!(" via {node}")).unwrap_or_default();
+    format!("{} → {}{via}", query.from, query.to)
+}
+
+/// `drop (source-range)`.
+pub fn outcome(verdict: Verdict, reason: Option<Reason>) -> String {
+    reason.map_or_else(|| verdict.to_string(), |reason| format!("{verdict} ({reason})"))
+}
+
+pub fn text(pen: Pen, query: &Query, judgement: &Judgement) -> String {
+    let (style, meaning) = match judgement.verdict {
+        Verdict::Allow => (GOOD, "nothing stops it"),
+        Verdict::Drop => (BAD, "the client hears nothing, and times out"),
+        Verdict::Reject => (BAD, "the client is refused at once"),
+        Verdict::Partial => (DOUBTFUL, "it depends on the backend that is picked"),
+    };
+    format!(
+        "{}\n\n{}\n{}: {meaning}.\n",
+        pen.paint(BOLD, heading(query)),
+        steps(pen, &judgement.steps),
+        pen.paint(style, outcome(judgement.verdict, judgement.reason)),
+    )
+}
+
+/// A line for each step. A topic or an object is named once, for as long as it stays the same.
+pub fn steps(pen: Pen, steps: &[Step]) -> String {
+    let mut lines = String::new();
+    let (mut topic, mut object) = ("", None);
+    for step in steps {
+        let opens = std::mem::replace(&mut topic, step.topic) != step.topic;
+        let label = pen.paint(BOLD, format_args!("{:TOPICS$}", if opens { topic } else { "" }));
+        let bullet = if step.item { "- " } else { "" };
+        lines += &format!("  {label}{bullet}{}", clean(&step.text));
+
+        let unnamed = step.object.as_deref().filter(|&new| {
+            let name = new.split_once('/').map_or(new, |(_, name)| name);
+            object.replace(new) != Some(new) && !step.text.contains(name)
+        });
+        let place = step.place.file().map(|_| step.place.to_string());
+        let cited: Vec<&str> = unnamed.into_iter().chain(place.as_deref()).collect();
+        if !cited.is_empty() {
+            lines += &format!("  {}", pen.paint(DIM, format_args!("({})", cited.join(", "))));
+        }
+        lines.push('\n');
+    }
+    lines
+}
+
+/// The backend's address, unless the input gave it none.
+pub fn known_address(cluster: &Cluster, landing: &Landing) -> Option<SocketAddr> {
+    Some(landing.address).filter(|address| !cluster.is_made_up(address.ip()))
+}
+
+#[derive(Serialize)]
+pub struct Json<'a> {
+    verdict: Verdict,
+    reason: Option<Reason>,
+    backends: Vec<BackendJson>,
+    steps: Vec<StepJson<'a>>,
+}
+
+#[derive(Serialize)]
+struct BackendJson {
+    pod: Option<String>,
+    address: Option<SocketAddr>,
+    snat: bool,
+    verdict: Verdict,
+    reason: Option<Reason>,
+}
+
+#[derive(Serialize)]
+struct StepJson<'a> {
+    topic: &'a str,
+    text: &'a str,
+    object: Option<&'a str>,
+    file: Option<&'a str>,
+    line: Option<u32>,
+}
+
+pub fn json<'a>(cluster: &Cluster, judgement: &'a Judgement) -> Json<'a> {
+    let backends = judgement.backends.iter().map(|landing| BackendJson {
+        pod: landing.pod.as_ref().map(Key::to_string),
+        address: known_address(cluster, landing),
+        snat: landing.snat,
+        verdict: landing.verdict,
+        reason: landing.reason,
+    });
+    let steps = judgement.steps.iter().map(|step| StepJson {
+        topic: step.topic,
+        text: &step.text,
+        object: step.object.as_deref(),
+        file: step.place.file(),
+        line: step.place.line(),
+    });
+    Json {
+        verdict: judgement.verdict,
+        reason: judgement.reason,
+        backends: backends.collect(),
+        steps: steps.collect(),
+    }
+}

@@ -1,0 +1,171 @@
+//! `weir test`: every flow of every `FlowTest`, against the model.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use serde::Serialize;
+use weir_model::judge::{Flow, Judgement, judge, resolve};
+use weir_model::{Cluster, Expectation, FlowTest, Settings};
+
+use crate::args::{Format, InputArgs, OutputArgs, SettingsArgs};
+use crate::output::{self, BAD, GOOD, Pen, clean, count};
+use crate::problems::Placed;
+use crate::{input, story};
+
+#[derive(clap::Args)]
+#[command(after_help = "Exits with 0 if every flow holds, 1 if one does not, and 2 on bad input.")]
+pub struct Args {
+    #[command(flatten)]
+    output: OutputArgs,
+    #[command(flatten)]
+    input: InputArgs,
+    #[command(flatten)]
+    settings: SettingsArgs,
+}
+
+/// One flow of a `FlowTest`, and what became of it.
+pub struct Check<'a> {
+    pub test: &'a FlowTest,
+    pub expectation: &'a Expectation,
+    pub flow: Flow,
+    pub judgement: Judgement,
+    /// Empty if the flow holds.
+    pub failures: Vec<Failure>,
+}
+
+/// One way in which a flow is not as expected.
+#[derive(Serialize)]
+pub struct Failure {
+    pub expected: String,
+    pub got: String,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    if args.input.files.is_empty() {
+        bail!("a FlowTest is read from files; name them with -f");
+    }
+    let input::Input { cluster, tests } = input::load(&args.input)?;
+    let checks = check_all(&cluster, &args.settings.settings(), &tests)?;
+    match args.output.format {
+        Format::Text => output::print(&text(Pen::of(&std::io::stdout()), &checks, tests.len())),
+        Format::Json => output::print_json(&json(&cluster, &checks)),
+    }?;
+    Ok(if failed(&checks).count() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn check_all<'a>(
+    cluster: &Cluster,
+    settings: &Settings,
+    tests: &'a [FlowTest],
+) -> Result<Vec<Check<'a>>> {
+    let (mut checks, mut unresolved) = (Vec::new(), Vec::new());
+    for test in tests {
+        for expectation in &test.flows {
+            match resolve(cluster, &expectation.query) {
+                Ok(flow) => {
+                    let judgement = judge(cluster, settings, &flow);
+                    let failures = compare(cluster, expectation, &judgement);
+                    checks.push(Check { test, expectation, flow, judgement, failures });
+                }
+                Err(error) => unresolved.push((expectation.place.clone(), error.to_string())),
+            }
+        }
+    }
+    if !unresolved.is_empty() {
+        bail!(Placed(unresolved));
+    }
+    if checks.is_empty() {
+        bail!("the input holds no FlowTest with a flow, so there is nothing to check");
+    }
+    Ok(checks)
+}
+
+fn compare(cluster: &Cluster, want: &Expectation, got: &Judgement) -> Vec<Failure> {
+    if got.verdict != want.verdict || want.reason.is_some_and(|reason| got.reason != Some(reason)) {
+        let expected = story::outcome(want.verdict, want.reason);
+        return vec![Failure { expected, got: story::outcome(got.verdict, got.reason) }];
+    }
+    let pods = want.pods.as_ref().and_then(|pods| {
+        differ("pods", pods, got.backends.iter().filter_map(|landing| landing.pod.as_ref()))
+    });
+    let addresses = want.addresses.as_ref().and_then(|addresses| {
+        let known = got.backends.iter().map(|landing| story::known_address(cluster, landing));
+        let known = known.map(|address| address.map_or("unknown".into(), |a| a.to_string()));
+        differ("addresses", addresses, known)
+    });
+    pods.into_iter().chain(addresses).collect()
+}
+
+/// Compares two sets. Order and repeats do not count.
+fn differ(
+    what: &str,
+    want: impl IntoIterator<Item: Display>,
+    got: impl IntoIterator<Item: Display>,
+) -> Option<Failure> {
+    let want: BTreeSet<String> = want.into_iter().map(|item| item.to_string()).collect();
+    let got: BTreeSet<String> = got.into_iter().map(|item| item.to_string()).collect();
+    let list = |set: BTreeSet<String>| format!("{what} [{}]", Vec::from_iter(set).join(", "));
+    (want != got).then(|| Failure { expected: list(want), got: list(got) })
+}
+
+fn failed<'a>(checks: &'a [Check<'a>]) -> impl Iterator<Item = &'a Check<'a>> {
+    checks.iter().filter(|check| !check.failures.is_empty())
+}
+
+fn text(pen: Pen, checks: &[Check], tests: usize) -> String {
+    let mut text = String::new();
+    for Check { expectation, judgement, failures, .. } in failed(checks) {
+        let (place, flow) = (&expectation.place, story::heading(&expectation.query));
+        for Failure { expected, got } in failures {
+            let line = clean(format_args!("{place}: {flow}: expected {expected}, got {got}"));
+            text += &format!("{} {line}\n", pen.paint(BAD, "FAIL"));
+        }
+        text += &story::steps(pen, &judgement.steps);
+        text.push('\n');
+    }
+    let all = format!("{} in {}", count(checks.len(), "flow"), count(tests, "FlowTest"));
+    match failed(checks).count() {
+        0 => format!("{}: {all}\n", pen.paint(GOOD, "ok")),
+        failed => format!("{text}{}: {failed} of {all}\n", pen.paint(BAD, "failed")),
+    }
+}
+
+#[derive(Serialize)]
+struct Json<'a> {
+    passed: usize,
+    failed: usize,
+    flows: Vec<FlowJson<'a>>,
+}
+
+#[derive(Serialize)]
+struct FlowJson<'a> {
+    test: &'a str,
+    file: Option<&'a str>,
+    line: Option<u32>,
+    from: String,
+    to: String,
+    node: &'a str,
+    passed: bool,
+    failures: &'a [Failure],
+    #[serde(flatten)]
+    got: story::Json<'a>,
+}
+
+fn json<'a>(cluster: &Cluster, checks: &'a [Check]) -> Json<'a> {
+    let flows =
+        checks.iter().map(|Check { test, expectation, flow, judgement, failures }| FlowJson {
+            test: &test.name,
+            file: expectation.place.file(),
+            line: expectation.place.line(),
+            from: expectation.query.from.to_string(),
+            to: expectation.query.to.to_string(),
+            node: &flow.node,
+            passed: failures.is_empty(),
+            failures,
+            got: story::json(cluster, judgement),
+        });
+    let failed = failed(checks).count();
+    Json { passed: checks.len() - failed, failed, flows: flows.collect() }
+}
