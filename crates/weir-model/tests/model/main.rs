@@ -1,0 +1,11 @@
+//! The model, as tables whose rows read as its specification.
+
+mod build;
+mod cluster;
+mod complete;
+mod endpoints;
+mod frontends;
+mod judge;
+mod resolve;
+mod story;
+mod syntax;
