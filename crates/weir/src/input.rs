@@ -1,9 +1,13 @@
 //! Reads the cluster that a command is about.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+use weir_input::files;
+use weir_input::live::{self, Connection};
+use weir_model::complete::{Gaps, complete};
 use weir_model::{Cluster, FlowTest};
 
 use crate::args::InputArgs;
+use crate::problems;
 
 pub struct Input {
     /// From files, it is completed with made-up nodes and addresses.
@@ -11,6 +15,20 @@ pub struct Input {
     pub tests: Vec<FlowTest>,
 }
 
-pub fn load(_args: &InputArgs) -> Result<Input> {
-    bail!("this build cannot read input")
+/// Warnings go to standard error.
+pub fn load(args: &InputArgs) -> Result<Input> {
+    if args.files.is_empty() {
+        let (objects, warnings) = live::snapshot(&connection(args))?;
+        problems::warn(&warnings);
+        // Its own controllers have been at work: what it lacks, the nodes lack too.
+        return Ok(Input { cluster: objects.into_iter().collect(), tests: Vec::new() });
+    }
+    let manifests = files::read(&args.files, &args.namespace)?;
+    problems::warn(&manifests.warnings);
+    let cluster = complete(manifests.objects, manifests.workloads, Gaps::MakeUp);
+    Ok(Input { cluster, tests: manifests.tests })
+}
+
+pub fn connection(args: &InputArgs) -> Connection {
+    Connection { kubeconfig: args.kubeconfig.clone(), context: args.context.clone() }
 }

@@ -6,12 +6,12 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use serde::Serialize;
+use weir_input::{Errors, Problem};
 use weir_model::judge::{Flow, Judgement, judge, resolve};
 use weir_model::{Cluster, Expectation, FlowTest, Settings};
 
 use crate::args::{Format, InputArgs, OutputArgs, SettingsArgs};
 use crate::output::{self, BAD, GOOD, Pen, clean, count};
-use crate::problems::Placed;
 use crate::{input, story};
 
 #[derive(clap::Args)]
@@ -69,12 +69,16 @@ fn check_all<'a>(
                     let failures = compare(cluster, expectation, &judgement);
                     checks.push(Check { test, expectation, flow, judgement, failures });
                 }
-                Err(error) => unresolved.push((expectation.place.clone(), error.to_string())),
+                Err(error) => unresolved.push(Problem {
+                    place: expectation.place.clone(),
+                    message: clean(error),
+                    ..Problem::default()
+                }),
             }
         }
     }
     if !unresolved.is_empty() {
-        bail!(Placed(unresolved));
+        bail!(Errors(unresolved));
     }
     if checks.is_empty() {
         bail!("the input holds no FlowTest with a flow, so there is nothing to check");

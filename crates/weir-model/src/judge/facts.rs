@@ -10,7 +10,10 @@ use crate::{Ingress, Node, Placed, Pod, Service, ServiceCidr};
 /// Who is calling, as one node sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Client {
+    /// A pod of this node.
     Pod,
+    /// A pod's address, on a packet that came in from the network.
+    RoutedPod,
     ThisNode,
     /// Other nodes too.
     Outside,
@@ -79,6 +82,8 @@ pub(super) enum Snat {
     ExternalCluster,
     ExternalLocal,
     NodeShortCircuit,
+    /// The backend would answer the pod directly, from an address that the pod never called.
+    RoutedPodShortCircuit,
     Hairpin,
     BackendOnNode,
 }

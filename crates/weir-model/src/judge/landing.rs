@@ -70,7 +70,7 @@ impl<'a> Case<'a> {
         let mut groups = BTreeMap::<Snat, Vec<Landing>>::new();
         for backend in chosen {
             let address = backend.candidate.address;
-            let snat = self.snat(hop, frontend, address.ip());
+            let snat = self.snat(hop, frontend, &backend.candidate);
             let landing = allowed(backend.name(), address, snat.applies());
             groups.entry(snat).or_default().push(landing.clone());
             landings.push(landing);
@@ -80,7 +80,8 @@ impl<'a> Case<'a> {
         landings
     }
 
-    fn snat(&self, hop: Hop, frontend: Frontend, backend: IpAddr) -> Snat {
+    fn snat(&self, hop: Hop, frontend: Frontend, candidate: &Candidate) -> Snat {
+        let backend = candidate.address.ip();
         if self.cluster.node(hop.node).is_some_and(|node| node.holds(backend)) {
             return Snat::BackendOnNode;
         }
@@ -89,10 +90,13 @@ impl<'a> Case<'a> {
         }
         match (frontend.kind, frontend.policy().value, hop.client) {
             (FrontendKind::ClusterIp, ..) if self.settings.masquerade_all => Snat::MasqueradeAll,
-            (FrontendKind::ClusterIp, _, Client::Pod) => Snat::PodToClusterIp,
+            (FrontendKind::ClusterIp, _, Client::Pod | Client::RoutedPod) => Snat::PodToClusterIp,
             (FrontendKind::ClusterIp, ..) => Snat::OtherToClusterIp,
             (_, TrafficPolicy::Cluster, _) => Snat::ExternalCluster,
             (_, TrafficPolicy::Local, Client::ThisNode) => Snat::NodeShortCircuit,
+            (_, TrafficPolicy::Local, Client::RoutedPod) if !candidate.local => {
+                Snat::RoutedPodShortCircuit
+            }
             (_, TrafficPolicy::Local, _) => Snat::ExternalLocal,
         }
     }

@@ -108,7 +108,11 @@ impl<'a> Case<'a> {
     /// Where the flow may land. Its first node translates it, or else the node that it is sent to.
     fn translate(&mut self) -> Result<Vec<Landing>, Refusal> {
         let flow = self.flow;
-        let client = if flow.origin == Origin::Node { Client::ThisNode } else { self.stranger() };
+        let client = match flow.origin {
+            Origin::Pod(_) => Client::Pod,
+            Origin::Node => Client::ThisNode,
+            Origin::Outside => self.stranger(),
+        };
         if let Some(landings) = self.serve(Hop { node: &flow.node, client })? {
             return Ok(landings);
         }
@@ -124,12 +128,12 @@ impl<'a> Case<'a> {
         Ok(vec![self.land_untranslated()])
     }
 
-    /// What the client is to a node that did not make the flow itself.
+    /// What the client is to a node that the flow reaches from the network.
     fn stranger(&self) -> Client {
         let source = self.flow.source;
         let pod = matches!(self.flow.origin, Origin::Pod(_))
             || self.cluster.pod_at(source).is_some()
             || self.settings.pod_ranges(self.cluster).iter().any(|range| range.contains(&source));
-        if pod { Client::Pod } else { Client::Outside }
+        if pod { Client::RoutedPod } else { Client::Outside }
     }
 }

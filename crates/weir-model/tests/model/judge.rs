@@ -60,7 +60,8 @@ fn a_flow_to_another_node_is_judged_there() {
     let rows = [
         ("node:c node:b:30080", "web-b"),
         ("node:a node:c:30080", "drop no-local-endpoints"),
-        ("ns/client-a node:c:30080", "web-a web-b"),
+        ("ns/client-a node:c:30080", "web-a* web-b*"),
+        ("ns/client-c node:b:30080", "web-a* web-b"),
         ("203.0.113.9 node:b:30080 a", "web-b"),
         ("node:a node:b:22", "172.18.0.2:22"),
     ];

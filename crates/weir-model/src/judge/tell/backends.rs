@@ -146,7 +146,9 @@ impl Teller<'_> {
                 Snat::MasqueradeAll => ", because of --masquerade-all",
                 Snat::ExternalCluster => ", since externalTrafficPolicy is Cluster",
                 Snat::ExternalLocal => ", since externalTrafficPolicy is Local",
-                Snat::NodeShortCircuit => ", so that its replies find the way back",
+                Snat::NodeShortCircuit | Snat::RoutedPodShortCircuit => {
+                    ", so that its replies find the way back"
+                }
                 Snat::Hairpin => ", since it is calling itself",
                 Snat::BackendOnNode => ", since it is on the node's own network",
             };
