@@ -27,15 +27,22 @@ pub fn warn(warnings: &[Problem]) {
 fn draw(level: Level, problem: &Problem) {
     let mut group = Group::with_title(level.primary_title(clean(&problem.message)));
     if let (Some(file), Some(line)) = (problem.place.file(), problem.place.line()) {
-        // The column is given apart, since the excerpt of a long line does not begin where it does.
-        let mut origin = Origin::path(clean(file)).line(line as usize);
-        if let Some(column) = problem.column {
-            origin = origin.char_column(column as usize);
-        }
-        group = group.element(origin).elements(problem.excerpt.as_ref().map(|excerpt| {
-            let mark = AnnotationKind::Primary.span(excerpt.span.clone());
-            Snippet::source(&excerpt.line).line_start(line as usize).annotation(mark)
-        }));
+        let (path, line) = (clean(file), line as usize);
+        let origin = Origin::path(path.clone()).line(line);
+        group = match (&problem.excerpt, problem.column.map(|column| column as usize)) {
+            (Some(excerpt), Some(column)) => {
+                let mark = AnnotationKind::Primary.span(excerpt.span.clone());
+                let snippet = Snippet::source(&excerpt.line).line_start(line).annotation(mark);
+                let before = excerpt.line.get(..excerpt.span.start).unwrap_or_default();
+                // A snippet counts its own column, which is wrong in a part of a long line.
+                if before.chars().count() + 1 == column {
+                    group.element(snippet.path(path))
+                } else {
+                    group.element(origin.char_column(column)).element(snippet)
+                }
+            }
+            _ => group.element(origin),
+        };
     }
     write(group.elements(problem.help.as_ref().map(|help| Level::HELP.message(clean(help)))));
 }

@@ -1,5 +1,6 @@
 //! A judgement as text and as JSON.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 
 use serde::Serialize;
@@ -36,10 +37,10 @@ pub fn text(pen: Pen, query: &Query, judgement: &Judgement) -> String {
     )
 }
 
-/// A line for each step. A topic or an object is named once, for as long as it stays the same.
+/// A line for each step. A topic is named where it begins, and an object where it first comes up.
 pub fn steps(pen: Pen, steps: &[Step]) -> String {
     let mut lines = String::new();
-    let (mut topic, mut object) = ("", None);
+    let (mut topic, mut named) = ("", HashSet::new());
     for step in steps {
         let opens = std::mem::replace(&mut topic, step.topic) != step.topic;
         let label = pen.paint(BOLD, format_args!("{:TOPICS$}", if opens { topic } else { "" }));
@@ -48,7 +49,7 @@ pub fn steps(pen: Pen, steps: &[Step]) -> String {
 
         let unnamed = step.object.as_deref().filter(|&new| {
             let name = new.split_once('/').map_or(new, |(_, name)| name);
-            object.replace(new) != Some(new) && !step.text.contains(name)
+            named.insert(new) && !step.text.contains(name)
         });
         let place = step.place.file().map(|_| step.place.to_string());
         let cited: Vec<&str> = unnamed.into_iter().chain(place.as_deref()).collect();
