@@ -28,22 +28,22 @@ fn colour_is_for_a_terminal_that_has_not_refused_it() {
 #[test]
 fn control_characters_in_names_and_paths_are_shown_and_not_obeyed() {
     let folder = tempfile::tempdir().unwrap();
-    let name = r#""w\e[2J\r\u009b\u202eb""#;
-    let flows = "---\napiVersion: weir.dev/v1alpha1\nkind: FlowTest\nmetadata: {name: web}\n\
+    let flows = "---\napiVersion: weir.dev/v1alpha1\nkind: FlowTest\nmetadata: {name: office}\n\
                  flows: [{from: 192.168.78.1, to: '192.168.77.150:80', expect: drop}]\n";
-    let text = (include_str!("shop.yaml").to_owned() + flows)
-        .replace("name: web}", &format!("name: {name}}}"));
-    std::fs::write(folder.path().join("a\x1b[2J.yaml"), text).unwrap();
+    let text = include_str!("shop.yaml").to_owned() + flows;
+    std::fs::write(folder.path().join("a\x1b[2J\r\u{9b}\u{202e}.yaml"), text).unwrap();
+    let odd_name = r#"{apiVersion: v1, kind: Node, metadata: {name: "a\e[2J\u009b"}}"#;
 
     let explain = "explain --from 192.168.78.1 --to";
     for (line, code) in [
         (format!("{explain} 192.168.77.150:80"), 0),
         (format!("{explain} 192.168.77.150:80 -o json"), 0),
-        (format!("{explain} svc:default/payments:80"), 2),
+        (format!("{explain} svc:default/\x1b[2J:80"), 2),
+        ("test -f -".into(), 2),
         ("test".into(), 1),
         ("test -o json".into(), 1),
     ] {
-        let run = Run::of(command(&line, "").arg("-f").arg(folder.path()));
+        let run = Run::of(command(&line, odd_name).arg("-f").arg(folder.path()));
         let shown = run.stdout + &run.stderr;
         let raw = shown.chars().find(|&c| (c.is_control() && c != '\n') || c == '\u{202e}');
         assert_eq!((run.code, raw, shown.contains("[2J")), (code, None, true), "{line}: {shown}");
