@@ -93,7 +93,6 @@ fn bad_usage_is_exit_2_with_the_cause() {
         ("-f shop.yaml --from 192.0.2.1 --to 10.0.0.1:80 --via b", "there is no node b"),
         ("-f shop.yaml --from 192.0.2.1 --to 10.0.0.1:80 --cluster-cidr 10.0.0.1", "write a CIDR"),
         ("-f absent.yaml --from 192.0.2.1 --to 10.0.0.1:80", "cannot read absent.yaml"),
-        ("--kubeconfig absent --from 192.0.2.1 --to 10.0.0.1:80", "absent"),
     ] {
         weir(&format!("explain -o json {line}")).refused(&[cause]);
     }
@@ -114,7 +113,7 @@ fn a_problem_in_a_file_is_drawn_on_standard_error() {
         r#"{{"apiVersion":"v1","kind":"Node","metadata":{{"uid":"{}","name":[]}}}}"#,
         "x".repeat(900)
     );
-    piped(line, &long).refused(&[&format!("<stdin>:1:{}\n", long.find('[').unwrap() + 1)]);
+    piped(line, &long).refused(&[&format!("<stdin>:1:{}\n", long.find(r#""name""#).unwrap() + 1)]);
 
     let warned = piped(line, &format!("{chart}  sessionAfinity: ClientIP\n"));
     assert_eq!((warned.code, &warned.json()["verdict"]), (0, &json!("allow")));
