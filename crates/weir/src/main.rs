@@ -4,7 +4,9 @@
 mod args;
 mod explain;
 mod input;
+mod lab;
 mod output;
+mod packets;
 mod problems;
 mod story;
 mod test;
@@ -27,6 +29,8 @@ enum Command {
     Explain(explain::Args),
     /// Check every FlowTest in the input
     Test(test::Args),
+    /// Build the input as a sealed cluster of network namespaces, and run a command in it
+    Lab(lab::Args),
 }
 
 /// The exit code for bad input or usage. Clap uses it too.
@@ -36,6 +40,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Explain(args) => explain::run(&args),
         Command::Test(args) => test::run(&args),
+        Command::Lab(args) => lab::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         problems::report(&error);

@@ -11,18 +11,25 @@ use weir_model::judge::{Flow, Judgement, judge, resolve};
 use weir_model::{Cluster, Expectation, FlowTest, Settings};
 
 use crate::args::{Format, InputArgs, OutputArgs, SettingsArgs};
+use crate::lab::{Files, LabArgs, in_lab};
 use crate::output::{self, BAD, GOOD, Pen, clean, count};
-use crate::{input, story};
+use crate::{input, packets, story};
 
 #[derive(clap::Args)]
+#[command(mut_group("lab", |group| group.requires("packets")))]
 #[command(after_help = "Exits with 0 if every flow holds, 1 if one does not, and 2 on bad input.")]
 pub struct Args {
+    /// Check each flow with real packets too, in a lab; needs root
+    #[arg(long)]
+    packets: bool,
     #[command(flatten)]
     output: OutputArgs,
     #[command(flatten)]
     input: InputArgs,
     #[command(flatten)]
     settings: SettingsArgs,
+    #[command(flatten)]
+    lab: LabArgs,
 }
 
 /// One flow of a `FlowTest`, and what became of it.
@@ -46,8 +53,18 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     if args.input.files.is_empty() {
         bail!("a FlowTest is read from files; name them with -f");
     }
-    let input::Input { cluster, tests } = input::load(&args.input)?;
-    let checks = check_all(&cluster, &args.settings.settings(), &tests)?;
+    let (input::Input { cluster, tests }, files) = match args.packets {
+        true => Files::load(&args.input).map(|(input, files)| (input, Some(files)))?,
+        false => (input::load(&args.input)?, None),
+    };
+    let mut checks = check_all(&cluster, &args.settings.settings(), &tests)?;
+    if let Some(files) = files {
+        let check = |lab: &_| packets::check(lab, &mut checks);
+        if let Err(interrupted) = in_lab(cluster.clone(), &files, &args.lab, &args.settings, check)?
+        {
+            return Ok(interrupted);
+        }
+    }
     match args.output.format {
         Format::Text => output::print(&text(Pen::of(&std::io::stdout()), &checks, tests.len())),
         Format::Json => output::print_json(&json(&cluster, &checks)),

@@ -1,0 +1,90 @@
+//! The nftables rules that other software puts on real nodes, and the one that the world needs.
+
+use ipnet::IpNet;
+use weir_model::{Family, Pod};
+
+use crate::Options;
+use crate::layout::NodeLayout;
+use crate::server::ANY_PORT;
+
+/// Hands TCP and UDP for any address and port to one server, with the packet unchanged.
+pub fn world() -> String {
+    let rule = format!("meta l4proto {{ tcp, udp }} tproxy to :{ANY_PORT}");
+    table("world", &[chain("filter", "prerouting", -150, &[rule])])
+}
+
+/// Empty if `options` ask for no rule, so that connection tracking stays off as well.
+pub fn node(options: &Options, node: &NodeLayout, pod_ranges: &[IpNet], pods: &[Pod]) -> String {
+    let mut tables = String::new();
+    if options.masquerade {
+        tables += &masquerade(node, pod_ranges);
+    }
+    if options.drop_invalid {
+        let rules = ["ct state invalid counter drop".to_owned()];
+        let chains = ["input", "forward"].map(|hook| chain("filter", hook, 0, &rules));
+        tables += &table("firewall", &chains);
+    }
+    tables + &host_ports(options, node, pods)
+}
+
+fn masquerade(node: &NodeLayout, pod_ranges: &[IpNet]) -> String {
+    // kube-proxy's mark: it masquerades those packets itself.
+    let mut rules = vec!["meta mark & 0x4000 != 0 return".to_owned()];
+    for stack in &node.stacks {
+        let ranges = pod_ranges.iter().filter(|range| stack.family.holds(range.addr()));
+        let pods = ranges.map(ToString::to_string).collect::<Vec<_>>().join(", ");
+        if pods.is_empty() {
+            continue;
+        }
+        let ip = header(stack.family);
+        rules.push(format!("{ip} saddr {{ {pods} }} {ip} daddr {{ {pods} }} return"));
+        rules.extend(stack.pod_cidr.map(|own| format!("{ip} daddr {own} return")));
+        rules.push(format!(
+            "{ip} saddr {{ {pods} }} fib daddr type != multicast masquerade fully-random"
+        ));
+        rules.push(format!("{ip} daddr {{ {pods} }} masquerade fully-random"));
+    }
+    table("flannel", &[chain("nat", "postrouting", 100, &rules)])
+}
+
+fn host_ports(options: &Options, node: &NodeLayout, pods: &[Pod]) -> String {
+    let mut rules = Vec::new();
+    for port in &options.host_ports {
+        let here = |pod: &&Pod| pod.key == port.pod && pod.node.as_ref() == Some(&node.name);
+        for &address in pods.iter().filter(here).flat_map(|pod| &pod.ips) {
+            let ip = header(Family::of(address));
+            let wanted = format!("fib daddr type local {} dport {}", port.protocol, port.host_port);
+            let target = std::net::SocketAddr::new(address, port.container_port);
+            rules.push(format!("{wanted} {ip} saddr {address} meta mark set mark | 0x2000"));
+            rules.push(format!("{wanted} dnat {ip} to {target}"));
+        }
+    }
+    if rules.is_empty() {
+        return String::new();
+    }
+    let hairpin = ["meta mark & 0x2000 != 0 masquerade".to_owned()];
+    let chains = [
+        chain("nat", "prerouting", -100, &rules),
+        chain("nat", "output", -100, &rules),
+        chain("nat", "postrouting", 99, &hairpin),
+    ];
+    table("portmap", &chains)
+}
+
+fn header(family: Family) -> &'static str {
+    match family {
+        Family::V4 => "ip",
+        Family::V6 => "ip6",
+    }
+}
+
+fn table(name: &str, chains: &[String]) -> String {
+    format!("table inet {name} {{\n{}}}\n", chains.concat())
+}
+
+fn chain(kind: &str, hook: &str, priority: i32, rules: &[String]) -> String {
+    format!(
+        "chain {hook} {{\ntype {kind} hook {hook} priority {priority}\n{}\n}}\n",
+        rules.join("\n")
+    )
+}

@@ -1,0 +1,189 @@
+//! A running lab, as its users see it.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use weir_model::judge::{Flow, Origin};
+use weir_model::{Cluster, Key, Protocol, Service};
+
+use crate::layout::NodeLayout;
+use crate::network::{Network, pod_ranges};
+use crate::probe::probe;
+use crate::{Agent, AgentCommand, Host, Options, Outcome, in_parallel, lock, preflight, wait_for};
+
+/// The most flows that are probed at once, which bounds threads and sockets.
+const PARALLEL_FLOWS: usize = 32;
+
+/// Dropping it kills every process in it and removes all that it made.
+pub struct Lab {
+    agents: Vec<Agent>,
+    cluster: Mutex<Arc<Cluster>>,
+    network: Mutex<Network>,
+}
+
+impl Lab {
+    /// Builds the nodes and pods of a completed cluster, with their servers and no agent yet.
+    pub fn new(cluster: Cluster, options: &Options) -> Result<Self> {
+        preflight(options)?;
+        let network = Network::build(&cluster, options)?;
+        network.sandbox.set_hosts(&hosts(&cluster))?;
+        let ranges: Vec<_> = pod_ranges(&cluster).iter().map(ToString::to_string).collect();
+        let agent = |node: &NodeLayout| {
+            let (name, dir) = (format!("node{}", node.index), &network.sandbox.dir);
+            Ok(Agent {
+                node: node.name.clone(),
+                host: network.node(&node.name)?,
+                run_dir: dir.join(&name),
+                pin_dir: network.sandbox.bpffs().join(&name),
+                cgroup: network.node_cgroup(node.index),
+                cluster_cidr: ranges.join(","),
+                log: dir.join(format!("{name}.log")),
+                running: Mutex::default(),
+            })
+        };
+        let agents = network.wiring.layout.nodes.iter().map(agent).collect::<Result<_>>()?;
+        Ok(Self { agents, cluster: Mutex::new(Arc::new(cluster)), network: Mutex::new(network) })
+    }
+
+    /// Starts an agent on every node, and waits until all are ready.
+    pub fn start_agents(&self, command: &AgentCommand) -> Result<()> {
+        in_parallel(&self.agents, |agent| {
+            agent.spawn(command).and_then(|()| agent.wait_until_ready())
+        })
+        .map(drop)
+    }
+
+    /// One for each node, running or not.
+    pub fn agents(&self) -> &[Agent] {
+        &self.agents
+    }
+
+    pub fn agent(&self, node: &str) -> Result<&Agent> {
+        let agent = self.agents.iter().find(|agent| agent.node == node);
+        agent.with_context(|| format!("the lab has no node `{node}`"))
+    }
+
+    /// Runs `change`, and waits until every running agent has applied something new.
+    pub fn apply(&self, change: impl FnOnce() -> Result<()>) -> Result<()> {
+        let running = self.agents.iter().filter(|agent| agent.pid().is_some());
+        let before = in_parallel(running, |agent| Ok((agent, agent.generation()?)))?;
+        change()?;
+        in_parallel(before, |(agent, before)| {
+            let what = format!("the agent of {} to apply a change", agent.node);
+            wait_for(&what, || Ok((agent.generation()? > before).then_some(())))
+        })
+        .map(drop)
+    }
+
+    pub fn cluster(&self) -> Arc<Cluster> {
+        lock(&self.cluster).clone()
+    }
+
+    /// Adds and removes pods, and opens ports, to match `cluster`. Nodes stay as they were built, and
+    /// the agents are not told.
+    pub fn set_cluster(&self, cluster: Cluster) -> Result<()> {
+        let mut network = lock(&self.network);
+        network.follow(&cluster)?;
+        network.sandbox.set_hosts(&hosts(&cluster))?;
+        *lock(&self.cluster) = Arc::new(cluster);
+        Ok(())
+    }
+
+    /// A folder that is removed with the lab.
+    pub fn dir(&self) -> PathBuf {
+        lock(&self.network).sandbox.dir.clone()
+    }
+
+    pub fn node(&self, name: &str) -> Result<Host> {
+        lock(&self.network).node(name)
+    }
+
+    /// A pod, or the first pod of a workload.
+    pub fn pod(&self, key: &Key) -> Result<Host> {
+        Ok(lock(&self.network).pod(key)?.0)
+    }
+
+    /// The name of the node's end of a pod's veth.
+    pub fn veth(&self, key: &Key) -> Result<String> {
+        lock(&self.network).pod(key)?.1.with_context(|| format!("{key} is a hostNetwork pod"))
+    }
+
+    /// A host with `address`, all of whose packets enter the cluster by the node `via`. As behind a
+    /// load balancer, asking for the same address with another node moves its open connections too.
+    pub fn outside(&self, address: IpAddr, via: &str) -> Result<Host> {
+        lock(&self.network).outside(address, via)
+    }
+
+    /// A host with no server of the lab's, which reaches every node and pod and is reached by them.
+    pub fn spare(&self) -> Result<Host> {
+        lock(&self.network).spare()
+    }
+
+    /// What joins the nodes to each other and to the outside.
+    pub fn router(&self) -> Host {
+        lock(&self.network).router()
+    }
+
+    /// Where the packets of `flow` are made.
+    pub fn client(&self, flow: &Flow) -> Result<Host> {
+        match &flow.origin {
+            Origin::Pod(key) => self.pod(key),
+            Origin::Node => self.node(&flow.node),
+            Origin::Outside => self.outside(flow.source, &flow.node),
+        }
+    }
+
+    /// Makes whoever holds the address answer on that port too. Without this, pods and nodes answer on
+    /// their container ports and on those of the slices that name them.
+    pub fn serve(&self, address: SocketAddr, protocol: Protocol) -> Result<()> {
+        lock(&self.network).serve(address.ip(), [(protocol, address.port())])
+    }
+
+    /// Probes all flows, side by side where it can. The outcomes are in the same order.
+    pub fn probe(&self, flows: &[Flow]) -> Result<Vec<Outcome>> {
+        let cluster = self.cluster();
+        let mut outcomes = BTreeMap::new();
+        let mut waiting: Vec<_> = flows.iter().enumerate().collect();
+        while !waiting.is_empty() {
+            crate::interrupt::check()?;
+            // An outside address enters by one node at a time.
+            let (mut entries, mut taken) = (BTreeMap::new(), 0);
+            let now = waiting.extract_if(.., |(_, flow)| {
+                let free = flow.origin != Origin::Outside
+                    || *entries.entry(flow.source).or_insert(&flow.node) == &flow.node;
+                taken += usize::from(free);
+                free && taken <= PARALLEL_FLOWS
+            });
+            let now: Vec<_> =
+                now.map(|(at, flow)| Ok((at, flow, self.client(flow)?))).collect::<Result<_>>()?;
+            // An address that nothing translates must answer too, or a leak would look like a reject.
+            now.iter().try_for_each(|(_, flow, _)| self.serve(flow.target, flow.protocol))?;
+            outcomes.extend(in_parallel(now, |(at, flow, host)| {
+                Ok((at, probe(&host, &cluster, flow)?))
+            })?);
+        }
+        Ok(outcomes.into_values().collect())
+    }
+}
+
+/// Lines for `/etc/hosts` that stand in for the cluster's DNS.
+fn hosts(cluster: &Cluster) -> String {
+    let plain = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+    let mut namesakes = BTreeMap::<_, usize>::new();
+    for service in cluster.services() {
+        *namesakes.entry(&service.key.name).or_default() += 1;
+    }
+    let mut text = String::new();
+    for Service { key: Key { namespace, name }, cluster_ips, .. } in cluster.services() {
+        let (long, short) =
+            (format!("{name}.{namespace}"), if namesakes[name] == 1 { name.as_str() } else { "" });
+        for address in cluster_ips.iter().filter(|_| plain(name) && plain(namespace)) {
+            let _ = writeln!(text, "{address} {long}.svc.cluster.local {long}.svc {long} {short}");
+        }
+    }
+    text
+}

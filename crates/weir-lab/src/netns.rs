@@ -1,0 +1,107 @@
+//! Network namespaces with no name, which the kernel removes once nothing holds them.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::sched::{CloneFlags, setns, unshare};
+
+use crate::preflight::tool;
+
+/// A new namespace copies some of these from the machine, so none is left to chance.
+const SYSCTLS: &[(&str, &str)] = &[
+    // Rate-limited rejects would look like drops.
+    ("ipv4/icmp_ratemask", "0"),
+    ("ipv6/icmp/ratemask", "\n"),
+    ("ipv4/ip_forward", "0"),
+    ("ipv4/conf/all/rp_filter", "0"),
+    ("ipv4/conf/default/rp_filter", "0"),
+    ("ipv4/conf/lo/rp_filter", "0"),
+    ("ipv4/conf/all/accept_redirects", "0"),
+    ("ipv4/conf/default/accept_redirects", "0"),
+    ("ipv6/conf/default/accept_redirects", "0"),
+    ("ipv6/conf/default/accept_dad", "0"),
+    ("ipv6/conf/default/accept_ra", "0"),
+];
+
+#[derive(Debug)]
+pub struct Netns(File);
+
+impl Netns {
+    pub fn new() -> Result<Self> {
+        let netns = on_own_thread(|| {
+            unshare(CloneFlags::CLONE_NEWNET)
+                .context("cannot make a network namespace; the lab needs CAP_SYS_ADMIN")?;
+            Ok(Self(File::open("/proc/thread-self/ns/net")?))
+        })?;
+        netns.sysctls(SYSCTLS)?;
+        Ok(netns)
+    }
+
+    /// Runs `work` on a thread that is inside the namespace.
+    pub fn enter<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        on_own_thread(|| {
+            setns(self, CloneFlags::CLONE_NEWNET)?;
+            work()
+        })
+    }
+
+    /// A path by which other processes can open it while this one lives.
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+
+    /// Names are relative to `/proc/sys/net`.
+    pub fn sysctls(&self, settings: &[(&str, &str)]) -> Result<()> {
+        self.enter(|| {
+            settings.iter().try_for_each(|(name, value)| {
+                fs::write(format!("/proc/sys/net/{name}"), value)
+                    .with_context(|| format!("cannot set net/{name}"))
+            })
+        })
+    }
+
+    /// Runs `ip` commands, one to a line.
+    pub fn ip(&self, lines: &[String]) -> Result<()> {
+        self.run("ip", &["-batch", "-"], &lines.join("\n"))
+    }
+
+    pub fn run(&self, name: &str, arguments: &[&str], input: &str) -> Result<()> {
+        let mut command = Command::new(tool(name).unwrap_or_else(|| name.into()));
+        command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
+        let mut child =
+            self.enter(|| command.spawn().with_context(|| format!("cannot run {name}")))?;
+        if let Some(mut stdin) = child.stdin.take() {
+            // If it stops reading, its exit status says why.
+            let _ = writeln!(stdin, "{input}");
+        }
+        let output = child.wait_with_output()?;
+        let said = String::from_utf8_lossy(&output.stderr);
+        let line = || {
+            input
+                .lines()
+                .nth(said.rsplit_once("-:")?.1.trim().parse::<usize>().ok()?.checked_sub(1)?)
+        };
+        ensure!(
+            output.status.success(),
+            "`{name} {}` failed: {}",
+            line().map_or_else(|| arguments.join(" "), str::to_owned),
+            said.trim()
+        );
+        Ok(())
+    }
+}
+
+impl AsFd for Netns {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Namespaces belong to threads, so the caller's stay as they are whatever `work` does.
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| scope.spawn(work).join())
+        .unwrap_or_else(|_| Err(anyhow!("a thread of the lab panicked")))
+}

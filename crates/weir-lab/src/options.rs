@@ -1,0 +1,53 @@
+//! The ways in which a lab's network can be built. Each copies something that real clusters have.
+
+use weir_model::{Key, Protocol};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Options {
+    pub pods: PodWiring,
+    pub between: Between,
+    /// `rp_filter=1` on the nodes.
+    pub strict_rp_filter: bool,
+    /// Bridged packets pass the node's IP netfilter hooks.
+    pub br_netfilter: bool,
+    /// Flannel's rules: what enters or leaves the pod network takes a node address and a random port.
+    pub masquerade: bool,
+    /// `ct state invalid drop` on the nodes' input and forward hooks.
+    pub drop_invalid: bool,
+    pub host_ports: Vec<HostPort>,
+    /// Checksums and segments are made in software and checked on arrival.
+    pub no_offloads: bool,
+    /// The MTU of the nodes' uplinks. Pods and outside hosts are not told, and must discover it.
+    pub uplink_mtu: Option<u32>,
+}
+
+/// How a pod is joined to its node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PodWiring {
+    /// A veth and a route for each pod, as the ptp plugin does it.
+    #[default]
+    Routed,
+    /// Ports of the bridge `cni0`, as the bridge plugin does it.
+    Bridge { hairpin: bool },
+}
+
+/// How pods' packets get from node to node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Between {
+    /// Routes over one Ethernet segment.
+    #[default]
+    Direct,
+    /// The overlay `flannel.1` over that segment.
+    Vxlan,
+    /// The uplink is `tun0`, which like WireGuard and IPIP has no Ethernet header.
+    Tun,
+}
+
+/// A `hostPort`, as the portmap plugin installs it on the pod's node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostPort {
+    pub pod: Key,
+    pub protocol: Protocol,
+    pub host_port: u16,
+    pub container_port: u16,
+}

@@ -1,0 +1,56 @@
+//! What a lab needs from the machine, checked before anything is made.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::{Between, Options};
+
+/// Fails with the cure if this process cannot build a lab with `options`.
+pub fn preflight(options: &Options) -> Result<()> {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "the lab makes network namespaces and loads eBPF programs, which needs root; \
+         run the same command with sudo"
+    );
+    let tools = [
+        ("ip", "iproute2", true),
+        ("bridge", "iproute2", options.between == Between::Vxlan),
+        ("nft", "nftables", true),
+        ("ethtool", "ethtool", options.no_offloads),
+    ];
+    let missing = tools.iter().filter(|(name, _, needed)| *needed && tool(name).is_none());
+    let mut packages: Vec<_> = missing.map(|(_, package, _)| *package).collect();
+    packages.dedup();
+    if !packages.is_empty() {
+        bail!("the lab lacks tools; install them with `apt-get install {}`", packages.join(" "));
+    }
+    ensure!(
+        !options.br_netfilter || Path::new("/proc/sys/net/bridge").exists(),
+        "br_netfilter is not loaded; run `modprobe br_netfilter`"
+    );
+    own_cgroup().map(drop)
+}
+
+/// Looks in the `sbin` folders too, which a user's `PATH` often lacks.
+pub fn tool(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    folders.map(|folder| folder.join(name)).find(|file| file.is_file())
+}
+
+/// The folder of this process's cgroup v2.
+pub fn own_cgroup() -> Result<PathBuf> {
+    let mounts = std::fs::read_to_string("/proc/self/mountinfo")?;
+    let groups = std::fs::read_to_string("/proc/self/cgroup")?;
+    let own = groups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/");
+    let folder = |line: &str| {
+        let mut fields = line.split(' ').skip(3);
+        let (root, mount_point) = (fields.next()?, fields.next()?);
+        Some(Path::new(mount_point).join(Path::new(own).strip_prefix(root).ok()?))
+    };
+    mounts.lines().filter(|line| line.contains(" - cgroup2 ")).find_map(folder).context(
+        "the lab needs cgroup v2, which is not mounted; \
+         run `mkdir -p /run/cgroup2 && mount -t cgroup2 none /run/cgroup2`",
+    )
+}

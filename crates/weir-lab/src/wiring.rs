@@ -1,0 +1,319 @@
+//! The `ip` commands that wire each kind of host. Nothing here runs them.
+
+use std::net::IpAddr;
+
+use weir_model::Family;
+
+use crate::layout::{Layout, NodeLayout, Own, Stack};
+use crate::{Between, Options, PodWiring, metadata};
+
+/// The router's IPv6 address on each of its links. IPv4 needs none there: it answers ARP on all.
+const ROUTER_LINK_LOCAL: &str = "fe80::1";
+const VXLAN_OVERHEAD: u32 = 70;
+
+/// Appends formatted lines.
+macro_rules! add {
+    ($lines:ident, $($line:literal),+ $(,)?) => {{ $($lines.push(format!($line));)+ }};
+}
+
+pub struct Wiring {
+    pub layout: Layout,
+    pub options: Options,
+}
+
+impl Wiring {
+    pub fn uplink(&self) -> &'static str {
+        if self.options.between == Between::Tun { "tun0" } else { "eth0" }
+    }
+
+    fn uplink_mtu(&self) -> u32 {
+        self.options.uplink_mtu.unwrap_or(1500)
+    }
+
+    fn pod_mtu(&self) -> u32 {
+        if self.options.between == Between::Vxlan { 1500 - VXLAN_OVERHEAD } else { 1500 }
+    }
+
+    /// `namespaces` are the paths of the nodes' own, in order.
+    pub fn router(&self, namespaces: &[String]) -> Vec<String> {
+        let (mut lines, mtu) = (base(), self.uplink_mtu());
+        for address in self.layout.own(Own::Router) {
+            add!(lines, "addr add {address} dev lo nodad");
+        }
+        add!(
+            lines,
+            "link add lan address 02:77:00:00:00:01 mtu {mtu} up type bridge mcast_snooping 0",
+            "addr add {ROUTER_LINK_LOCAL}/64 dev lan nodad",
+        );
+        for (node, netns) in self.layout.nodes.iter().zip(namespaces) {
+            let link = router_link(node);
+            if self.options.between == Between::Tun {
+                add!(lines, "link set {link} mtu {mtu} txqueuelen 10000 up");
+            } else {
+                add!(
+                    lines,
+                    "link add {link} mtu {mtu} master lan up type veth peer name eth0 mtu {mtu} netns {netns}"
+                );
+            }
+            let device = if self.options.between == Between::Tun { &link } else { "lan" };
+            for stack in &node.stacks {
+                let (primary, toward) = (stack.primary, self.toward(node, stack));
+                add!(lines, "route replace {primary} dev {device}");
+                let others = node.others.iter().filter(|&&other| stack.family.holds(other));
+                let ranges = others.map(ToString::to_string).chain(self.pod_side(stack));
+                lines.extend(ranges.map(|range| format!("route replace {range} {toward}")));
+            }
+        }
+        lines
+    }
+
+    /// The router's next hop for a node.
+    fn toward(&self, node: &NodeLayout, stack: &Stack) -> String {
+        match self.options.between {
+            Between::Tun => format!("dev {}", router_link(node)),
+            _ => format!("via {} dev lan", stack.primary),
+        }
+    }
+
+    /// What lies behind a node in the pod network.
+    fn pod_side(&self, stack: &Stack) -> impl Iterator<Item = String> {
+        let strays = [stack.gateway, stack.tunnel].into_iter().filter(|&own| !stack.covers(own));
+        stack.pod_cidr.iter().map(ToString::to_string).chain(strays.map(|own| own.to_string()))
+    }
+
+    pub fn node(&self, node: &NodeLayout) -> Vec<String> {
+        let (mut lines, uplink, mtu) = (base(), self.uplink(), self.uplink_mtu());
+        add!(lines, "link set {uplink} mtu {mtu} txqueuelen 10000 up");
+        for Stack { family, primary, .. } in &node.stacks {
+            let (all, hop) = (everywhere(*family), self.default_hop(*family));
+            add!(
+                lines,
+                "addr add {primary} dev {uplink} nodad",
+                "route add {all} {hop} src {primary}"
+            );
+        }
+        for other in &node.others {
+            add!(lines, "addr add {other} dev lo nodad");
+        }
+        if self.options.between == Between::Vxlan {
+            self.overlay(node, &mut lines);
+        }
+        if let PodWiring::Bridge { .. } = self.options.pods {
+            let (mtu, index) = (self.pod_mtu(), node.index);
+            add!(
+                lines,
+                "link add cni0 address 02:77:00:00:01:{index:02x} mtu {mtu} up type bridge mcast_snooping 0"
+            );
+            for stack in &node.stacks {
+                let address = self.with_prefix(stack, stack.gateway);
+                add!(lines, "addr add {address} dev cni0 nodad");
+            }
+        }
+        for peer in self.layout.nodes.iter().filter(|peer| peer.index != node.index) {
+            for (own, theirs) in node.stacks.iter().zip(&peer.stacks) {
+                let (primary, source, tunnel) = (theirs.primary, own.primary, theirs.tunnel);
+                add!(lines, "route replace {primary} dev {uplink} src {source}");
+                if self.options.between == Between::Vxlan {
+                    let mac = overlay_mac(peer);
+                    add!(
+                        lines,
+                        "neigh replace {tunnel} lladdr {mac} dev flannel.1 nud permanent",
+                        "route replace {tunnel} dev flannel.1",
+                    );
+                }
+                let hop = self.between_nodes(own, theirs);
+                let ranges = self.pod_side(theirs).filter(|range| *range != tunnel.to_string());
+                lines.extend(ranges.map(|range| format!("route replace {range} {hop}")));
+            }
+        }
+        lines
+    }
+
+    fn overlay(&self, node: &NodeLayout, lines: &mut Vec<String>) {
+        let Some(Stack { primary, .. }) = node.stacks.first() else { return };
+        let (mac, mtu) = (overlay_mac(node), self.uplink_mtu() - VXLAN_OVERHEAD);
+        add!(
+            lines,
+            "link add flannel.1 address {mac} mtu {mtu} up type vxlan id 1 local {primary} dev eth0 dstport 8472 nolearning"
+        );
+        for Stack { tunnel, .. } in &node.stacks {
+            add!(lines, "addr add {tunnel} dev flannel.1 nodad");
+        }
+    }
+
+    /// For the `bridge` command: where each other node's end of the overlay is.
+    pub fn overlay_peers(&self, node: &NodeLayout) -> Vec<String> {
+        let peers = self.layout.nodes.iter().filter(|peer| peer.index != node.index);
+        let entry = |peer: &NodeLayout| {
+            let (mac, primary) = (overlay_mac(peer), peer.stacks.first()?.primary);
+            Some(format!("fdb append {mac} dev flannel.1 dst {primary}"))
+        };
+        peers.filter_map(entry).collect()
+    }
+
+    /// A node's next hop for whatever is not in the cluster.
+    fn default_hop(&self, family: Family) -> String {
+        match self.options.between {
+            Between::Tun => "dev tun0".into(),
+            _ => via_router(family),
+        }
+    }
+
+    /// A node's next hop for another node's pods.
+    fn between_nodes(&self, own: &Stack, theirs: &Stack) -> String {
+        match self.options.between {
+            Between::Direct => format!("via {} dev eth0 src {}", theirs.primary, own.primary),
+            Between::Vxlan => format!("via {} dev flannel.1", theirs.tunnel),
+            Between::Tun => format!("dev tun0 src {}", own.primary),
+        }
+    }
+
+    /// On a bridge, the `podCIDR` is one segment.
+    fn with_prefix(&self, stack: &Stack, address: IpAddr) -> String {
+        match (self.options.pods, stack.pod_cidr) {
+            (PodWiring::Bridge { .. }, Some(cidr)) if cidr.contains(&address) => {
+                format!("{address}/{}", cidr.prefix_len())
+            }
+            _ => address.to_string(),
+        }
+    }
+
+    /// The node's end and the pod's end of a pod's veth.
+    pub fn pod(
+        &self,
+        node: &NodeLayout,
+        link: &str,
+        netns: &str,
+        addresses: &[IpAddr],
+    ) -> [Vec<String>; 2] {
+        let (mut outer, mut inner, mtu) = (Vec::new(), base(), self.pod_mtu());
+        add!(
+            outer,
+            "link add {link} mtu {mtu} up type veth peer name eth0 mtu {mtu} netns {netns}"
+        );
+        if let PodWiring::Bridge { hairpin } = self.options.pods {
+            let hairpin = if hairpin { "on" } else { "off" };
+            add!(
+                outer,
+                "link set {link} master cni0",
+                "link set {link} type bridge_slave hairpin {hairpin}"
+            );
+        }
+        add!(inner, "link set eth0 up");
+        for &address in addresses {
+            let Some(stack) = node.stack(Family::of(address)) else { continue };
+            let (own, gateway, all) =
+                (self.with_prefix(stack, address), stack.gateway, everywhere(stack.family));
+            add!(
+                inner,
+                "addr add {own} dev eth0 nodad",
+                "route replace {gateway} dev eth0",
+                "route replace {all} via {gateway} dev eth0",
+            );
+            if self.options.pods == PodWiring::Routed {
+                add!(
+                    outer,
+                    "addr replace {gateway} dev {link} nodad noprefixroute",
+                    "route replace {address} dev {link}"
+                );
+            } else if !stack.covers(address) {
+                add!(outer, "route replace {address} dev cni0");
+            }
+        }
+        [outer, inner]
+    }
+
+    /// Whether the routes for whole ranges miss `address`, which is behind `home` or else outside.
+    pub fn is_stray(&self, address: IpAddr, home: Option<&NodeLayout>) -> bool {
+        match home {
+            Some(node) => !node.stacks.iter().any(|stack| stack.covers(address)),
+            None => self.layout.pod_cidrs().any(|cidr| cidr.contains(&address)),
+        }
+    }
+
+    /// What `node` needs to reach a stray address that is not behind itself.
+    pub fn stray_on_node(
+        &self,
+        node: &NodeLayout,
+        address: IpAddr,
+        home: Option<&NodeLayout>,
+    ) -> Vec<String> {
+        let (mut lines, family) = (Vec::new(), Family::of(address));
+        let Some(own) = node.stack(family) else { return lines };
+        let hop = match home.and_then(|home| home.stack(family)) {
+            Some(theirs) => self.between_nodes(own, theirs),
+            None => format!("{} src {}", self.default_hop(family), own.primary),
+        };
+        add!(lines, "route replace {address} {hop}");
+        // Bridged pods would look for it on their own segment.
+        if self.options.pods != PodWiring::Routed && own.covers(address) {
+            add!(lines, "neigh replace proxy {address} dev cni0");
+        }
+        lines
+    }
+
+    /// The router's route to `range` by way of `node`, or else to the world.
+    pub fn router_route(&self, range: &str, family: Family, node: Option<&NodeLayout>) -> String {
+        match node.and_then(|node| Some((node, node.stack(family)?))) {
+            Some((node, stack)) => format!("route replace {range} {}", self.toward(node, stack)),
+            None => format!("route replace {range} via {} dev world", Own::World.address(family)),
+        }
+    }
+}
+
+/// The router's end and the host's end of a link to a host outside the cluster.
+pub fn outside(link: &str, netns: &str, addresses: &[IpAddr]) -> [Vec<String>; 2] {
+    let (mut outer, mut inner) = (Vec::new(), base());
+    add!(
+        outer,
+        "link add {link} up type veth peer name eth0 netns {netns}",
+        "addr add {ROUTER_LINK_LOCAL}/64 dev {link} nodad",
+    );
+    add!(inner, "link set eth0 up");
+    for &address in addresses {
+        let (all, hop) = (everywhere(Family::of(address)), via_router(Family::of(address)));
+        add!(outer, "route replace {address} dev {link}");
+        add!(inner, "addr add {address} dev eth0 nodad", "route add {all} {hop}");
+    }
+    [outer, inner]
+}
+
+/// Makes every address of the family local to what arrives, and none to what the world sends.
+pub fn world(family: Family) -> Vec<String> {
+    let (mut lines, all) = (Vec::new(), everywhere(family));
+    add!(
+        lines,
+        "rule add pref 10 iif lo lookup main",
+        "rule add pref 20 lookup local",
+        "rule del pref 0",
+        "route add local {all} dev lo table local",
+    );
+    lines
+}
+
+pub fn everywhere(family: Family) -> &'static str {
+    match family {
+        Family::V4 => "0.0.0.0/0",
+        Family::V6 => "::/0",
+    }
+}
+
+pub fn router_link(node: &NodeLayout) -> String {
+    format!("node{}", node.index)
+}
+
+fn via_router(family: Family) -> String {
+    match family {
+        Family::V4 => format!("via {} dev eth0 onlink", Own::Router.address(family)),
+        Family::V6 => format!("via {ROUTER_LINK_LOCAL} dev eth0"),
+    }
+}
+
+fn overlay_mac(node: &NodeLayout) -> String {
+    format!("02:77:00:00:02:{:02x}", node.index)
+}
+
+fn base() -> Vec<String> {
+    let barred = metadata::ADDRESSES.iter().map(|address| format!("route add prohibit {address}"));
+    std::iter::once("link set lo up".into()).chain(barred).collect()
+}

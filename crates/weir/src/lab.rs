@@ -1,0 +1,267 @@
+//! `weir lab`: the input as a sealed cluster, and a command that runs in it.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, IsTerminal, Read, Seek, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use weir_lab::{AgentCommand, Between, Host, Lab, Options, PodWiring, interrupt};
+use weir_model::judge::resolve;
+use weir_model::{Cluster, Name, NodePortAddresses, Protocol, Query, Source, Target};
+
+use crate::args::{InputArgs, SettingsArgs};
+use crate::input::{self, Input};
+use crate::output::{clean, count};
+
+#[derive(clap::Args)]
+#[command(after_help = "Needs root. Exits as the command does, or with 2 on bad input.")]
+pub struct Args {
+    /// Who runs the command: NS/NAME, node:NAME or an IP address [default: the first node]
+    #[arg(long = "as", value_name = "SOURCE")]
+    source: Option<Source>,
+    /// The node where outside traffic enters [default: the first]
+    #[arg(long, value_name = "NODE")]
+    via: Option<Name>,
+    /// What to run [default: $SHELL]
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    input: InputArgs,
+    #[command(flatten)]
+    lab: LabArgs,
+    #[command(flatten)]
+    settings: SettingsArgs,
+}
+
+// How the lab is built, for `weir test --packets` too.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Lab")]
+#[group(id = "lab")]
+pub struct LabArgs {
+    /// The datapath that the agents program
+    #[arg(long, value_parser = ["ebpf"], default_value = "ebpf")]
+    datapath: String,
+    /// How pods are joined to their node
+    #[arg(long, value_enum, default_value_t = Wiring::Routed)]
+    wiring: Wiring,
+    /// How pods' packets get from node to node
+    #[arg(long, value_enum, default_value_t = NodeLinks::Direct)]
+    between_nodes: NodeLinks,
+    /// Whose TCP connections the agents translate at the socket
+    #[arg(long, value_parser = ["all", "node", "off"], default_value = "all")]
+    socket_translation: String,
+    /// Whether packets may skip the node's stack
+    #[arg(long, value_parser = ["on", "off"], default_value = "on")]
+    short_cut: String,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Wiring {
+    Routed,
+    Bridge,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum NodeLinks {
+    Direct,
+    Vxlan,
+    Tun,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let (Input { cluster, .. }, files) = Files::load(&args.input)?;
+    let first_node = || cluster.nodes().next().map(|node| Source::Node(node.name.clone()));
+    let source =
+        args.source.clone().or_else(first_node).context("the input has no node and no pod")?;
+    let flow = resolve(&cluster, &to_itself(&source, args.via.clone()))?;
+    in_lab(cluster, &files, &args.lab, &args.settings, |lab| {
+        let host = lab.client(&flow)?;
+        let command = match args.command.split_first() {
+            Some((program, arguments)) => {
+                let mut command = host.command(program)?;
+                command.args(arguments);
+                command
+            }
+            None => shell(lab, &host, &source, files.took_stdin())?,
+        };
+        let status = interrupt::foreground(command)?;
+        Ok(status.code().map_or_else(
+            || killed_by(status.signal().unwrap_or(0)),
+            |code| ExitCode::from(code as u8),
+        ))
+    })
+    .map(|ended| ended.unwrap_or_else(|code| code))
+}
+
+/// A flow that is good for nothing but finding out where `source` is.
+fn to_itself(source: &Source, via: Option<Name>) -> Query {
+    let host = match source.clone() {
+        Source::Pod(key) => weir_model::Host::Pod(key),
+        Source::Node(name) => weir_model::Host::Node(name),
+        Source::Address(address) => weir_model::Host::Address(address),
+    };
+    Query { from: source.clone(), to: Target { host, port: 1, protocol: Protocol::Tcp }, via }
+}
+
+fn shell(
+    lab: &Lab,
+    host: &Host,
+    source: &Source,
+    took_stdin: bool,
+) -> Result<std::process::Command> {
+    let mut shell = host.command(std::env::var_os("SHELL").unwrap_or("/bin/sh".into()))?;
+    if took_stdin {
+        shell.stdin(
+            File::open("/dev/tty")
+                .context("there is no terminal for a shell; name a command after --")?,
+        );
+    }
+    if took_stdin || io::stdin().is_terminal() {
+        let cluster = lab.cluster();
+        let addresses: Vec<_> = host.addresses.iter().map(ToString::to_string).collect();
+        eprintln!(
+            "You are {} ({}) among {}, {} and {}. Leave the shell to remove the lab.",
+            clean(source),
+            addresses.join(", "),
+            count(cluster.nodes().count(), "node"),
+            count(cluster.pods().count(), "pod"),
+            count(cluster.services().count(), "Service"),
+        );
+    }
+    Ok(shell)
+}
+
+/// Runs `work` in a lab with its agents ready. After a signal, the inner error is the code to exit with.
+pub fn in_lab<T>(
+    cluster: Cluster,
+    files: &Files,
+    args: &LabArgs,
+    settings: &SettingsArgs,
+    work: impl FnOnce(&Lab) -> Result<T>,
+) -> Result<Result<T, ExitCode>> {
+    let pods = match args.wiring {
+        Wiring::Routed => PodWiring::Routed,
+        Wiring::Bridge => PodWiring::Bridge { hairpin: true },
+    };
+    let between = match args.between_nodes {
+        NodeLinks::Direct => Between::Direct,
+        NodeLinks::Vxlan => Between::Vxlan,
+        NodeLinks::Tun => Between::Tun,
+    };
+    interrupt::catch()?;
+    let result =
+        Lab::new(cluster, &Options { pods, between, ..Options::default() }).and_then(|lab| {
+            let paths = files.for_agents(&lab.dir())?;
+            let command =
+                AgentCommand::for_files(std::env::current_exe()?, &paths, &files.namespace)
+                    .with(["--datapath", &args.datapath, "--short-cut", &args.short_cut])
+                    .with(["--socket-translation", &args.socket_translation])
+                    .with(agent_flags(settings));
+            lab.start_agents(&command)?;
+            work(&lab)
+        });
+    interrupt::received().map_or(result.map(Ok), |signal| Ok(Err(killed_by(signal))))
+}
+
+/// As shells report it.
+fn killed_by(signal: i32) -> ExitCode {
+    ExitCode::from(128 + signal as u8)
+}
+
+fn agent_flags(settings: &SettingsArgs) -> Vec<String> {
+    let list = |ranges: &[ipnet::IpNet]| {
+        ranges.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+    };
+    let mut flags = Vec::new();
+    if !settings.cluster_cidr.is_empty() {
+        flags.extend(["--cluster-cidr".into(), list(&settings.cluster_cidr)]);
+    }
+    match &settings.nodeport_addresses {
+        None | Some(NodePortAddresses::All) => {}
+        Some(NodePortAddresses::Primary) => flags.push("--nodeport-addresses=primary".into()),
+        Some(NodePortAddresses::Within(ranges)) => {
+            flags.push(format!("--nodeport-addresses={}", list(ranges)))
+        }
+    }
+    flags.extend(settings.masquerade_all.then(|| "--masquerade-all".into()));
+    flags
+}
+
+/// The input in a form that every agent can read again.
+pub struct Files {
+    namespace: String,
+    /// With the bytes of those that can be read only once: standard input and pipes.
+    paths: Vec<(PathBuf, Option<Vec<u8>>)>,
+}
+
+impl Files {
+    pub fn load(args: &InputArgs) -> Result<(Input, Self)> {
+        ensure!(
+            !args.files.is_empty(),
+            "a lab is built from files, not from a live cluster; save it with \
+             `kubectl get nodes,pods,services,endpointslices -A -o yaml`, and name that with -f"
+        );
+        let (mut args, mut paths, mut copies) = (args.clone(), Vec::new(), Vec::new());
+        for path in &mut args.files {
+            let bytes =
+                read_once(path).with_context(|| format!("cannot read {}", path.display()))?;
+            let original = path.clone();
+            if let Some(bytes) = &bytes {
+                let mut copy = tempfile::tempfile()?;
+                copy.write_all(bytes)?;
+                copy.rewind()?;
+                if is_stdin(path) {
+                    nix::unistd::dup2_stdin(&copy)?;
+                } else {
+                    *path = format!("/dev/fd/{}", copy.as_raw_fd()).into();
+                    copies.push(copy);
+                }
+            }
+            paths.push((original, bytes));
+        }
+        Ok((input::load(&args)?, Self { namespace: args.namespace, paths }))
+    }
+
+    fn took_stdin(&self) -> bool {
+        self.paths.iter().any(|(path, _)| is_stdin(path))
+    }
+
+    fn for_agents(&self, lab_dir: &Path) -> Result<Vec<PathBuf>> {
+        let folder = lab_dir.join("input");
+        fs::create_dir(&folder)?;
+        let path = |(index, (path, bytes)): (usize, &(PathBuf, Option<Vec<u8>>))| {
+            let Some(bytes) = bytes else { return Ok(std::path::absolute(path)?) };
+            let copy = folder.join(format!("{index}.yaml"));
+            fs::write(&copy, bytes)?;
+            Ok(copy)
+        };
+        self.paths.iter().enumerate().map(path).collect()
+    }
+}
+
+fn is_stdin(path: &Path) -> bool {
+    path == Path::new("-")
+}
+
+fn read_once(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    // One more than the reader takes, so that it refuses what is too long.
+    const MOST: u64 = (1 << 30) + 1;
+    let mut bytes = Vec::new();
+    if is_stdin(path) {
+        io::stdin().take(MOST).read_to_end(&mut bytes)?;
+    } else if path.starts_with("/dev/fd")
+        || path.starts_with("/proc/self")
+        || path == Path::new("/dev/stdin")
+        || path.metadata().is_ok_and(|it| std::os::unix::fs::FileTypeExt::is_fifo(&it.file_type()))
+    {
+        File::open(path)?.take(MOST).read_to_end(&mut bytes)?;
+    } else {
+        return Ok(None);
+    }
+    Ok(Some(bytes))
+}
