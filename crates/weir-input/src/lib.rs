@@ -6,8 +6,11 @@
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod decode;
+mod feed;
 pub mod files;
+pub mod live;
 mod problem;
 mod syntax;
 
+pub use feed::{Event, Feed, LiveOptions};
 pub use problem::{Errors, Excerpt, Problem};

@@ -54,6 +54,14 @@ pub(super) fn read(found: &Found, text: &str, namespace: &str) -> Contents {
     contents
 }
 
+/// Whether a text is blank, or has content that stops before any object is named.
+pub(super) fn is_stub(text: &str) -> bool {
+    let is_filler = |line: &str| matches!(line, "" | "---" | "[]" | "{}") || line.starts_with('#');
+    let content = || text.lines().map(str::trim).filter(|line| !is_filler(line));
+    let names_something = |line: &str| line.contains("name") || line.contains("items");
+    text.trim().is_empty() || content().next().is_some() && !content().any(names_something)
+}
+
 fn is_template(line: &str) -> bool {
     line.contains("{{") || line.contains("{%")
 }

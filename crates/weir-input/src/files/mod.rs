@@ -4,8 +4,8 @@ mod file;
 mod text;
 pub(crate) mod walk;
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 use std::path::PathBuf;
 
@@ -27,12 +27,21 @@ pub struct Manifests {
 
 /// Reads files, folders and `-`. Objects that name no namespace are put in `namespace`.
 pub fn read(paths: &[PathBuf], namespace: &str) -> Result<Manifests, Errors> {
-    read_listing(&walk::walk(paths), namespace)
+    Ok(read_listing(&walk::walk(paths), namespace)?.manifests)
 }
 
-pub(crate) fn read_listing(listing: &Listing, namespace: &str) -> Result<Manifests, Errors> {
+pub(crate) struct Reading {
+    pub manifests: Manifests,
+    /// The files that held objects.
+    pub sources: HashSet<PathBuf>,
+    /// The files that held none, and may be what is left of one that did.
+    pub stubs: Vec<PathBuf>,
+}
+
+pub(crate) fn read_listing(listing: &Listing, namespace: &str) -> Result<Reading, Errors> {
     let mut errors = listing.errors.clone();
     let mut all = Gathered::default();
+    let (mut sources, mut stubs) = (HashSet::new(), Vec::new());
     for found in &listing.files {
         if errors.len() >= MAX_ERRORS {
             break;
@@ -40,6 +49,11 @@ pub(crate) fn read_listing(listing: &Listing, namespace: &str) -> Result<Manifes
         match text::read(&found.path) {
             Ok(text) => {
                 let contents = file::read(found, &text, namespace);
+                if !contents.decoded.is_empty() {
+                    sources.insert(found.path.clone());
+                } else if file::is_stub(&text) {
+                    stubs.push(found.path.clone());
+                }
                 errors.extend(contents.errors);
                 contents.warnings.into_iter().for_each(|warning| all.warn(warning));
                 contents.decoded.into_iter().for_each(|decoded| all.add(decoded));
@@ -48,7 +62,11 @@ pub(crate) fn read_listing(listing: &Listing, namespace: &str) -> Result<Manifes
         }
     }
     errors.truncate(MAX_ERRORS);
-    if errors.is_empty() { Ok(all.manifests) } else { Err(Errors(errors)) }
+    if errors.is_empty() {
+        Ok(Reading { manifests: all.manifests, sources, stubs })
+    } else {
+        Err(Errors(errors))
+    }
 }
 
 #[derive(Default)]

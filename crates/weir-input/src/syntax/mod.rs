@@ -116,8 +116,13 @@ impl<'s, 'k> Builder<'s, 'k> {
             }
             _ => return,
         };
-        // An item with an anchor in it stays, and is read with the document.
-        if index >= self.anchored && self.sink.item(Value::new(&self.nodes, index), list) {
+        // An item with an anchor in it stays, to be read with the document. Once one has stayed,
+        // so do the rest, to keep their order.
+        let is_first = self.open.last().is_some_and(|&(items, _)| index == items + 1);
+        if is_first
+            && index >= self.anchored
+            && self.sink.item(Value::new(&self.nodes, index), list)
+        {
             self.nodes.truncate(index);
         }
     }

@@ -1,0 +1,73 @@
+//! What a real, recent API server cannot be made to do on demand, from a scripted one.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+
+use serde_json::json;
+use weir_input::live::Connection;
+use weir_input::{Feed, LiveOptions};
+
+use crate::support::Receiver;
+
+fn list(names: &[&str]) -> String {
+    let item = |name| json!({"metadata": {"name": name, "namespace": "default"}, "spec": {"ports": [{"port": 80}]}});
+    json!({"metadata": {"resourceVersion": "7"}, "items": Vec::from_iter(names.iter().map(item))})
+        .to_string()
+}
+
+/// An old server, which gives these answers about Services in turn, and then falls silent.
+fn serve(answers: Vec<(u16, String)>) -> Feed {
+    weir_testkit::seal().unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let server = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        let (mut answers, mut held) = (answers.into_iter(), Vec::new());
+        for mut stream in listener.incoming().flatten() {
+            let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+            let request = String::from_iter(lines.take_while(|line| !line.is_empty()));
+            let answer = match request {
+                _ if request.contains("servicecidrs") => Some((404, String::new())),
+                _ if request.contains("spec.clusterIP") => Some((400, String::new())),
+                _ if request.contains("/services?") => answers.next(),
+                _ if request.contains("watch=true") => None,
+                _ => Some((200, list(&[]))),
+            };
+            let (status, body) = answer.clone().unwrap_or((200, String::new()));
+            let _ = write!(stream, "HTTP/1.1 {status} -\r\nconnection: close\r\n\r\n{body}");
+            held.extend(answer.is_none().then_some(stream));
+        }
+    });
+    let kubeconfig = tempfile::NamedTempFile::new().unwrap();
+    let config = json!({"current-context": "a", "clusters": [{"name": "a", "cluster": {"server": server}}],
+                        "contexts": [{"name": "a", "context": {"cluster": "a"}}]});
+    std::fs::write(&kubeconfig, config.to_string()).unwrap();
+    let connection = Connection { kubeconfig: Some(kubeconfig.path().into()), context: None };
+    Feed::live(connection, LiveOptions::default()).unwrap()
+}
+
+fn watch_error(code: u16) -> (u16, String) {
+    (200, json!({"type": "ERROR", "object": {"code": code}}).to_string() + "\n")
+}
+
+#[tokio::test]
+async fn an_old_server_and_an_expired_watch_are_no_trouble() {
+    let answers = vec![(200, list(&["a"])), watch_error(410), (200, list(&["b"]))];
+    let mut receiver = Receiver::synced(serve(answers)).await;
+    receiver.until("the relist", |it| it.port("b").is_some()).await;
+    assert_eq!((receiver.port("a"), receiver.problems.len()), (None, 0));
+    assert!(!receiver.events.iter().any(|it| matches!(it, weir_input::Event::Unreachable(_))));
+}
+
+#[tokio::test]
+async fn only_a_whole_list_can_delete() {
+    let mut cut = list(&["b", "a"]);
+    cut.truncate(cut.find("},{").unwrap() + 2);
+    let mut answers = vec![(200, list(&["a"])), watch_error(500)];
+    answers.extend([cut, String::new(), "{}".into(), list(&["a", "z"])].map(|body| (200, body)));
+    let mut receiver = Receiver::synced(serve(answers)).await;
+    let recovered = |it: &Receiver| {
+        assert_eq!((it.port("a"), it.port("b")), (Some(80), None));
+        it.port("z").is_some() && it.unreachable.is_none()
+    };
+    receiver.until("the whole list", recovered).await;
+}

@@ -1,0 +1,105 @@
+//! Writes objects. Each is named by its own `apiVersion`, `kind` and `metadata`.
+
+use anyhow::{Context, Result};
+use futures::{StreamExt, TryStreamExt, stream};
+use http::{Method, Request};
+use serde_json::{Value, json};
+
+use crate::ApiServer;
+
+const AT_ONCE: usize = 32;
+const JSON: &str = "application/json";
+const MERGE: &str = "application/merge-patch+json";
+const CLUSTER_SCOPED: &[&str] = &[
+    "ClusterRole",
+    "ClusterRoleBinding",
+    "CustomResourceDefinition",
+    "Namespace",
+    "Node",
+    "ServiceCIDR",
+];
+
+/// The Kubernetes objects in a YAML stream: all its documents but the FlowTests.
+pub fn documents(yaml: &str) -> Result<Vec<Value>> {
+    let mut all: Vec<Value> = serde_saphyr::from_multiple(yaml)?;
+    all.retain(|object| object["kind"] != "FlowTest");
+    Ok(all)
+}
+
+impl ApiServer {
+    /// Returns the object as stored. The server drops the status of most kinds; see [`Self::apply`].
+    pub fn create(&self, object: &Value) -> Result<Value> {
+        self.send(request(Method::POST, collection(object)?, JSON, object)?)
+    }
+
+    /// Creates many objects, several at a time and in no order.
+    pub fn create_all(&self, objects: impl IntoIterator<Item = Value>) -> Result<()> {
+        let post = |object: Value| request(Method::POST, collection(&object)?, JSON, &object);
+        let requests = objects.into_iter().map(post).collect::<Result<Vec<_>>>()?;
+        let client = self.client.clone().context("the API server has not started")?;
+        self.resident.run(move |runtime| {
+            let answers = stream::iter(requests).map(|request| client.request_text(request));
+            let all = answers.buffer_unordered(AT_ONCE).try_for_each(async |_| Ok(()));
+            Ok(runtime.block_on(all)?)
+        })
+    }
+
+    /// Creates or updates by server-side apply, then sets the status if `object` has one.
+    pub fn apply(&self, object: &Value) -> Result<Value> {
+        let url = format!("{}?fieldManager=weir-testkit&force=true", path(object)?);
+        // Server-side apply refuses a dual-stack Node's two `InternalIP`s, even though it drops them.
+        let mut body = object.clone();
+        let status = body.as_object_mut().and_then(|body| body.remove("status"));
+        let stored =
+            self.send(request(Method::PATCH, url, "application/apply-patch+yaml", &body)?)?;
+        status.map_or(Ok(stored), |status| self.patch_status(object, &status))
+    }
+
+    /// Sends a JSON merge patch, in one request.
+    pub fn patch(&self, object: &Value, patch: &Value) -> Result<Value> {
+        self.send(request(Method::PATCH, path(object)?, MERGE, patch)?)
+    }
+
+    /// Merges `status` into the object's status.
+    pub fn patch_status(&self, object: &Value, status: &Value) -> Result<Value> {
+        let url = format!("{}/status", path(object)?);
+        self.send(request(Method::PATCH, url, MERGE, &json!({"status": status}))?)
+    }
+
+    /// With no grace period, since there is no kubelet to end a pod.
+    pub fn delete(&self, object: &Value) -> Result<()> {
+        let options = json!({"gracePeriodSeconds": 0});
+        self.send(request(Method::DELETE, path(object)?, JSON, &options)?).map(drop)
+    }
+
+    fn send(&self, request: Request<Vec<u8>>) -> Result<Value> {
+        let client = self.client.clone().context("the API server has not started")?;
+        let what = format!("{} {}", request.method(), request.uri());
+        self.resident.run(move |runtime| runtime.block_on(client.request(request)).context(what))
+    }
+}
+
+fn request(method: Method, url: String, media: &str, body: &Value) -> Result<Request<Vec<u8>>> {
+    let request = Request::builder().method(method).uri(url).header("content-type", media);
+    Ok(request.body(serde_json::to_vec(body)?)?)
+}
+
+fn collection(object: &Value) -> Result<String> {
+    let version = object["apiVersion"].as_str().context("the object has no apiVersion")?;
+    let kind = object["kind"].as_str().context("the object has no kind")?;
+    let root = if version.contains('/') { "apis" } else { "api" };
+    let plural = match kind.to_lowercase() {
+        kind if kind.ends_with('y') => format!("{}ies", &kind[..kind.len() - 1]),
+        kind => format!("{kind}s"),
+    };
+    if CLUSTER_SCOPED.contains(&kind) {
+        return Ok(format!("/{root}/{version}/{plural}"));
+    }
+    let namespace = object["metadata"]["namespace"].as_str().unwrap_or("default");
+    Ok(format!("/{root}/{version}/namespaces/{namespace}/{plural}"))
+}
+
+fn path(object: &Value) -> Result<String> {
+    let name = object["metadata"]["name"].as_str().context("the object has no name")?;
+    Ok(format!("{}/{name}", collection(object)?))
+}
