@@ -151,7 +151,7 @@ fn addresses_do_not_move_with_the_order_of_the_input_or_with_other_objects() {
 fn addresses_are_made_in_the_families_that_the_input_uses() {
     use Family::*;
     let families = |ips: &[_]| ips.iter().copied().map(Family::of).collect::<Vec<_>>();
-    let edits: [(&str, Edit<Service>, &[Family], &[Family]); 6] = [
+    let edits: [(_, Edit<Service>, &[_], &[_]); 6] = [
         ("nothing says", |_| {}, &[V4], &[V4]),
         ("an IPv6 ingress", |s| s.ingress = vec![ingress("2001:db8::1")], &[V6], &[V6]),
         ("dual stack", |s| s.families = vec![V6, V4], &[V6, V4], &[V4, V6]),
