@@ -46,7 +46,8 @@ pub struct Cluster {
 pub(crate) struct MadeUp {
     pub addresses: BTreeSet<IpAddr>,
     pub nodes: BTreeSet<Name>,
-    pub slices: BTreeSet<Key>,
+    /// The Services whose endpoints were found by their selectors.
+    pub slices_of: BTreeSet<Key>,
     /// The pods whose node was chosen.
     pub placements: BTreeSet<Key>,
 }

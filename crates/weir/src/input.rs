@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use weir_input::files;
+use weir_input::live::{self, Connection};
 use weir_model::complete::{Gaps, complete};
 use weir_model::{Cluster, FlowTest};
 
@@ -17,10 +18,17 @@ pub struct Input {
 /// Warnings go to standard error.
 pub fn load(args: &InputArgs) -> Result<Input> {
     if args.files.is_empty() {
-        anyhow::bail!("name the manifests with -f");
+        let (objects, warnings) = live::snapshot(&connection(args))?;
+        problems::warn(&warnings);
+        // Its own controllers have been at work: what it lacks, the nodes lack too.
+        return Ok(Input { cluster: objects.into_iter().collect(), tests: Vec::new() });
     }
     let manifests = files::read(&args.files, &args.namespace)?;
     problems::warn(&manifests.warnings);
     let cluster = complete(manifests.objects, manifests.workloads, Gaps::MakeUp);
     Ok(Input { cluster, tests: manifests.tests })
+}
+
+pub fn connection(args: &InputArgs) -> Connection {
+    Connection { kubeconfig: args.kubeconfig.clone(), context: args.context.clone() }
 }

@@ -21,10 +21,10 @@ pub(super) fn add(draft: &mut Draft) {
     }
     let index = ByLabel::of(draft.pods.values().filter(|pod| !pod.finished));
     for service in services {
+        draft.made_up.slices_of.insert(service.key.clone());
         for (number, mut slice) in slices(service, &index, &draft.nodes).enumerate() {
             let name = format!("{}-made-up-{}", service.key.name, number + 1);
             slice.key = free_key(&draft.slices, Key::new(service.key.namespace.clone(), name));
-            draft.made_up.slices.insert(slice.key.clone());
             draft.slices.insert(slice.key.clone(), slice);
         }
     }

@@ -93,6 +93,8 @@ fn bad_usage_is_exit_2_with_the_cause() {
         ("-f shop.yaml --from 192.0.2.1 --to 10.0.0.1:80 --via b", "there is no node b"),
         ("-f shop.yaml --from 192.0.2.1 --to 10.0.0.1:80 --cluster-cidr 10.0.0.1", "write a CIDR"),
         ("-f absent.yaml --from 192.0.2.1 --to 10.0.0.1:80", "cannot read absent.yaml"),
+        ("--kubeconfig absent --from 192.0.2.1 --to 10.0.0.1:80", "absent"),
+        ("--from 192.0.2.1 --to 10.0.0.1:80", "found no cluster"),
     ] {
         weir(&format!("explain -o json {line}")).refused(&[cause]);
     }

@@ -1,6 +1,7 @@
 //! The offline commands, run as a user runs them.
 
 mod explain;
+mod live;
 mod terminal;
 mod test;
 

@@ -49,7 +49,9 @@ impl Teller<'_> {
             text = format!("{text} on {node}");
         }
         let cite = match backend.pod {
-            Some(pod) if made_up.slices.contains(&candidate.slice.key) => Cite::pod(pod),
+            Some(pod) if made_up.slices_of.contains(&candidate.slice.service_key()) => {
+                Cite::pod(pod)
+            }
             _ => Cite::new("EndpointSlice", &candidate.slice.key, &candidate.endpoint.place),
         };
         (text, cite)
@@ -76,7 +78,7 @@ impl Teller<'_> {
         let (service, port) = (frontend.service, frontend.service_port);
         let family = Family::of(self.flow.target.ip());
         let all: Vec<_> = self.cluster.slices_of(&service.key).collect();
-        let made_up = all.iter().all(|slice| self.cluster.made_up.slices.contains(&slice.key));
+        let made_up = self.cluster.made_up.slices_of.contains(&service.key);
         let filled: Vec<_> = all
             .iter()
             .filter(|slice| slice.family == family && !slice.endpoints.is_empty())
@@ -89,6 +91,7 @@ impl Teller<'_> {
             _ if all.is_empty() && service.selector.is_empty() => {
                 "it has no selector and no EndpointSlice".into()
             }
+            _ if all.is_empty() && !made_up => "it has no EndpointSlice".into(),
             _ if filled.is_empty() && made_up => {
                 let labels: Vec<_> =
                     service.selector.iter().map(|(key, value)| format!("{key}={value}")).collect();

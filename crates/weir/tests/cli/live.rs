@@ -1,0 +1,45 @@
+//! `weir explain` against a real API server, which runs no controllers.
+
+use serde_json::json;
+use weir_testkit::{ApiServer, documents};
+
+use crate::{Run, command};
+
+const SLICE: &str = "
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata: {name: web-x, namespace: default, labels: {kubernetes.io/service-name: web}}
+addressType: IPv4
+ports: [{name: '', port: 8080}]
+endpoints: [{addresses: [10.244.1.10], nodeName: node-a}]
+";
+
+#[test]
+fn a_live_cluster_is_explained_as_it_is_and_nothing_is_made_up() {
+    let server = ApiServer::start_alone().unwrap();
+    server.enter().unwrap();
+    let apply = |yaml: &str| {
+        for mut object in documents(yaml).unwrap() {
+            if object["kind"] != "Node" {
+                object["metadata"]["namespace"] = json!("default");
+            }
+            server.apply(&object).unwrap();
+        }
+    };
+    let explain = |flow: &str| {
+        let line = format!("explain -o json --from {flow} --kubeconfig");
+        Run::of(command(&line, "").arg(server.kubeconfig())).json()
+    };
+
+    apply(include_str!("shop.yaml"));
+    let json = explain("default/web-2 --to svc:default/web:80");
+    assert_eq!(json["steps"][3]["text"], "There is no backend: it has no EndpointSlice.", "{json}");
+    assert_eq!(explain("192.168.79.1 --to 192.168.77.150:80")["reason"], "source-range");
+    assert_eq!(explain("node:node-a --to 10.96.9.9:80")["reason"], "no-such-service");
+
+    apply(SLICE);
+    let json = explain("192.168.78.1 --to 192.168.77.150:80");
+    assert_eq!(json["backends"][0]["pod"], "default/web-1", "{json}");
+    assert_eq!(json["steps"][1]["object"], "Service/default/web");
+    assert_eq!(json["steps"][1]["file"], json!(null));
+}
