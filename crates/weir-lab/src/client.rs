@@ -96,14 +96,21 @@ impl Datagrams {
 
     /// Sends one datagram of `length` bytes, and checks that the answer repeats it.
     pub fn echo(&self, length: usize, within: Duration) -> Result<Report> {
-        let (sent, mut answer) = (pattern(length), vec![0; 1 << 16]);
-        self.socket.set_read_timeout(Some(within))?;
+        let sent = pattern(length);
         self.socket.send(&sent)?;
+        let (report, echo) = self.receive(within)?;
+        ensure!(echo == sent, "the echo differs from what was sent where {report}");
+        Ok(report)
+    }
+
+    /// The next answer, with what it echoes.
+    pub fn receive(&self, within: Duration) -> Result<(Report, Vec<u8>)> {
+        let mut answer = vec![0; 1 << 16];
+        self.socket.set_read_timeout(Some(within))?;
         let length = self.socket.recv(&mut answer)?;
         let (report, echo) = Report::parse(&answer[..length])
             .context("the answer is not from a server of the lab")?;
-        ensure!(echo == sent, "the echo differs from what was sent where {report}");
-        Ok(report)
+        Ok((report, echo.into()))
     }
 }
 

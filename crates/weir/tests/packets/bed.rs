@@ -1,14 +1,18 @@
 //! A lab with its manifests, in the few words that a scenario needs. Whatever goes wrong panics.
 
+use std::collections::BTreeSet;
 use std::fmt::Debug;
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 use weir_lab::{Agent, AgentCommand, Host, Lab, Options, Outcome, PodWiring};
 use weir_model::complete::{Gaps, complete};
 use weir_model::judge::{Flow, resolve};
-use weir_model::{Cluster, Key, Protocol, Query, Target};
+use weir_model::{Cluster, Family, Key, Protocol, Query, Target, Verdict};
 
 use crate::manifests::{self, PODS, Pod, Service};
 
@@ -18,7 +22,61 @@ pub fn bridged() -> Options {
     Options { pods: PodWiring::Bridge { hairpin: true }, ..Options::default() }
 }
 
-/// A client.
+/// The flags that leave every packet to the wire and the node's stack.
+pub const SLOW: &[&str] = &["--socket-translation", "off", "--short-cut", "off"];
+pub const NO_SOCKETS: &[&str] = &["--socket-translation", "off"];
+
+/// How long to go on listening for what must not come, after a later packet has made a round trip.
+pub const MOMENT: Duration = Duration::from_millis(200);
+
+/// One client of each kind, all at node A.
+pub fn clients() -> [Client; 3] {
+    [
+        Client::Pod(manifests::CLIENT_A),
+        Client::Node(manifests::A),
+        Client::Outside(manifests::office(1), manifests::A),
+    ]
+}
+
+/// Every pair of an item of `a` and one of `b`.
+pub fn cross<A: Copy, B: Copy>(
+    a: impl IntoIterator<Item = A>,
+    b: impl IntoIterator<Item = B> + Clone,
+) -> Vec<(A, B)> {
+    a.into_iter().flat_map(|a| b.clone().into_iter().map(move |b| (a, b))).collect()
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    weir_lab::wait_for(what, || Ok(holds().then_some(()))).unwrap();
+}
+
+/// A socket of `host` for `target`, on a chosen port.
+pub fn bound(host: &Host, target: SocketAddr, kind: Type, port: u16) -> Socket {
+    let socket = host.socket(Domain::for_address(target), kind, 0).unwrap();
+    let own = host.address(Family::of(target.ip())).unwrap();
+    socket.set_reuse_address(true).unwrap();
+    socket.bind(&SocketAddr::new(own, port).into()).unwrap();
+    socket
+}
+
+pub fn is_refusal(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+}
+
+/// What a flow should come to.
+#[derive(Clone, Copy, Debug)]
+pub enum Want<'a> {
+    /// Exactly these pods answer.
+    Lands(&'a [Pod]),
+    /// Nothing translates it, so whoever holds the target answers.
+    Untouched,
+    Drop,
+    Reject,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Client {
     Pod(Pod),
@@ -93,9 +151,7 @@ impl Bed {
         match client {
             Client::Pod(pod) => self.pod(pod),
             Client::Node(node) => self.node(node),
-            Client::Outside(ips, via) => {
-                self.outside(ips.ip(weir_model::Family::of(target.ip())), via)
-            }
+            Client::Outside(ips, via) => self.outside(ips.ip(Family::of(target.ip())), via),
         }
     }
 
@@ -104,7 +160,7 @@ impl Bed {
             Client::Pod(pod) => (key(pod).to_string(), None),
             Client::Node(node) => (format!("node:{node}"), None),
             Client::Outside(ips, via) => {
-                (ips.ip(weir_model::Family::of(target.ip())).to_string(), Some(via.into()))
+                (ips.ip(Family::of(target.ip())).to_string(), Some(via.into()))
             }
         };
         let to =
@@ -114,6 +170,28 @@ impl Bed {
 
     pub fn probe(&self, client: Client, target: SocketAddr, protocol: Protocol) -> Outcome {
         self.lab.probe(&[self.flow(client, target, protocol)]).unwrap().remove(0)
+    }
+
+    /// Checks each row in TCP, UDP and SCTP.
+    #[track_caller]
+    pub fn expect<'a>(&self, rows: impl IntoIterator<Item = (Client, SocketAddr, Want<'a>)>) {
+        let rows = cross(rows, Protocol::ALL).into_iter();
+        let rows = rows
+            .map(|((client, target, want), protocol)| (self.flow(client, target, protocol), want));
+        self.check(rows.collect(), |flow, want, outcome| match want {
+            Want::Lands(pods) => {
+                let at = |pod: &Pod| (pod.reported(), pod.ips().ip(Family::of(flow.target.ip())));
+                let got =
+                    outcome.reports.iter().map(|report| (report.host.clone(), report.local.ip()));
+                outcome.verdict() == Verdict::Allow
+                    && BTreeSet::from_iter(got) == pods.iter().map(at).collect()
+            }
+            Want::Untouched => {
+                outcome.verdict() == Verdict::Allow && outcome.addresses() == [flow.target].into()
+            }
+            Want::Drop => outcome.verdict() == Verdict::Drop,
+            Want::Reject => outcome.verdict() == Verdict::Reject,
+        });
     }
 
     /// Probes all rows at once, and fails with every row whose outcome `check` objects to.
@@ -166,7 +244,7 @@ fn read(file: &Path) -> Cluster {
 
 fn summary(outcome: &Outcome) -> String {
     let Outcome { reports, rejected, silent, .. } = outcome;
-    let seen: std::collections::BTreeSet<_> = reports
+    let seen: BTreeSet<_> = reports
         .iter()
         .map(|report| format!("{} on {} from {}", report.host, report.local, report.peer.ip()))
         .collect();

@@ -1,6 +1,22 @@
 //! Real packets through real agents, in labs. These tests need root.
-#![allow(dead_code)]
 
+mod affinity;
 mod bed;
+mod cases;
+mod command;
+mod craft;
+mod devices;
+mod environments;
+mod flow_table;
+mod health;
+mod icmp;
 mod lab;
 mod manifests;
+mod node_ports;
+mod odd_packets;
+mod restart;
+mod snat;
+mod sockets;
+mod source_ranges;
+mod udp;
+mod updates;

@@ -44,6 +44,12 @@ pub fn second_node_ip(node: &str) -> Dual {
     Dual::new(&format!("172.19.0.1{n}"), &format!("fd00:172:19::1{n}"))
 }
 
+/// What the lab gives a node on its pods' side: the first address of its `podCIDR`.
+pub fn gateway(node: &str) -> Dual {
+    let n = number(node);
+    Dual::new(&format!("10.244.{n}.1"), &format!("fd00:10:244:{n}::1"))
+}
+
 /// Outside clients in two ranges, which [`OFFICE`] and [`CAFE`] list.
 pub fn office(host: u8) -> Dual {
     Dual::new(&format!("192.168.77.{host}"), &format!("2001:db8:77::{host}"))

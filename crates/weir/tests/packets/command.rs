@@ -1,0 +1,132 @@
+//! `weir lab` and `weir test --packets`, as people run them.
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::bed::{WEIR, eventually};
+
+fn example(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples").join(name)
+}
+
+fn lab(file: &Path, arguments: &[&str]) -> Command {
+    let mut weir = Command::new(WEIR);
+    weir.args(["lab", "-f"]).arg(file).args(arguments);
+    weir
+}
+
+fn fed(mut command: Command, input: &str) -> Output {
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    child.wait_with_output().unwrap()
+}
+
+#[track_caller]
+fn assert_says(output: &Output, code: i32, text: &str) {
+    let said = String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned();
+    assert!(output.status.code() == Some(code) && said.contains(text), "{}: {said}", output.status);
+}
+
+#[test]
+fn every_example_holds_with_real_packets() {
+    for entry in example("").read_dir().unwrap() {
+        let mut weir = Command::new(WEIR);
+        weir.args(["test", "--packets", "--datapath", "ebpf", "-f"]).arg(entry.unwrap().path());
+        assert_says(&weir.output().unwrap(), 0, "ok");
+    }
+}
+
+#[test]
+fn curl_reaches_a_service_as_a_pod_a_node_and_an_outside_address() {
+    for (source, url, answer) in [
+        ("default/client", "web", "from 10.244.1.11:"),
+        ("node:node-b", "web.default.svc.cluster.local", "default/web-"),
+        ("192.168.77.10", "192.168.77.150", "default/web-"),
+        ("default/client", "203.0.113.9:1234", "outside was reached on 203.0.113.9:1234"),
+    ] {
+        let curl = ["--as", source, "--", "curl", "-sSf", "-m", "20", url];
+        assert_says(&lab(&example("source-ranges.yaml"), &curl).output().unwrap(), 0, answer);
+    }
+}
+
+#[test]
+fn a_chart_with_no_nodes_or_addresses_runs_from_standard_input_or_a_pipe() {
+    let chart = std::fs::read_to_string(example("chart.yaml")).unwrap();
+    for file in ["-", "/dev/stdin"] {
+        let curl = ["-n", "shop", "--as", "shop/frontend", "--", "curl", "-sSf", "-m", "20", "api"];
+        assert_says(&fed(lab(Path::new(file), &curl), &chart), 0, "shop/api was reached");
+    }
+}
+
+#[test]
+fn the_shell_reads_standard_input_and_its_exit_code_is_passed_on() {
+    let mut weir = lab(&example("source-ranges.yaml"), &["--as", "default/client"]);
+    weir.env("SHELL", "/bin/sh");
+    assert_says(&fed(weir, "cat /proc/net/fib_trie; exit 7"), 7, "10.244.1.11");
+}
+
+#[test]
+fn nothing_is_left_behind_however_the_lab_ends() {
+    for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGKILL] {
+        let script = "sleep 100 & echo $!; grep -o 'weir-lab-[^/]*' /proc/self/cgroup; wait";
+        let mut weir = lab(&example("source-ranges.yaml"), &["--", "sh", "-c", script]);
+        let mut weir = weir.stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(weir.stdout.take().unwrap()).lines().map(Result::unwrap);
+        let (sleeper, name) = (lines.next().unwrap(), lines.next().unwrap());
+        let mounts = std::fs::read_to_string("/proc/mounts").unwrap();
+        assert!(!mounts.contains(&name), "the lab's mounts show outside it");
+        let dir = std::env::temp_dir().join(name);
+        assert!(dir.exists());
+
+        kill(Pid::from_raw(weir.id() as i32), signal).unwrap();
+        let status = weir.wait().unwrap();
+        if signal == Signal::SIGKILL {
+            eventually("the janitor", || !dir.exists());
+        } else {
+            assert_eq!((status.code(), dir.exists()), (Some(128 + signal as i32), false));
+        }
+        // The folder goes last, once the cgroup is empty and removed.
+        let left = std::fs::read(format!("/proc/{sleeper}/cmdline")).unwrap_or_default();
+        assert_eq!(left, b"");
+    }
+}
+
+#[test]
+fn packets_that_contradict_a_flow_fail_it() {
+    let manifests = std::fs::read_to_string(example("source-ranges.yaml")).unwrap();
+    let mut weir = Command::new(WEIR);
+    weir.args(["test", "--packets", "-f", "-"]);
+    let output = fed(weir, &manifests.replace("expect: drop", "expect: reject"));
+    assert_says(&output, 1, "expected reject, got drop with real packets");
+}
+
+#[test]
+fn what_the_lab_cannot_do_is_refused_with_the_cure() {
+    let file = example("source-ranges.yaml");
+    let weir = |arguments: &[&str]| Command::new(WEIR).args(arguments).output().unwrap();
+    assert_says(&weir(&["lab", "--", "true"]), 2, "kubectl get");
+    assert_says(
+        &weir(&["test", "--wiring", "bridge", "-f", file.to_str().unwrap()]),
+        2,
+        "--packets",
+    );
+    assert_says(
+        &lab(&file, &["--as", "default/clint", "--", "true"]).output().unwrap(),
+        2,
+        "default/client",
+    );
+
+    // In a user namespace with no mapping, a process is nobody but can still read its own files.
+    let mut nobody = Command::new("unshare");
+    nobody.args(["--user", WEIR, "lab", "-f", "-", "--", "true"]);
+    assert_says(&fed(nobody, &std::fs::read_to_string(file).unwrap()), 2, "sudo");
+}

@@ -1,0 +1,128 @@
+//! The agent follows pods, uplinks and addresses as they come and go.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use weir_lab::{Host, Options};
+use weir_model::Family;
+
+use crate::bed::{Bed, Client, NO_SOCKETS, Want, bridged, eventually, key};
+use crate::manifests::*;
+
+#[track_caller]
+fn comes_to_reach(host: &Host, target: SocketAddr, pod: Pod) {
+    eventually(&format!("{} to reach {} by {target}", host.name, pod.name), || {
+        let answer = host.udp(target).unwrap().echo(8, Duration::from_millis(300));
+        answer.is_ok_and(|report| report.host == pod.reported() && report.local != target)
+    });
+}
+
+fn attached(bed: &Bed, device: &str) -> bool {
+    bed.agent(A).status().unwrap()["devices"].to_string().contains(&format!("\"{device}\""))
+}
+
+#[test]
+fn a_new_pod_is_served_and_so_is_the_next_with_its_address() {
+    let (first, second) = (
+        Pod { name: "first", node: A, host: Some(20) },
+        Pod { name: "second", node: A, host: Some(20) },
+    );
+    let web = Service::new(1, &[WEB_B]).ranges(&OFFICE);
+    for options in [Options::default(), bridged()] {
+        let bed = Bed::with(&options, NO_SOCKETS, &[&web]);
+        let mut veths = Vec::new();
+        for pod in [first, second] {
+            let own = Service::new(2 + veths.len() as u8, &[pod]);
+            bed.rewrite(&list(&[&PODS[..], &[pod]].concat(), &[&web, &own]));
+            veths.push(bed.lab.veth(&key(pod)).unwrap());
+            for family in Family::ALL {
+                comes_to_reach(&bed.pod(pod), web.cluster_ip(family), WEB_B);
+                // A CNI announces a reused address. Without that, its old MAC is remembered for a while.
+                for neighbour in [bed.node(A), bed.pod(CLIENT_A)] {
+                    neighbour.run(&format!("ip neigh flush to {}", pod.ips().ip(family))).unwrap();
+                }
+                comes_to_reach(&bed.pod(CLIENT_A), own.cluster_ip(family), pod);
+                bed.expect([
+                    (Client::Pod(pod), web.balancer(family), Want::Drop),
+                    (Client::Pod(pod), own.cluster_ip(family), Want::Lands(&[pod])),
+                    (Client::Outside(office(1), A), own.balancer(family), Want::Lands(&[pod])),
+                ]);
+            }
+        }
+        eventually("the old veth to leave the status", || !attached(&bed, &veths[0]));
+        assert!(attached(&bed, &veths[1]));
+    }
+}
+
+#[test]
+fn pods_that_came_and_went_while_the_agent_was_down_are_found() {
+    let late = Pod { name: "late", node: A, host: CLIENT_A.host };
+    let web = Service::new(1, &[WEB_B]);
+    let bed = Bed::with(&Options::default(), NO_SOCKETS, &[&web]);
+    bed.agent(A).kill().unwrap();
+    bed.rewrite(&list(&[WEB_B, late], &[&web, &Service::new(2, &[])]));
+    bed.agent(A).start().unwrap();
+    bed.expect(
+        Family::ALL
+            .map(|family| (Client::Pod(late), web.cluster_ip(family), Want::Lands(&[WEB_B]))),
+    );
+}
+
+#[test]
+fn a_new_uplink_is_served_and_so_is_one_made_again_under_its_name() {
+    let (open, guarded) = (Service::new(1, &[WEB_B]), Service::new(2, &[WEB_B]).ranges(&OFFICE));
+    let bed = Bed::new(&[&open, &guarded]);
+    let (node, neighbour) = (bed.node(A), bed.lab.spare().unwrap());
+    for _twice in 0..2 {
+        for (host, command) in [
+            (
+                &node,
+                format!(
+                    "link add eth1 up type veth peer name side netns {}",
+                    neighbour.netns_path()
+                ),
+            ),
+            (&node, "addr add 172.20.0.11/24 dev eth1".into()),
+            (&node, "route add default via 172.20.0.1 metric 500".into()),
+            (&neighbour, "link set side up".into()),
+            (&neighbour, "addr add 172.20.0.1/24 dev side".into()),
+            (&neighbour, "route add 198.51.100.0/24 via 172.20.0.11".into()),
+        ] {
+            host.run(&format!("ip {command}")).unwrap();
+        }
+        comes_to_reach(&neighbour, open.balancer(Family::V4), WEB_B);
+        comes_to_reach(
+            &neighbour,
+            ([172, 20, 0, 11], open.node_port(A, Family::V4).port()).into(),
+            WEB_B,
+        );
+        assert!(
+            neighbour
+                .udp(guarded.balancer(Family::V4))
+                .unwrap()
+                .echo(8, Duration::from_millis(300))
+                .is_err()
+        );
+
+        node.run("ip link del eth1").unwrap();
+        eventually("eth1 to leave the status", || !attached(&bed, "eth1"));
+    }
+}
+
+#[test]
+fn status_names_the_attached_devices() {
+    let bed = Bed::new(&[&Service::new(1, &[WEB_A, WEB_B])]);
+    let output = bed.agent(A).weir("status").unwrap().output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let text = String::from_utf8(output.stdout).unwrap();
+    for device in ["eth0".into(), bed.lab.veth(&key(WEB_A)).unwrap()] {
+        assert!(
+            attached(&bed, &device) && text.contains(&device),
+            "{device} is missing from {text}"
+        );
+    }
+
+    bed.agent(A).kill().unwrap();
+    let output = bed.agent(A).weir("status").unwrap().output().unwrap();
+    assert!(!output.status.success() && !output.stderr.is_empty(), "{output:?}");
+}

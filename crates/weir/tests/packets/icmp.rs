@@ -1,0 +1,99 @@
+//! Errors about a translated flow reach its sender, translated inside and out.
+
+use weir_lab::{Between, Host, Options};
+use weir_model::Family;
+
+use crate::bed::{Bed, NO_SOCKETS, SLOW, Want, bridged, clients, cross};
+use crate::manifests::*;
+
+const BULK: usize = 300_000;
+
+/// Otherwise one flow's discovery would serve the next.
+fn forget_path_mtus(hosts: &[Host]) {
+    for (host, flag) in cross(hosts, ["-4", "-6"]) {
+        host.run(&format!("ip {flag} route flush cache")).unwrap();
+    }
+}
+
+fn both_ends_discover_a_small_uplink(options: Options, flags: &[&str]) {
+    let web = Service::new(1, &[WEB_B]);
+    let bed = Bed::with(
+        &Options { uplink_mtu: Some(1400), no_offloads: true, ..options },
+        flags,
+        &[&web],
+    );
+    for family in Family::ALL {
+        for target in [web.cluster_ip(family), web.node_port(A, family), web.node_port(B, family)] {
+            forget_path_mtus(&[bed.pod(CLIENT_A), bed.pod(WEB_B)]);
+            let connection = bed.pod(CLIENT_A).connect(target).unwrap();
+            connection.echo(BULK).unwrap_or_else(|error| panic!("{target}: {error:#}"));
+        }
+    }
+}
+
+#[test]
+fn a_small_uplink_is_discovered() {
+    both_ends_discover_a_small_uplink(Options::default(), NO_SOCKETS);
+}
+
+#[test]
+fn a_small_uplink_is_discovered_with_no_fast_path() {
+    both_ends_discover_a_small_uplink(Options { drop_invalid: true, ..bridged() }, SLOW);
+}
+
+#[test]
+fn a_small_overlay_is_discovered() {
+    both_ends_discover_a_small_uplink(Options { between: Between::Vxlan, ..bridged() }, NO_SOCKETS);
+}
+
+#[test]
+fn a_routers_too_big_reaches_the_backend_on_another_node_too() {
+    let services = [
+        Service::new(1, &[WEB_A]).external_local(),
+        Service::new(2, &[WEB_B]),
+        Service::new(3, &[HOST_A]),
+    ];
+    for (options, flags) in
+        [(Options::default(), &[][..]), (Options { drop_invalid: true, ..bridged() }, SLOW)]
+    {
+        let bed = Bed::with(&options, flags, &services.each_ref());
+        for family in Family::ALL {
+            let (address, router) = (office(1).ip(family), bed.lab.router());
+            let client = bed.outside(address, A);
+            let route = router.run(&format!("ip route get {address}")).unwrap();
+            let device = route.split_whitespace().skip_while(|word| *word != "dev").nth(1).unwrap();
+            router.run(&format!("ip route replace {address} dev {device} mtu lock 1280")).unwrap();
+            for target in services.each_ref().map(|service| service.node_port(A, family)) {
+                forget_path_mtus(&[bed.pod(WEB_A), bed.pod(WEB_B), bed.node(A)]);
+                let connection = client.connect(target).unwrap();
+                connection
+                    .echo(BULK)
+                    .unwrap_or_else(|error| panic!("{target} with {flags:?}: {error:#}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_backends_own_refusal_reaches_the_client() {
+    let services = [Service::new(1, &[WEB_A]), Service::new(2, &[WEB_B])];
+    for (options, flags) in
+        [(Options::default(), &[][..]), (Options { drop_invalid: true, ..bridged() }, SLOW)]
+    {
+        let bed = Bed::with(&Options { no_offloads: true, ..options }, flags, &services.each_ref());
+        for pod in [WEB_A, WEB_B] {
+            let chain =
+                "add table inet t ; add chain inet t c { type filter hook input priority 0 ; }";
+            bed.pod(pod)
+                .run(&format!("nft {chain} ; add rule inet t c th dport {BACKEND_PORT} reject"))
+                .unwrap();
+        }
+        let rows = cross(cross(clients(), Family::ALL), &services).into_iter().flat_map(
+            |((client, family), service)| {
+                [service.cluster_ip(family), service.node_port(A, family)]
+                    .map(|target| (client, target, Want::Reject))
+            },
+        );
+        bed.expect(rows);
+    }
+}
