@@ -116,7 +116,7 @@ impl<'a> Field<'a> {
     /// A map with fixed fields. In a file, those that are unknown or repeated raise a warning.
     pub fn object(self, known: Known) -> Result<Self> {
         if !self.is_live() {
-            self.check_keys(known, |fault, _| self.context.warn(|| fault));
+            self.check_keys(known, false, |fault, _| self.context.warn(|| fault));
         }
         self.map()
     }
@@ -124,7 +124,7 @@ impl<'a> Field<'a> {
     /// As [`Self::object`], but a field that is misspelt or repeated is an error.
     pub fn strict_object(self, known: Known) -> Result<Self> {
         let mut slip = None;
-        self.check_keys(known, |fault, is_slip| match is_slip {
+        self.check_keys(known, true, |fault, is_slip| match is_slip {
             true => slip = slip.take().or(Some(fault)),
             false => self.context.warn(|| fault),
         });
@@ -132,10 +132,14 @@ impl<'a> Field<'a> {
     }
 
     /// Reports each odd key, and whether it is a slip on a known one.
-    fn check_keys(self, known: Known, mut report: impl FnMut(Fault, bool)) {
+    fn check_keys(self, known: Known, strict: bool, mut report: impl FnMut(Fault, bool)) {
         let Some(map) = self.value else { return };
         let mut written = 0u128;
         map.for_each_entry(|Entry { key, merged, .. }| {
+            // Guessing at spellings is slow, so it stops once nobody would hear the guess.
+            if !strict && !self.context.takes_warnings() {
+                return;
+            }
             let name = key.written().unwrap_or_default();
             let fault = |message| Fault::new(key.mark(), message);
             let Some(index) = known.iter().position(|known| *known == name) else {
@@ -203,9 +207,9 @@ impl<'a> Field<'a> {
     /// A string that the model keeps, and so may be printed.
     pub fn name(self) -> Result<Option<Name>> {
         match self.text()? {
-            Some(text) if text.contains(is_unprintable) => {
-                Err(self.must_be("free of control characters").help("type it again"))
-            }
+            Some(text) if text.contains(is_unprintable) => Err(self
+                .must_be("free of control characters")
+                .help("remove what is shown with a `\\`")),
             text => Ok(text.map(Name::from)),
         }
     }

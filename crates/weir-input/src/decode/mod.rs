@@ -120,8 +120,12 @@ impl<'a> Context<'a> {
         self.warnings.into_inner()
     }
 
+    fn takes_warnings(&self) -> bool {
+        self.warnings.borrow().len() <= Self::MAX_WARNINGS
+    }
+
     fn warn(&self, fault: impl FnOnce() -> Fault) {
-        if self.warnings.borrow().len() <= Self::MAX_WARNINGS {
+        if self.takes_warnings() {
             let fault = fault();
             self.warnings.borrow_mut().push(fault);
         }

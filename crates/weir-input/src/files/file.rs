@@ -30,10 +30,9 @@ pub(super) fn read(found: &Found, text: &str, namespace: &str) -> Contents {
         let warning = Problem::new("this file is a template, so it is passed over");
         Contents { warnings: vec![warning.at(place).help(RENDER)], ..Contents::default() }
     };
-    if !found.named
-        && !(text.contains("kind") && text.contains("metadata"))
-        && !text.contains("apiVersion")
-    {
+    let may_be_manifest =
+        || text.contains("apiVersion") || text.contains("kind") && text.contains("metadata");
+    if !found.named && !may_be_manifest() {
         return Contents::default();
     }
     if !found.named && is_in_chart_templates(&found.path) && text.contains("{{") {

@@ -112,12 +112,16 @@ fn syntax_error(error: &ScanError, text: &str) -> Fault {
     if matches!(error.kind(), ErrorKind::RecursionLimitExceeded) {
         return too_deep(mark);
     }
-    let line = text.lines().nth(mark.line.saturating_sub(1) as usize).unwrap_or_default();
-    let indent = &line[..line.len() - line.trim_start().len()];
-    let help = if indent.contains('\t') {
+    // A mistake often shows only on the line after it.
+    let near = Vec::from_iter(text.lines().skip(mark.line.saturating_sub(2) as usize).take(2));
+    let help = if near.iter().any(|line| line.trim_start_matches(' ').starts_with('\t')) {
         "indent with spaces; YAML forbids tabs there"
-    } else if !indent.is_ascii() {
-        "this line is indented with no-break spaces, as web pages have them; use plain spaces"
+    } else if near.iter().any(|line| line.contains('\u{a0}')) {
+        "this line or the one before has no-break spaces, as web pages do; use plain spaces"
+    } else if near.iter().any(|line| line.starts_with("```")) {
+        "remove the Markdown fences around the manifest"
+    } else if text.trim_start().starts_with("//") || text.trim_start().starts_with("/*") {
+        "JSON has no comments, and those of YAML begin with `#`"
     } else {
         "check the indentation, quotes and brackets on this line and the ones before it"
     };

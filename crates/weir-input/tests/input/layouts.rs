@@ -69,6 +69,19 @@ fn json_has_lines_too() {
 }
 
 #[test]
+fn the_marks_of_pasting_are_named() {
+    let text = service("a", "type: NodePort\nports: []");
+    for (pasted, words) in [
+        (format!("```yaml\n{text}```\n"), "Markdown"),
+        (text.replacen(": ", ":\u{a0}", 1), "no-break spaces"),
+        (text.replace("  ", "\t"), "tabs"),
+        ("// exported\n{\"kind\": \"List\"}".into(), "no comments"),
+    ] {
+        assert!(error(&pasted).to_string().contains(words), "{}", error(&pasted));
+    }
+}
+
+#[test]
 fn a_kind_is_known_by_its_group() {
     for (version, kind, objects, warnings) in [
         ("serving.knative.dev/v1", "Service", 0, 0),
