@@ -51,6 +51,12 @@ pub struct Rank {
     kind: FrontendKind,
 }
 
+impl Rank {
+    pub fn service(&self) -> &Key {
+        &self.service
+    }
+}
+
 impl<'a> Frontend<'a> {
     pub fn rank(&self) -> Rank {
         Rank {

@@ -1,0 +1,97 @@
+//! What the agent asks of a datapath.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ClusterIp, Device, NodePlan, PortKey, PortPlan};
+
+/// The difference between two plans. `None` and `false` remove.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Changes {
+    pub ports: Vec<(PortKey, Option<Arc<PortPlan>>)>,
+    pub cluster_ips: BTreeMap<ClusterIp, bool>,
+    pub node: Option<NodePlan>,
+    /// A `healthCheckNodePort` came, went or moved. That is the agent's work, not a datapath's.
+    pub health_ports: bool,
+}
+
+impl Changes {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// What a datapath cannot do is not lost: it shows in [`faults`](Self::faults), and is tried again.
+pub trait Datapath {
+    /// Each packet sees the state before or the state after. The first call holds the whole plan,
+    /// and replaces whatever an earlier process left; until then the datapath changes nothing.
+    fn apply(&mut self, changes: Changes);
+
+    /// Serves exactly these devices from now on. The first call must follow the first `apply`.
+    /// An error means that a first installation failed and was undone.
+    fn serve(&mut self, devices: &[Device])
+    -> Result<(), Box<dyn std::error::Error + Send + Sync>>;
+
+    /// Called about once a second, to expire flows and to try again what has failed.
+    fn maintain(&mut self);
+
+    /// Why the datapath is not as it was told to be.
+    fn faults(&self) -> Vec<Fault>;
+
+    fn report(&self) -> Report;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub message: String,
+    /// A table is full, and all that fits in it is served.
+    pub out_of_room: bool,
+}
+
+/// Part of the JSON of `weir status`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub maps: Vec<TableReport>,
+    pub devices: Vec<DeviceReport>,
+    pub counters: Counters,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TableReport {
+    pub name: String,
+    pub entries: u64,
+    pub limit: u64,
+    /// Entries that the plan has and the table could not take.
+    pub missing: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DeviceReport {
+    pub name: String,
+    pub role: String,
+    pub addresses: Vec<IpAddr>,
+    pub short_cut: bool,
+}
+
+/// Totals since the datapath was installed. They outlive the agent.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Counters {
+    /// Packets, by reason.
+    pub dropped: BTreeMap<String, u64>,
+    pub rejected: BTreeMap<String, u64>,
+    pub flows_opened: u64,
+    pub flows_short_cut: u64,
+    /// Flows that were not yet established and made room for newer ones.
+    pub flows_evicted: u64,
+    /// Packets that needed no translation and passed though the flow table was full.
+    pub packets_untracked: u64,
+    pub port_collisions: u64,
+    /// UDP flows that were moved or ended, by family.
+    pub stale_udp_flows: BTreeMap<String, u64>,
+    pub sockets_translated: u64,
+}
