@@ -1,1 +1,27 @@
-//! Internal to weir.
+//! The eBPF datapath: loads the programs in `bpf/`, attaches them, and writes the plan into their maps.
+//!
+//! Internal to weir: nothing here is a stable interface, but for the layout of the pinned maps.
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod datapath;
+mod devices;
+mod error;
+mod flows;
+mod layout;
+mod links;
+mod maps;
+mod options;
+mod pins;
+mod preflight;
+mod rows;
+#[allow(unsafe_code)]
+mod sys;
+mod table;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+pub use datapath::Ebpf;
+pub use error::Error;
+pub use options::{Clients, Limits, Options};
+pub use pins::cleanup;

@@ -1,0 +1,231 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* The flow table: finding a packet's flow, following its life, and making room. */
+#pragma once
+
+#include "packet.h"
+
+#define TCP_OPENING_TIMEOUT (60 * SECOND)
+#define TCP_ESTABLISHED_TIMEOUT (24 * 3600 * SECOND)
+#define TCP_HALF_CLOSED_TIMEOUT (3600 * SECOND)
+#define TCP_CLOSED_TIMEOUT (10 * SECOND)
+#define DATAGRAM_OPENING_TIMEOUT (30 * SECOND)
+#define DATAGRAM_ESTABLISHED_TIMEOUT (180 * SECOND)
+#define SCTP_ESTABLISHED_TIMEOUT (3600 * SECOND)
+
+/* Past either of these, answered datagrams are a stream and no longer a DNS lookup. */
+#define STREAM_AGE (2 * SECOND)
+#define STREAM_TURNS 3
+
+#define SEAT_TRIES 4
+
+/* How a packet stands to its flow. */
+struct match {
+	/* The inner tuple, in the packet's direction. */
+	struct tuple inner;
+	__u8 reply;
+};
+
+/* What is too big for the stack, of which a chain of calls has 512 bytes in all. */
+struct scratch {
+	struct packet packet;
+	struct match match;
+	/* A flow under construction. */
+	struct flow draft;
+	/* Another flow that may be in the way. */
+	struct match other;
+	struct tuple other_answer;
+	/* The alias that SNAT is about to add. */
+	struct tuple outer_answer;
+	struct tuple inner_answer;
+};
+
+MAP(scratch, PERCPU_ARRAY, __u32, struct scratch, 1, 0);
+
+static __always_inline bool is_closed(const struct flow *flow)
+{
+	return flow->reset | (flow->client_fin & flow->server_fin);
+}
+
+/* The flow of `m->inner`. */
+static __always_inline struct flow *flow_inside(struct match *m)
+{
+	struct tuple key;
+	bool flipped = sort_ends(&key, &m->inner);
+	struct flow *flow = bpf_map_lookup_elem(&flows, &key);
+
+	if (flow)
+		m->reply = flipped ^ flow->flipped;
+	return flow;
+}
+
+static __always_inline bool arrives_as(const struct flow *flow, const struct match *m,
+				       const struct tuple *t)
+{
+	return m->reply ? is_reverse(&flow->server, t) : same_tuple(&flow->client, t);
+}
+
+/* The flow whose client or server sends `t`. */
+static __always_inline struct flow *flow_arriving(const struct tuple *t, struct match *m)
+{
+	m->inner = *t;
+
+	struct flow *flow = flow_inside(m);
+
+	if (flow && arrives_as(flow, m, t))
+		return flow;
+
+	struct tuple *inner = bpf_map_lookup_elem(&aliases, t);
+
+	if (!inner)
+		return NULL;
+	m->inner = *inner;
+	flow = flow_inside(m);
+	return flow && arrives_as(flow, m, t) ? flow : NULL;
+}
+
+/* The tuple that a packet of the flow leaves the node with. */
+static __always_inline void leaves_as(struct tuple *t, const struct flow *flow,
+				      const struct match *m)
+{
+	if (m->reply)
+		reverse(t, &flow->client);
+	else
+		*t = flow->server;
+}
+
+/* Deletes an alias, unless another flow has taken it over. */
+static __always_inline void forget_alias(const struct tuple *outer, const struct tuple *key)
+{
+	struct tuple *inner = bpf_map_lookup_elem(&aliases, outer);
+
+	if (inner && (same_tuple(inner, key) || is_reverse(inner, key)))
+		bpf_map_delete_elem(&aliases, outer);
+}
+
+/* Deletes the flow that has this inner tuple, in either direction. */
+VERIFIED_ONCE int retire(const struct tuple *inner)
+{
+	struct tuple key, answer;
+
+	if (!inner)
+		return 0;
+	sort_ends(&key, inner);
+
+	struct flow *flow = bpf_map_lookup_elem(&flows, &key);
+
+	if (!flow)
+		return 0;
+	if (flow->translated || !same_tuple(&flow->client, &flow->server)) {
+		reverse(&answer, &flow->server);
+		forget_alias(&flow->client, &key);
+		forget_alias(&answer, &key);
+	}
+	return bpf_map_delete_elem(&flows, &key);
+}
+
+/* Every flow that is not established, or is closed, holds one of a fixed ring of seats, and goes
+ * when its seat is needed. So a flood pushes out only its own kind, and short connections are
+ * cleared away with no help from the agent. Gives the value for `flow->seat`. */
+VERIFIED_ONCE __u32 take_seat(const struct tuple *inner, __u64 now)
+{
+	struct settings *all = lookup_number(&settings, 0);
+	__u32 *next = lookup_number(&next_seat, 0);
+
+	if (!inner || !all || !next)
+		return 0;
+#pragma nounroll
+	for (int left = SEAT_TRIES - 1; left >= 0; left--) {
+		__u32 index = __sync_fetch_and_add(next, 1) % all->seats;
+		struct tuple *seat = lookup_number(&seats, index);
+
+		if (!seat)
+			return 0;
+
+		struct flow *holder = bpf_map_lookup_elem(&flows, seat);
+
+		if (holder && holder->seat == index + 1) {
+			if (holder->expires < now || is_closed(holder)) {
+				retire(seat);
+			} else if (holder->stage != STAGE_ESTABLISHED) {
+				if (left)
+					continue;
+				count(FLOW_EVICTED);
+				retire(seat);
+			}
+		}
+		sort_ends(seat, inner);
+		return index + 1;
+	}
+	return 0;
+}
+
+static __always_inline __u64 track_tcp(struct flow *flow, const struct packet *p,
+				       const struct match *m)
+{
+	__u8 flags = p->tcp_flags;
+	bool was_closed = is_closed(flow);
+
+	if (flags & TCP_RST) {
+		flow->reset = true;
+	} else {
+		/* Sequence numbers are not followed, so a reset is believed only until the next
+		 * segment. */
+		if (flow->reset)
+			flow->reset = false;
+		if (flags & TCP_FIN)
+			*(m->reply ? &flow->server_fin : &flow->client_fin) = true;
+		if (flow->stage == STAGE_OPENING && m->reply) {
+			flow->server_isn = p->seq;
+			flow->stage = STAGE_ANSWERED;
+		} else if (flow->stage == STAGE_ANSWERED && !m->reply && (flags & TCP_ACK)) {
+			/* A forged source never sees the SYN-ACK, so it cannot acknowledge it. */
+			if (flow->midstream || p->ack - flow->server_isn - 1 <= 0xffff)
+				flow->stage = STAGE_ESTABLISHED;
+		} else if (flow->stage == STAGE_ANSWERED && m->reply && (flags & TCP_SYN)) {
+			flow->server_isn = p->seq;
+		}
+	}
+
+	if (is_closed(flow)) {
+		if (!was_closed)
+			flow->seat = take_seat(&m->inner, p->now);
+		return TCP_CLOSED_TIMEOUT;
+	}
+	if (flow->stage != STAGE_ESTABLISHED)
+		return TCP_OPENING_TIMEOUT;
+	return flow->client_fin | flow->server_fin ? TCP_HALF_CLOSED_TIMEOUT
+						   : TCP_ESTABLISHED_TIMEOUT;
+}
+
+static __always_inline __u64 track_datagram(struct flow *flow, const struct packet *p,
+					    const struct match *m)
+{
+	if (flow->stage != STAGE_ESTABLISHED) {
+		flow->turns += flow->server_spoke_last && !m->reply;
+		flow->server_spoke_last = m->reply;
+		if (m->reply)
+			flow->stage = STAGE_ANSWERED;
+		if (flow->stage == STAGE_OPENING ||
+		    (flow->turns < STREAM_TURNS && p->now - flow->opened < STREAM_AGE))
+			return DATAGRAM_OPENING_TIMEOUT;
+		flow->stage = STAGE_ESTABLISHED;
+	}
+	return flow->client.protocol == IPPROTO_SCTP ? SCTP_ESTABLISHED_TIMEOUT
+						     : DATAGRAM_ESTABLISHED_TIMEOUT;
+}
+
+/* Notes a packet in its flow. Noting one twice, as it comes and as it goes, is harmless. */
+VERIFIED_ONCE int track(struct flow *flow, const struct packet *p, const struct match *m)
+{
+	if (!flow || !p || !m || p->quoted_l3 || p->ip.piece == LATER_FRAGMENT)
+		return 0;
+
+	__u64 expires =
+		p->now + (flow->client.protocol == IPPROTO_TCP ? track_tcp(flow, p, m)
+							       : track_datagram(flow, p, m));
+
+	/* The clock is coarse, so most packets write nothing. */
+	if (flow->expires != expires)
+		flow->expires = expires;
+	return 0;
+}

@@ -1,0 +1,226 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* The keys and values of the maps. src/layout.rs mirrors them, and a test holds the two together.
+ * Pinned maps outlive the program, so any change here needs a new LAYOUT_VERSION there. */
+#pragma once
+
+#include <linux/types.h>
+
+/* IPv4 is stored v4-mapped, so that one set of functions serves both families. */
+struct addr {
+	union {
+		__be32 word[4];
+		__u64 half[2];
+	};
+};
+
+/* An ICMP echo has its identifier for both ports, and other protocols without ports have zero. */
+struct tuple {
+	struct addr src;
+	struct addr dst;
+	__be16 sport;
+	__be16 dport;
+	__u32 protocol;
+};
+
+/* A hash of what a thing is, so it is the same after any history and any restart. */
+struct id {
+	__u64 half[2];
+};
+
+enum setting {
+	SERVE_PODS = 1 << 0,
+	SERVE_OTHERS = 1 << 1,
+	SOCKETS_OF_PODS = 1 << 2,
+	SOCKETS_OF_NODE = 1 << 3,
+	MASQUERADE_ALL = 1 << 4,
+	PODS_KNOWN_V4 = 1 << 5,
+	PODS_KNOWN_V6 = 1 << 6,
+};
+
+struct settings {
+	__u64 node_cookie;
+	__u32 flags;
+	/* Rises when a UDP flow may have gone stale. Each checks itself at its next datagram. */
+	__u32 epoch;
+	__u32 seats;
+	__u16 first_snat_port;
+	__u16 snat_ports;
+};
+
+enum role {
+	ROLE_POD = 1,
+	ROLE_UPLINK,
+	ROLE_LOOPBACK,
+	/* Has no program, since its ports have. It is listed for the addresses that SNAT takes. */
+	ROLE_BRIDGE,
+};
+
+struct device {
+	struct addr snat_v4;
+	struct addr snat_v6;
+	__u8 peer_mac[6];
+	__u8 mac[6];
+	__u8 role;
+	/* The length of its link-layer header. */
+	__u8 l3_offset;
+	__u8 bridged;
+	__u8 short_cut;
+};
+
+/* A node port has the family's unspecified address. */
+struct frontend_key {
+	struct addr addr;
+	__be16 port;
+	__u16 protocol;
+	__u32 pad;
+};
+
+enum frontend_flag {
+	FRONTEND_CLUSTER_IP = 1 << 0,
+	FRONTEND_LOCAL = 1 << 1,
+	FRONTEND_GUARDED = 1 << 2,
+};
+
+enum set {
+	SET_CLUSTER,
+	SET_LOCAL,
+};
+
+/* Writing this value is what switches a frontend from its old state to its new one. */
+struct frontend {
+	struct id port;
+	struct id sources;
+	__u32 backends[2];
+	__u32 affinity_seconds;
+	__u32 flags;
+};
+
+struct slot_key {
+	struct id port;
+	__u32 set;
+	__u32 index;
+};
+
+struct backend {
+	struct addr addr;
+	__be16 port;
+	__u16 pad[3];
+};
+
+/* The value has bit `1 << set` for each set that the backend is in. One in none is draining. */
+struct member_key {
+	struct id port;
+	struct backend backend;
+};
+
+/* The lists that are no Service's source ranges. Their id is this number and the family. */
+enum list {
+	LIST_POD_RANGES = 1,
+	LIST_SERVICE_RANGES,
+};
+
+struct range_key {
+	__u32 prefix_length;
+	__u32 list[4];
+	__be32 addr[4];
+};
+
+enum address_flag {
+	ADDRESS_CLUSTER_IP = 1 << 0,
+	ADDRESS_OF_NODE = 1 << 1,
+	ADDRESS_NODE_PORTS = 1 << 2,
+	/* Node ports for the node's own TCP alone. */
+	ADDRESS_LOCALHOST = 1 << 3,
+	/* A cluster IP that another proxy serves. */
+	ADDRESS_FOREIGN = 1 << 4,
+};
+
+struct affinity_key {
+	struct id port;
+	struct addr client;
+};
+
+struct affinity {
+	struct backend backend;
+	__u64 used;
+};
+
+/* Kept with a socket that was translated. */
+struct dialled {
+	struct backend frontend;
+	struct backend backend;
+};
+
+enum stage {
+	STAGE_OPENING,
+	STAGE_ANSWERED,
+	STAGE_ESTABLISHED,
+};
+
+enum snat {
+	SNAT_NONE,
+	SNAT_ALWAYS,
+	/* Unless the backend is a pod of this node. */
+	SNAT_IF_LEAVING,
+	/* A new port on the same address. */
+	SNAT_PORT,
+};
+
+/* A flow has three tuples: the client's, the server's, and the inner one that the node's stack and
+ * netfilter see in both directions. The inner one, with its ends sorted, is the key. */
+struct flow {
+	struct tuple client;
+	struct tuple server;
+	__u64 opened;
+	__u64 expires;
+	/* The veths of the ends that are pods of this node. */
+	__u32 client_device;
+	__u32 server_device;
+	__u32 client_isn;
+	__u32 server_isn;
+	__u32 epoch;
+	__u32 seed;
+	/* Its index in `seats` plus one, or zero. */
+	__u32 seat;
+	/* Whether sorting put the server first in the key. */
+	__u8 flipped;
+	__u8 translated;
+	__u8 from_node;
+	__u8 midstream;
+	__u8 short_cut;
+	/* What is still to be done to `server`, once the outgoing device is known. */
+	__u8 snat;
+	/* Bytes, not bits, since the two directions write them from different CPUs. */
+	__u8 stage;
+	__u8 client_fin;
+	__u8 server_fin;
+	__u8 reset;
+	__u8 turns;
+	__u8 server_spoke_last;
+};
+
+/* What became of a packet or a flow. Those from REJECT_NO_ENDPOINTS on are counted. */
+enum event {
+	UNTOUCHED,
+	TRACKED,
+	RETRY,
+	REJECT_NO_ENDPOINTS,
+	REJECT_NO_SUCH_PORT,
+	REJECT_NO_LISTENER,
+	DROP_SOURCE_RANGE,
+	DROP_NO_LOCAL_ENDPOINTS,
+	DROP_NO_SUCH_SERVICE,
+	DROP_MALFORMED,
+	DROP_NO_ROUTE,
+	DROP_TABLE_FULL,
+	DROP_NO_PORT_FREE,
+	FLOW_OPENED,
+	FLOW_SHORT_CUT,
+	FLOW_EVICTED,
+	FLOW_UNTRACKED,
+	PORT_COLLISION,
+	STALE_UDP_V4,
+	STALE_UDP_V6,
+	SOCKET_TRANSLATED,
+	EVENTS,
+};

@@ -1,0 +1,89 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* The maps. src/maps.rs says which are pinned, and sets the sizes that can be chosen. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <linux/bpf.h>
+#include <linux/errno.h>
+#include <linux/in.h>
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+#include "layout.h"
+
+#define SECOND 1000000000ULL
+
+/* The verifier checks a function that is not static once, by itself, which keeps loading quick. In
+ * return such a function may get null for any pointer, and can give back only a number. */
+#define VERIFIED_ONCE __attribute__((noinline))
+
+#define MAP(name, kind, key_type, value_type, size, flags)                                         \
+	struct {                                                                                   \
+		__uint(type, BPF_MAP_TYPE_##kind);                                                 \
+		__type(key, key_type);                                                             \
+		__type(value, value_type);                                                         \
+		__uint(max_entries, size);                                                         \
+		__uint(map_flags, flags);                                                          \
+	} name SEC(".maps")
+
+struct fragment_key {
+	struct addr src;
+	struct addr dst;
+	__u32 id;
+	__u16 protocol;
+	__u16 leaving;
+};
+
+struct fragment {
+	__u64 expires;
+	__be16 sport;
+	__be16 dport;
+	__u16 protocol;
+	__u16 through_stack;
+};
+
+struct allowance {
+	__u64 renewed;
+	__u64 used;
+};
+
+/* Written by the agent. */
+MAP(settings, ARRAY, __u32, struct settings, 1, 0);
+MAP(devices, HASH, __u32, struct device, 16384, BPF_F_NO_PREALLOC);
+MAP(pods, HASH, struct addr, __u32, 16384, BPF_F_NO_PREALLOC);
+MAP(addresses, HASH, struct addr, __u32, 1, BPF_F_NO_PREALLOC);
+MAP(frontends, HASH, struct frontend_key, struct frontend, 1, BPF_F_NO_PREALLOC);
+MAP(backends, HASH, struct slot_key, struct backend, 1, BPF_F_NO_PREALLOC);
+MAP(members, HASH, struct member_key, __u32, 1, BPF_F_NO_PREALLOC);
+MAP(ranges, LPM_TRIE, struct range_key, __u32, 1, BPF_F_NO_PREALLOC);
+
+/* Written by the programs. */
+MAP(flows, HASH, struct tuple, struct flow, 1, BPF_F_NO_PREALLOC);
+/* A tuple as it arrives, to its flow's inner tuple in the same direction, where the two differ. */
+MAP(aliases, HASH, struct tuple, struct tuple, 1, BPF_F_NO_PREALLOC);
+MAP(seats, ARRAY, __u32, struct tuple, 1, 0);
+MAP(next_seat, ARRAY, __u32, __u32, 1, 0);
+MAP(affinity, LRU_HASH, struct affinity_key, struct affinity, 1, 0);
+MAP(fragments, LRU_HASH, struct fragment_key, struct fragment, 8192, 0);
+MAP(dialled, SK_STORAGE, int, struct dialled, 0, BPF_F_NO_PREALLOC);
+MAP(events, PERCPU_ARRAY, __u32, __u64, 64, 0);
+MAP(icmp_allowance, PERCPU_ARRAY, __u32, struct allowance, 1, 0);
+
+static __always_inline void *lookup_number(void *map, __u32 key)
+{
+	return bpf_map_lookup_elem(map, &key);
+}
+
+static __always_inline __u32 value_or_zero(void *map, const void *key)
+{
+	__u32 *value = bpf_map_lookup_elem(map, key);
+	return value ? *value : 0;
+}
+
+static __always_inline void count(enum event event)
+{
+	__u64 *counter = lookup_number(&events, event);
+	if (counter)
+		++*counter;
+}

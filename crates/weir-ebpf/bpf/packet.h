@@ -1,0 +1,303 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* Parses a packet once, into one description for both families. */
+#pragma once
+
+#include <linux/if_ether.h>
+#include <linux/in6.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+
+#include "tuple.h"
+
+#define MAX_EXTENSION_HEADERS 8
+#define FRAGMENT_TIMEOUT (30 * SECOND)
+
+#define TCP_FIN 0x01
+#define TCP_SYN 0x02
+#define TCP_RST 0x04
+#define TCP_ACK 0x10
+
+#define ICMP4_ECHO_REPLY 0
+#define ICMP4_UNREACHABLE 3
+#define ICMP4_REDIRECT 5
+#define ICMP4_ECHO 8
+#define ICMP4_TIME_EXCEEDED 11
+#define ICMP4_BAD_PARAMETER 12
+#define ICMP6_UNREACHABLE 1
+#define ICMP6_TOO_BIG 2
+#define ICMP6_BAD_PARAMETER 4
+#define ICMP6_ECHO 128
+#define ICMP6_ECHO_REPLY 129
+
+struct tcp_header {
+	__be16 sport;
+	__be16 dport;
+	__be32 seq;
+	__be32 ack;
+	__u8 words;
+	__u8 flags;
+	__be16 window;
+	__u16 check;
+	__be16 urgent;
+};
+
+struct icmp_header {
+	__u8 type;
+	__u8 code;
+	__u16 check;
+	__be16 id;
+	__be16 rest;
+};
+
+enum piece {
+	WHOLE,
+	FIRST_FRAGMENT,
+	LATER_FRAGMENT,
+};
+
+/* An IP header with its options or extension headers. */
+struct header {
+	struct tuple tuple;
+	__u32 fragment_id;
+	__u16 l3;
+	__u16 l4;
+	/* Of the packet from `l3` on, as the header states it. */
+	__u16 size;
+	__u8 piece;
+	__u8 ttl;
+	__u8 v6;
+};
+
+struct packet {
+	/* For an ICMP error, the tuple is the reverse of the quoted one. The error then finds its
+	 * flow and is translated like a packet that answers the quoted one. */
+	struct header ip;
+	__u64 now;
+	__u32 seq;
+	__u32 ack;
+	/* Where an ICMP error's quoted headers start, else zero. */
+	__u16 quoted_l3;
+	__u16 quoted_l4;
+	__u8 tcp_flags;
+	__u8 l4_size;
+	__u8 icmp_type;
+	/* Seen at a device's egress. */
+	__u8 leaving;
+	/* A later fragment whose first did not take the short cut. */
+	__u8 through_stack;
+};
+
+enum parsed {
+	PARSED,
+	NOT_IP,
+	/* A later fragment that came before its first, or without one. */
+	ORPHAN,
+	MALFORMED,
+};
+
+static __always_inline bool is_syn(const struct packet *p)
+{
+	return (p->tcp_flags & (TCP_SYN | TCP_ACK | TCP_RST)) == TCP_SYN;
+}
+
+static __always_inline enum parsed parse_v4(struct __sk_buff *skb, struct header *h)
+{
+	struct iphdr ip;
+
+	if (bpf_skb_load_bytes(skb, h->l3, &ip, sizeof(ip)) || ip.ihl < 5)
+		return MALFORMED;
+	set_v4(&h->tuple.src, ip.saddr);
+	set_v4(&h->tuple.dst, ip.daddr);
+	h->tuple.protocol = ip.protocol;
+	h->l4 = h->l3 + 4 * ip.ihl;
+	h->size = bpf_ntohs(ip.tot_len);
+	h->ttl = ip.ttl;
+	h->fragment_id = ip.id;
+	if (ip.frag_off & bpf_htons(0x3fff))
+		h->piece = ip.frag_off & bpf_htons(0x1fff) ? LATER_FRAGMENT : FIRST_FRAGMENT;
+	return PARSED;
+}
+
+static __always_inline enum parsed parse_v6(struct __sk_buff *skb, struct header *h)
+{
+	struct {
+		__u8 next;
+		__u8 length;
+		/* Of a fragment header. A routing header has its segments left in the low byte. */
+		__be16 offset;
+		__u32 id;
+	} extension;
+	struct {
+		__be32 label;
+		__be16 payload;
+		__u8 next;
+		__u8 ttl;
+	} ip;
+
+	if (bpf_skb_load_bytes(skb, h->l3, &ip, sizeof(ip)) ||
+	    bpf_skb_load_bytes(skb, h->l3 + sizeof(ip), &h->tuple, 2 * sizeof(struct addr)))
+		return MALFORMED;
+	/* A mapped address on the wire could borrow an IPv4 source's rights and flows. */
+	if (is_v4(&h->tuple.src) || is_v4(&h->tuple.dst))
+		return MALFORMED;
+	h->tuple.protocol = ip.next;
+	h->l4 = h->l3 + sizeof(struct ipv6hdr);
+	h->size = bpf_ntohs(ip.payload) + sizeof(struct ipv6hdr);
+	h->ttl = ip.ttl;
+
+	for (int i = 0; i <= MAX_EXTENSION_HEADERS; i++) {
+		__u32 kind = h->tuple.protocol;
+
+		if (kind != IPPROTO_HOPOPTS && kind != IPPROTO_ROUTING && kind != IPPROTO_DSTOPTS &&
+		    kind != IPPROTO_FRAGMENT)
+			return PARSED;
+		if (bpf_skb_load_bytes(skb, h->l4, &extension, sizeof(extension)))
+			return MALFORMED;
+		/* The destination is only a waypoint, so the ports are not its ports. */
+		if (kind == IPPROTO_ROUTING && (extension.offset & bpf_htons(0xff)))
+			return PARSED;
+		h->tuple.protocol = extension.next;
+		h->l4 += 8;
+		if (kind != IPPROTO_FRAGMENT) {
+			h->l4 += 8 * extension.length;
+			continue;
+		}
+		h->fragment_id = extension.id;
+		if (extension.offset & bpf_htons(0xfff8)) {
+			h->piece = LATER_FRAGMENT;
+			return PARSED;
+		}
+		if (extension.offset & bpf_htons(1))
+			h->piece = FIRST_FRAGMENT;
+	}
+	return MALFORMED;
+}
+
+/* Fills in a header of which `l3` and `v6` are set, but for its ports. */
+VERIFIED_ONCE int parse_header(struct __sk_buff *skb, struct header *h)
+{
+	if (!h)
+		return MALFORMED;
+	return h->v6 ? parse_v6(skb, h) : parse_v4(skb, h);
+}
+
+static __always_inline bool is_icmp(const struct header *h)
+{
+	return h->tuple.protocol == (h->v6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP);
+}
+
+static __always_inline bool is_icmp_error(bool v6, __u8 type)
+{
+	if (v6)
+		return type >= ICMP6_UNREACHABLE && type <= ICMP6_BAD_PARAMETER;
+	return type == ICMP4_UNREACHABLE || type == ICMP4_REDIRECT || type == ICMP4_TIME_EXCEEDED ||
+	       type == ICMP4_BAD_PARAMETER;
+}
+
+static __always_inline void take_echo_id(struct header *h, const struct icmp_header *icmp)
+{
+	__u8 echo = h->v6 ? ICMP6_ECHO : ICMP4_ECHO;
+	__u8 reply = h->v6 ? ICMP6_ECHO_REPLY : ICMP4_ECHO_REPLY;
+
+	if (icmp->type == echo || icmp->type == reply)
+		h->tuple.sport = h->tuple.dport = icmp->id;
+}
+
+/* An error whose quote makes no sense stays a plain ICMP packet, related to no flow. */
+VERIFIED_ONCE int parse_icmp(struct __sk_buff *skb, struct packet *p)
+{
+	struct header quoted = {};
+	struct icmp_header icmp;
+
+	if (!p || bpf_skb_load_bytes(skb, p->ip.l4, &icmp, sizeof(icmp)))
+		return MALFORMED;
+	p->icmp_type = icmp.type;
+	take_echo_id(&p->ip, &icmp);
+	if (!is_icmp_error(p->ip.v6, icmp.type) || p->ip.piece != WHOLE)
+		return PARSED;
+
+	quoted.l3 = p->ip.l4 + sizeof(icmp);
+	quoted.v6 = p->ip.v6;
+	if (parse_header(skb, &quoted) != PARSED || quoted.piece == LATER_FRAGMENT ||
+	    !same_addr(&quoted.tuple.src, &p->ip.tuple.dst) ||
+	    bpf_skb_load_bytes(skb, quoted.l4, &icmp, sizeof(icmp)))
+		return PARSED;
+	if (has_ports(quoted.tuple.protocol))
+		__builtin_memcpy(&quoted.tuple.sport, &icmp, 2 * sizeof(__be16));
+	else if (is_icmp(&quoted))
+		take_echo_id(&quoted, &icmp);
+	reverse(&p->ip.tuple, &quoted.tuple);
+	p->quoted_l3 = quoted.l3;
+	p->quoted_l4 = quoted.l4;
+	return PARSED;
+}
+
+/* Only the first fragment has ports. It leaves them here, and the later ones pick them up. */
+VERIFIED_ONCE int follow_fragment(struct packet *p)
+{
+	if (!p)
+		return MALFORMED;
+
+	struct tuple *t = &p->ip.tuple;
+	/* IPv6 leaves the protocol out of a datagram's identity, as later fragments may not show
+	 * it. */
+	struct fragment_key key = {t->src, t->dst, p->ip.fragment_id, p->ip.v6 ? 0 : t->protocol,
+				   p->leaving};
+
+	if (p->ip.piece == FIRST_FRAGMENT) {
+		struct fragment first = {p->now + FRAGMENT_TIMEOUT, t->sport, t->dport, t->protocol,
+					 p->through_stack};
+
+		bpf_map_update_elem(&fragments, &key, &first, BPF_ANY);
+		return PARSED;
+	}
+
+	struct fragment *first = bpf_map_lookup_elem(&fragments, &key);
+
+	if (!first || first->expires < p->now)
+		return ORPHAN;
+	t->sport = first->sport;
+	t->dport = first->dport;
+	t->protocol = first->protocol;
+	p->through_stack = first->through_stack;
+	return PARSED;
+}
+
+static __always_inline enum parsed parse_transport(struct __sk_buff *skb, struct packet *p)
+{
+	struct tcp_header l4;
+
+	if (p->ip.tuple.protocol == IPPROTO_TCP) {
+		if (bpf_skb_load_bytes(skb, p->ip.l4, &l4, sizeof(l4)))
+			return MALFORMED;
+		p->seq = bpf_ntohl(l4.seq);
+		p->ack = bpf_ntohl(l4.ack);
+		p->tcp_flags = l4.flags;
+		p->l4_size = 4 * (l4.words >> 4);
+	} else if (has_ports(p->ip.tuple.protocol)) {
+		if (bpf_skb_load_bytes(skb, p->ip.l4, &l4, 8))
+			return MALFORMED;
+		p->l4_size = 8;
+	} else {
+		return is_icmp(&p->ip) ? parse_icmp(skb, p) : PARSED;
+	}
+	p->ip.tuple.sport = l4.sport;
+	p->ip.tuple.dport = l4.dport;
+	return PARSED;
+}
+
+/* Fills in a packet of which `ip.l3` and `leaving` are set. */
+VERIFIED_ONCE int parse(struct __sk_buff *skb, struct packet *p)
+{
+	if (!p)
+		return MALFORMED;
+	p->ip.v6 = skb->protocol == bpf_htons(ETH_P_IPV6);
+	if (!p->ip.v6 && skb->protocol != bpf_htons(ETH_P_IP))
+		return NOT_IP;
+	p->now = bpf_ktime_get_coarse_ns();
+	if (parse_header(skb, &p->ip) != PARSED)
+		return MALFORMED;
+	if (p->ip.piece != LATER_FRAGMENT && parse_transport(skb, p) != PARSED)
+		return MALFORMED;
+	return p->ip.piece == WHOLE ? PARSED : follow_fragment(p);
+}

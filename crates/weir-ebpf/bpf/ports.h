@@ -1,0 +1,149 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* Keeps flows apart on the wire and inside the node, by giving them other source ports. */
+#pragma once
+
+#include "flow.h"
+
+#define PORT_TRIES 32
+/* Until this many tries have failed, a closed flow keeps its port for its last packets. */
+#define POLITE_TRIES 4
+
+/* The sequence depends on the flow alone, so two CPUs that race on one flow pick the same port. */
+static __always_inline __be16 candidate_port(const struct settings *all, __u32 seed, __u32 attempt)
+{
+	__u32 mixed = (seed + attempt) * 0x9e3779b1;
+
+	mixed = (mixed ^ mixed >> 15) * 0x85ebca6b;
+	return bpf_htons(all->first_snat_port + ((__u64)mixed * all->snat_ports >> 32));
+}
+
+static __always_inline bool in_snat_range(const struct settings *all, __be16 port)
+{
+	return (__u16)(bpf_ntohs(port) - all->first_snat_port) < all->snat_ports;
+}
+
+/* Whether a flow is out of the way, if need be because it is over and has now been deleted. */
+static __always_inline bool gives_way(const struct flow *flow, const struct match *m, __u64 now,
+				      bool closed_too)
+{
+	if (!flow)
+		return true;
+	if (flow->expires >= now && !(closed_too && is_closed(flow)))
+		return false;
+	retire(&m->inner);
+	return true;
+}
+
+/* Whether no flow would take the answers to `t` for its own. */
+VERIFIED_ONCE int answers_are_free(const struct tuple *t, __u64 now, __u32 closed_too)
+{
+	struct scratch *s = lookup_number(&scratch, 0);
+
+	if (!t || !s)
+		return false;
+	reverse(&s->other_answer, t);
+	return gives_way(flow_arriving(&s->other_answer, &s->other), &s->other, now, closed_too);
+}
+
+VERIFIED_ONCE int inner_is_free(const struct tuple *t, __u64 now)
+{
+	struct scratch *s = lookup_number(&scratch, 0);
+
+	if (!t || !s)
+		return false;
+	s->other.inner = *t;
+	return gives_way(flow_inside(&s->other), &s->other, now, true);
+}
+
+/* The state of the node's TCP socket that would get `t`, or zero. */
+VERIFIED_ONCE int node_socket_state(struct __sk_buff *skb, const struct tuple *t)
+{
+	struct bpf_sock_tuple key = {};
+	struct bpf_sock *socket;
+
+	if (!t)
+		return 0;
+	if (is_v4(&t->dst)) {
+		key.ipv4.saddr = t->src.word[3];
+		key.ipv4.daddr = t->dst.word[3];
+		key.ipv4.sport = t->sport;
+		key.ipv4.dport = t->dport;
+		socket = bpf_skc_lookup_tcp(skb, &key, sizeof(key.ipv4), BPF_F_CURRENT_NETNS, 0);
+	} else {
+		__builtin_memcpy(&key.ipv6, t, sizeof(key.ipv6));
+		socket = bpf_skc_lookup_tcp(skb, &key, sizeof(key.ipv6), BPF_F_CURRENT_NETNS, 0);
+	}
+	if (!socket)
+		return 0;
+
+	int state = socket->state;
+
+	bpf_sk_release(socket);
+	return state;
+}
+
+VERIFIED_ONCE int claim_source(struct flow *flow, const struct tuple *inner,
+			       const struct tuple *wanted, __u64 now, __u32 closed_too)
+{
+	struct scratch *s = lookup_number(&scratch, 0);
+
+	if (!flow || !inner || !wanted || !s)
+		return RETRY;
+	reverse(&s->outer_answer, wanted);
+	reverse(&s->inner_answer, inner);
+
+	struct tuple *claimed = bpf_map_lookup_elem(&aliases, &s->outer_answer);
+	bool ours = claimed && same_tuple(claimed, &s->inner_answer);
+
+	if (!ours && !answers_are_free(wanted, now, closed_too))
+		return RETRY;
+	/* First the flow, or another would take the new alias for one that was left behind. */
+	flow->server = *wanted;
+	if (ours)
+		return TRACKED;
+
+	long error = bpf_map_update_elem(&aliases, &s->outer_answer, &s->inner_answer,
+					 claimed ? BPF_ANY : BPF_NOEXIST);
+
+	if (!error)
+		return TRACKED;
+	claimed = bpf_map_lookup_elem(&aliases, &s->outer_answer);
+	if (claimed && same_tuple(claimed, &s->inner_answer))
+		return TRACKED;
+	return error == -EEXIST ? RETRY : DROP_TABLE_FULL;
+}
+
+/* Carries out `flow->snat` for a flow that leaves by `device`. TRACKED, or why it failed. */
+VERIFIED_ONCE int bind_source(struct flow *flow, const struct tuple *inner,
+			      const struct device *device, __u64 now)
+{
+	struct settings *all = lookup_number(&settings, 0);
+
+	if (!flow || !inner || !device || !all)
+		return DROP_NO_PORT_FREE;
+	if (flow->snat == SNAT_IF_LEAVING && device->role == ROLE_POD) {
+		flow->snat = SNAT_NONE;
+		return TRACKED;
+	}
+
+	struct tuple wanted = flow->server;
+
+	if (flow->snat != SNAT_PORT) {
+		wanted.src = *(is_v4(&wanted.dst) ? &device->snat_v4 : &device->snat_v6);
+		if (!(wanted.src.half[0] | wanted.src.half[1]))
+			return DROP_NO_ROUTE;
+	}
+#pragma nounroll
+	for (__u32 i = 0; i < PORT_TRIES; i++) {
+		wanted.sport = candidate_port(all, flow->seed, i);
+
+		int event = claim_source(flow, inner, &wanted, now, i >= POLITE_TRIES);
+
+		if (event == TRACKED)
+			flow->snat = SNAT_NONE;
+		if (event != RETRY)
+			return event;
+		count(PORT_COLLISION);
+	}
+	return DROP_NO_PORT_FREE;
+}

@@ -1,0 +1,140 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* Sends a packet on without the node's stack: to a pod, to a neighbour, or to the node itself. */
+#pragma once
+
+#include <linux/if_packet.h>
+#include <linux/pkt_cls.h>
+
+#include "rewrite.h"
+
+/* Lets the device's other programs have their turn. */
+#define PASS TC_ACT_UNSPEC
+#define LOOPBACK_INDEX 1
+#define FAMILY_V4 2
+#define FAMILY_V6 10
+
+/* What one hook tells the next in `tc_index`, which nothing else uses. Weir needs no mark bits. */
+enum handoff {
+	HANDOFF_DONE = 0x7701,
+	HANDOFF_TO_NODE,
+};
+
+struct hop {
+	struct bpf_redir_neigh neighbour;
+	__u32 ifindex;
+	/* Set in place of `ifindex` if the packet is larger than this. */
+	__u32 mtu;
+};
+
+/* Looks up the route for `to`, as for a packet that came in by `ifindex`. */
+VERIFIED_ONCE int find_hop(struct __sk_buff *skb, const struct packet *p, const struct tuple *to,
+			   __u32 ifindex, struct hop *hop)
+{
+	if (!p || !to || !hop)
+		return 0;
+
+	struct bpf_fib_lookup fib = {.l4_protocol = to->protocol,
+				     .sport = to->sport,
+				     .dport = to->dport,
+				     .ifindex = ifindex};
+
+	fib.tot_len = skb->gso_size ? p->ip.l4 - p->ip.l3 + p->l4_size + skb->gso_size : p->ip.size;
+	if (p->ip.v6) {
+		fib.family = FAMILY_V6;
+		__builtin_memcpy(fib.ipv6_src, &to->src, sizeof(to->src));
+		__builtin_memcpy(fib.ipv6_dst, &to->dst, sizeof(to->dst));
+	} else {
+		fib.family = FAMILY_V4;
+		fib.ipv4_src = to->src.word[3];
+		fib.ipv4_dst = to->dst.word[3];
+	}
+
+	long result = bpf_fib_lookup(skb, &fib, sizeof(fib), 0);
+
+	if (result == BPF_FIB_LKUP_RET_FRAG_NEEDED)
+		hop->mtu = fib.mtu_result;
+	if (result != BPF_FIB_LKUP_RET_SUCCESS && result != BPF_FIB_LKUP_RET_NO_NEIGH)
+		return 0;
+	hop->ifindex = fib.ifindex;
+	hop->neighbour.nh_family = fib.family;
+	__builtin_memcpy(hop->neighbour.ipv6_nh, fib.ipv6_dst, sizeof(fib.ipv6_dst));
+	return 0;
+}
+
+/* Redirects expect an Ethernet header, which tunnels such as WireGuard's do not give. */
+static __always_inline int need_ethernet(struct __sk_buff *skb, __u32 l3)
+{
+	__be16 protocol = skb->protocol;
+
+	if (l3)
+		return 0;
+	return bpf_skb_change_head(skb, ETH_HLEN, 0) ||
+	       bpf_skb_store_bytes(skb, offsetof(struct ethhdr, h_proto), &protocol,
+				   sizeof(protocol), 0);
+}
+
+static __always_inline int to_neighbour(struct __sk_buff *skb, __u32 l3, struct hop *hop)
+{
+	if (need_ethernet(skb, l3))
+		return TC_ACT_SHOT;
+	skb->tc_index = HANDOFF_DONE;
+	return bpf_redirect_neigh(hop->ifindex, &hop->neighbour, sizeof(hop->neighbour), 0);
+}
+
+/* From an ingress hook straight into the pod. A sandbox in the pod does look at the addresses. */
+static __always_inline int to_pod(struct __sk_buff *skb, __u32 l3, const struct device *veth,
+				  __u32 ifindex)
+{
+	if (need_ethernet(skb, l3) || bpf_skb_store_bytes(skb, 0, veth->peer_mac, 2 * ETH_ALEN, 0))
+		return TC_ACT_SHOT;
+	bpf_skb_change_type(skb, PACKET_HOST);
+	return bpf_redirect_peer(ifindex, 0);
+}
+
+/* From an ingress hook to the node's own sockets. IPv4 would refuse a source that is the node's own
+ * or fails rp_filter, but it checks neither for a packet that comes through `lo` with its route. */
+static __always_inline int to_node(struct __sk_buff *skb, __u32 l3)
+{
+	if (skb->protocol != bpf_htons(ETH_P_IP))
+		return PASS;
+	if (need_ethernet(skb, l3))
+		return TC_ACT_SHOT;
+	skb->tc_index = HANDOFF_DONE;
+	return bpf_redirect_neigh(LOOPBACK_INDEX, NULL, 0, 0);
+}
+
+/* From an egress hook to the node's own sockets. The detour over the ingress of `lo` sheds the
+ * route and the conntrack entry of the old tuple, so that netfilter sees both directions of the new
+ * one. */
+static __always_inline int back_to_node(struct __sk_buff *skb, __u32 l3)
+{
+	__u8 loopback_mac[ETH_ALEN] = {};
+
+	if (need_ethernet(skb, l3) || bpf_skb_store_bytes(skb, 0, loopback_mac, ETH_ALEN, 0))
+		return TC_ACT_SHOT;
+	skb->tc_index = HANDOFF_TO_NODE;
+	return bpf_redirect(LOOPBACK_INDEX, BPF_F_INGRESS);
+}
+
+/* From an ingress hook out of the same device. */
+static __always_inline int back_to_sender(struct __sk_buff *skb, __u32 l3)
+{
+	struct ethhdr ethernet;
+
+	if (l3 && (bpf_skb_load_bytes(skb, 0, &ethernet, sizeof(ethernet)) ||
+		   bpf_skb_store_bytes(skb, 0, ethernet.h_source, ETH_ALEN, 0) ||
+		   bpf_skb_store_bytes(skb, ETH_ALEN, ethernet.h_dest, ETH_ALEN, 0)))
+		return TC_ACT_SHOT;
+	skb->tc_index = HANDOFF_DONE;
+	return bpf_redirect(skb->ifindex, 0);
+}
+
+/* Has a bridge hand the frame up to be routed. Were a backend's answer only bridged, conntrack
+ * would see its flow in one direction, and `ct state invalid drop` would end it. */
+static __always_inline int up_from_bridge(struct __sk_buff *skb, const struct device *port)
+{
+	if (bpf_skb_store_bytes(skb, 0, port->mac, ETH_ALEN, 0))
+		return TC_ACT_SHOT;
+	bpf_skb_change_type(skb, PACKET_HOST);
+	return PASS;
+}

@@ -1,0 +1,255 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* Decides the first packet of a connection: frontend, source ranges, set, affinity and backend. */
+#pragma once
+
+#include "tuple.h"
+
+enum client {
+	/* Made by the node's own network: it came in by no device. */
+	CLIENT_NODE,
+	CLIENT_VETH,
+	CLIENT_UPLINK,
+	/* A pod's socket, whose source address is not known yet. */
+	CLIENT_POD_SOCKET,
+	CLIENT_NODE_SOCKET,
+};
+
+struct choice {
+	/* Given. */
+	__u64 now;
+	__u8 client;
+	/* TCP that is not a SYN: the source ranges bind it, but it starts nothing. */
+	__u8 midstream;
+	/* Found. */
+	__u8 snat;
+	struct backend backend;
+};
+
+#define UPDATE_RACES 4
+
+static __always_inline bool is_set(enum setting flag)
+{
+	struct settings *all = lookup_number(&settings, 0);
+	return all && (all->flags & flag);
+}
+
+/* One lookup, however many ranges there are: the list leads the key, so one trie holds them all. */
+static __always_inline bool listed(const struct id *list, const struct addr *addr)
+{
+	struct range_key key = {.prefix_length = 8 * (sizeof(key.list) + sizeof(key.addr))};
+
+	__builtin_memcpy(key.list, list, sizeof(key.list));
+	__builtin_memcpy(key.addr, addr, sizeof(key.addr));
+	return bpf_map_lookup_elem(&ranges, &key);
+}
+
+VERIFIED_ONCE int in_ranges(__u32 list, const struct addr *addr)
+{
+	if (!addr)
+		return false;
+
+	struct id id = {{list, is_v4(addr) ? 4 : 6}};
+
+	return listed(&id, addr);
+}
+
+static __always_inline bool is_served(enum client client)
+{
+	return is_set(client == CLIENT_VETH || client == CLIENT_POD_SOCKET ? SERVE_PODS
+									   : SERVE_OTHERS);
+}
+
+/* Leaves in `key` where it found the frontend. */
+static __always_inline struct frontend *find_frontend(const struct tuple *t, enum client client,
+						      struct frontend_key *key)
+{
+	*key = (struct frontend_key){.addr = t->dst, .port = t->dport, .protocol = t->protocol};
+
+	struct frontend *frontend = bpf_map_lookup_elem(&frontends, key);
+	__u32 serving = ADDRESS_NODE_PORTS;
+
+	if (frontend)
+		return frontend;
+	if ((client == CLIENT_NODE || client == CLIENT_NODE_SOCKET) && t->protocol == IPPROTO_TCP)
+		serving |= ADDRESS_LOCALHOST;
+	if (!(value_or_zero(&addresses, &t->dst) & serving))
+		return NULL;
+	key->addr = (struct addr){};
+	if (is_v4(&t->dst))
+		set_v4(&key->addr, 0);
+	return bpf_map_lookup_elem(&frontends, key);
+}
+
+VERIFIED_ONCE int is_frontend(const struct tuple *t, __u32 client)
+{
+	struct frontend_key key;
+
+	return t && find_frontend(t, client, &key);
+}
+
+/* Whether a UDP flow still goes where it should: to a serving backend, or past every frontend. */
+VERIFIED_ONCE int still_right(const struct flow *flow, __u32 client)
+{
+	struct frontend_key key;
+
+	if (!flow)
+		return false;
+
+	struct frontend *frontend =
+		is_served(client) ? find_frontend(&flow->client, client, &key) : NULL;
+
+	if (!frontend || !flow->translated)
+		return !frontend && !flow->translated;
+
+	struct member_key member = {frontend->port, {flow->server.dst, flow->server.dport}};
+
+	return bpf_map_lookup_elem(&members, &member) != NULL;
+}
+
+VERIFIED_ONCE int pick_backend(const struct frontend *frontend, __u32 set,
+			       const struct addr *client, struct choice *choice)
+{
+	if (!frontend || !client || !choice || set > SET_LOCAL)
+		return RETRY;
+
+	struct affinity_key key = {frontend->port, *client};
+	struct affinity *known =
+		frontend->affinity_seconds ? bpf_map_lookup_elem(&affinity, &key) : NULL;
+
+	if (known && known->used + frontend->affinity_seconds * SECOND > choice->now) {
+		struct member_key member = {frontend->port, known->backend};
+
+		if (value_or_zero(&members, &member) & (1 << set)) {
+			known->used = choice->now;
+			choice->backend = member.backend;
+			return TRACKED;
+		}
+	}
+
+	__u32 size =
+		set == SET_LOCAL ? frontend->backends[SET_LOCAL] : frontend->backends[SET_CLUSTER];
+	struct slot_key slot = {frontend->port, set, (__u64)bpf_get_prandom_u32() * size >> 32};
+	struct backend *backend = bpf_map_lookup_elem(&backends, &slot);
+
+	if (!backend)
+		return RETRY;
+	choice->backend = *backend;
+	if (bpf_map_lookup_elem(&backends, &slot) != backend)
+		return RETRY;
+	if (frontend->affinity_seconds) {
+		struct affinity chosen = {choice->backend, choice->now};
+
+		bpf_map_update_elem(&affinity, &key, &chosen, BPF_ANY);
+	}
+	return TRACKED;
+}
+
+/* A socket's choice cannot be taken back, and is made blind to the source. So it is made only where
+ * the packet path would do nothing else: no ranges, no affinity, and no SNAT but the node's, whose
+ * socket takes the outgoing device's address by itself. */
+static __always_inline bool socket_may_choose(const struct frontend *frontend, enum client client)
+{
+	if ((frontend->flags & FRONTEND_GUARDED) || frontend->affinity_seconds)
+		return false;
+	return client == CLIENT_NODE_SOCKET ||
+	       ((frontend->flags & FRONTEND_CLUSTER_IP) && !is_set(MASQUERADE_ALL));
+}
+
+/* Sets `choice->snat`, and gives the set. */
+static __always_inline enum set apply_traffic_policy(const struct frontend *frontend,
+						     const struct addr *source,
+						     struct choice *choice)
+{
+	bool local = frontend->flags & FRONTEND_LOCAL;
+	bool node = choice->client == CLIENT_NODE || choice->client == CLIENT_NODE_SOCKET;
+
+	choice->snat = SNAT_ALWAYS;
+	if (!(frontend->flags & FRONTEND_CLUSTER_IP) && (!local || node))
+		return SET_CLUSTER;
+
+	bool pod = choice->client == CLIENT_POD_SOCKET ||
+		   (!node && in_ranges(LIST_POD_RANGES, source));
+
+	if (frontend->flags & FRONTEND_CLUSTER_IP) {
+		if (!is_set(MASQUERADE_ALL) &&
+		    (pod || !is_set(is_v4(source) ? PODS_KNOWN_V4 : PODS_KNOWN_V6)))
+			choice->snat = SNAT_NONE;
+		return local ? SET_LOCAL : SET_CLUSTER;
+	}
+	/* A backend elsewhere would answer another node's pod directly, from an address it never
+	 * called. */
+	choice->snat = pod && choice->client == CLIENT_UPLINK ? SNAT_IF_LEAVING : SNAT_NONE;
+	return pod ? SET_CLUSTER : SET_LOCAL;
+}
+
+VERIFIED_ONCE int enter_frontend(const struct frontend *frontend, const struct addr *source,
+				 struct choice *choice)
+{
+	if (!frontend || !source || !choice)
+		return RETRY;
+	if (choice->client >= CLIENT_POD_SOCKET && !socket_may_choose(frontend, choice->client))
+		return UNTOUCHED;
+	if ((frontend->flags & FRONTEND_GUARDED) && !listed(&frontend->sources, source))
+		return DROP_SOURCE_RANGE;
+	/* It may belong to a connection that netfilter translated, before weir came or as its
+	 * answer. */
+	if (choice->midstream)
+		return UNTOUCHED;
+	if (!frontend->backends[SET_CLUSTER])
+		return REJECT_NO_ENDPOINTS;
+
+	enum set set = apply_traffic_policy(frontend, source, choice);
+
+	if (set == SET_LOCAL && !frontend->backends[SET_LOCAL])
+		return DROP_NO_LOCAL_ENDPOINTS;
+	return pick_backend(frontend, set, source, choice);
+}
+
+static __always_inline enum event miss_frontend(const struct addr *target)
+{
+	__u32 known = value_or_zero(&addresses, target);
+
+	if (known & ADDRESS_CLUSTER_IP)
+		return REJECT_NO_SUCH_PORT;
+	if (known & ADDRESS_FOREIGN)
+		return UNTOUCHED;
+	return in_ranges(LIST_SERVICE_RANGES, target) ? DROP_NO_SUCH_SERVICE : UNTOUCHED;
+}
+
+/* One attempt. The agent may replace the frontend meanwhile and then delete what the old one named,
+ * and the kernel reuses a replaced value's memory at once. A second lookup shows either. */
+VERIFIED_ONCE int try_choosing(const struct tuple *t, struct choice *choice)
+{
+	struct frontend_key key;
+
+	if (!t || !choice)
+		return RETRY;
+
+	struct frontend *frontend = find_frontend(t, choice->client, &key);
+
+	if (!frontend)
+		return choice->midstream ? UNTOUCHED : miss_frontend(&t->dst);
+
+	struct id sources = frontend->sources;
+	int event = enter_frontend(frontend, &t->src, choice);
+
+	if (bpf_map_lookup_elem(&frontends, &key) != frontend ||
+	    frontend->sources.half[0] != sources.half[0])
+		return RETRY;
+	return event;
+}
+
+/* TRACKED with a backend in `choice`, UNTOUCHED, or why the connection is refused. */
+static __always_inline enum event choose(const struct tuple *t, struct choice *choice)
+{
+	if (!is_served(choice->client))
+		return UNTOUCHED;
+#pragma nounroll
+	for (int i = 0; i < UPDATE_RACES; i++) {
+		int event = try_choosing(t, choice);
+
+		if (event != RETRY)
+			return event;
+	}
+	return DROP_TABLE_FULL;
+}

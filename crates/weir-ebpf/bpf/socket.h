@@ -1,0 +1,121 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* Translates a plain TCP connection once, at `connect`, so that its packets cost nothing. Whatever
+ * is not translated here, refusals included, is decided on the packet path. */
+#pragma once
+
+#include "service.h"
+
+#define PROCEED 1
+
+static __always_inline struct backend load_peer(const struct bpf_sock_addr *ctx, bool v6)
+{
+	struct backend peer = {.port = ctx->user_port};
+
+	if (v6) {
+		peer.addr.word[0] = ctx->user_ip6[0];
+		peer.addr.word[1] = ctx->user_ip6[1];
+		peer.addr.word[2] = ctx->user_ip6[2];
+		peer.addr.word[3] = ctx->user_ip6[3];
+	} else {
+		set_v4(&peer.addr, ctx->user_ip4);
+	}
+	return peer;
+}
+
+/* An IPv6 socket writes IPv4 addresses mapped, just as they are stored. */
+static __always_inline void store_peer(struct bpf_sock_addr *ctx, bool v6,
+				       const struct backend *peer)
+{
+	ctx->user_port = peer->port;
+	if (v6) {
+		ctx->user_ip6[0] = peer->addr.word[0];
+		ctx->user_ip6[1] = peer->addr.word[1];
+		ctx->user_ip6[2] = peer->addr.word[2];
+		ctx->user_ip6[3] = peer->addr.word[3];
+	} else {
+		ctx->user_ip4 = peer->addr.word[3];
+	}
+}
+
+static __always_inline bool is_bound(const struct bpf_sock *sk, bool v6)
+{
+	return sk->bound_dev_if ||
+	       (v6 ? sk->src_ip6[0] | sk->src_ip6[1] | sk->src_ip6[2] | sk->src_ip6[3]
+		   : sk->src_ip4);
+}
+
+static __always_inline void translate(struct bpf_sock_addr *ctx, bool v6)
+{
+	struct settings *all = lookup_number(&settings, 0);
+	struct bpf_sock *sk = ctx->sk;
+
+	if (!all || ctx->protocol != IPPROTO_TCP)
+		return;
+	/* The socket may be connecting for the second time. */
+	bpf_sk_storage_delete(&dialled, sk);
+
+	bool node = bpf_get_netns_cookie(ctx) == all->node_cookie;
+
+	/* A node's socket that has chosen its source needs real SNAT. */
+	if (node ? !(all->flags & SOCKETS_OF_NODE) || is_bound(sk, v6)
+		 : !(all->flags & SOCKETS_OF_PODS))
+		return;
+
+	struct backend frontend = load_peer(ctx, v6);
+	struct tuple t = {.dst = frontend.addr, .dport = frontend.port, .protocol = IPPROTO_TCP};
+	struct choice choice = {.client = node ? CLIENT_NODE_SOCKET : CLIENT_POD_SOCKET};
+
+	if (choose(&t, &choice) != TRACKED)
+		return;
+	/* The packet path would translate such a connection a second time. */
+	t.dst = choice.backend.addr;
+	t.dport = choice.backend.port;
+	if (is_frontend(&t, choice.client))
+		return;
+
+	struct dialled *note = bpf_sk_storage_get(&dialled, sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+
+	if (!note)
+		return;
+	note->frontend = frontend;
+	note->backend = choice.backend;
+	store_peer(ctx, v6, &choice.backend);
+	count(SOCKET_TRANSLATED);
+}
+
+static __always_inline void show_dialled(struct bpf_sock_addr *ctx, bool v6)
+{
+	struct dialled *note = bpf_sk_storage_get(&dialled, ctx->sk, NULL, 0);
+	struct backend peer = load_peer(ctx, v6);
+
+	if (note && same_addr(&peer.addr, &note->backend.addr) && peer.port == note->backend.port)
+		store_peer(ctx, v6, &note->frontend);
+}
+
+SEC("cgroup/connect4")
+int weir_connect4(struct bpf_sock_addr *ctx)
+{
+	translate(ctx, false);
+	return PROCEED;
+}
+
+SEC("cgroup/connect6")
+int weir_connect6(struct bpf_sock_addr *ctx)
+{
+	translate(ctx, true);
+	return PROCEED;
+}
+
+SEC("cgroup/getpeername4")
+int weir_peer4(struct bpf_sock_addr *ctx)
+{
+	show_dialled(ctx, false);
+	return PROCEED;
+}
+
+SEC("cgroup/getpeername6")
+int weir_peer6(struct bpf_sock_addr *ctx)
+{
+	show_dialled(ctx, true);
+	return PROCEED;
+}

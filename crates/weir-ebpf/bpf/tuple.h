@@ -1,0 +1,78 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* Addresses and tuples. Comparisons avoid branches, each of which the verifier would explore. */
+#pragma once
+
+#include "maps.h"
+
+static __always_inline void set_v4(struct addr *addr, __be32 v4)
+{
+	addr->half[0] = 0;
+	addr->word[2] = bpf_htonl(0xffff);
+	addr->word[3] = v4;
+}
+
+static __always_inline bool is_v4(const struct addr *addr)
+{
+	return !(addr->half[0] | (addr->word[2] ^ bpf_htonl(0xffff)));
+}
+
+static __always_inline __u64 addr_difference(const struct addr *a, const struct addr *b)
+{
+	__u64 difference = (a->half[0] ^ b->half[0]) | (a->half[1] ^ b->half[1]);
+	/* Keeps the compiler from turning this back into branches. */
+	asm volatile("" : "+r"(difference));
+	return difference;
+}
+
+static __always_inline bool same_addr(const struct addr *a, const struct addr *b)
+{
+	return !addr_difference(a, b);
+}
+
+static __always_inline bool same_tuple(const struct tuple *a, const struct tuple *b)
+{
+	return !(addr_difference(&a->src, &b->src) | addr_difference(&a->dst, &b->dst) |
+		 (a->sport ^ b->sport) | (a->dport ^ b->dport));
+}
+
+static __always_inline bool is_reverse(const struct tuple *a, const struct tuple *b)
+{
+	return !(addr_difference(&a->src, &b->dst) | addr_difference(&a->dst, &b->src) |
+		 (a->sport ^ b->dport) | (a->dport ^ b->sport));
+}
+
+/* `to` must not be `from`. */
+static __always_inline void reverse(struct tuple *to, const struct tuple *from)
+{
+	to->src = from->dst;
+	to->dst = from->src;
+	to->sport = from->dport;
+	to->dport = from->sport;
+	to->protocol = from->protocol;
+}
+
+static __always_inline bool has_ports(__u32 protocol)
+{
+	return protocol == IPPROTO_TCP || protocol == IPPROTO_UDP || protocol == IPPROTO_SCTP;
+}
+
+/* The key that a tuple shares with its reverse. Says whether that is the reverse. */
+static __always_inline bool sort_ends(struct tuple *key, const struct tuple *t)
+{
+	__u64 src = t->src.half[1], dst = t->dst.half[1];
+
+	if (src == dst) {
+		src = t->src.half[0];
+		dst = t->dst.half[0];
+	}
+	if (src == dst) {
+		src = t->sport;
+		dst = t->dport;
+	}
+	if (src > dst) {
+		reverse(key, t);
+		return true;
+	}
+	*key = *t;
+	return false;
+}

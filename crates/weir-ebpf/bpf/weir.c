@@ -1,0 +1,6 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+#include "socket.h"
+#include "wire.h"
+
+/* The kernel lets only GPL-compatible programs look up routes. */
+char LICENSE[] SEC("license") = "Dual BSD/GPL";

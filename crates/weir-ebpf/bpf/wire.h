@@ -1,0 +1,256 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* The packet path: the two programs on every pod's veth, every uplink and `lo`.
+ *
+ * Ingress turns a packet's tuple into its flow's inner one, and egress turns that into the one for
+ * the wire. So netfilter, in between, sees one untranslated connection. */
+#pragma once
+
+#include "answer.h"
+#include "open.h"
+
+static __always_inline int drop(enum event why)
+{
+	count(why);
+	return TC_ACT_SHOT;
+}
+
+/* Carries out a decision other than TRACKED. */
+VERIFIED_ONCE int conclude(struct __sk_buff *skb, const struct packet *p,
+			   const struct device *device, __u32 event)
+{
+	if (!p || !device)
+		return TC_ACT_SHOT;
+	if (event == UNTOUCHED)
+		return PASS;
+	count(event);
+	if (event > REJECT_NO_LISTENER || p->ip.piece == LATER_FRAGMENT ||
+	    (is_icmp(&p->ip) && is_icmp_error(p->ip.v6, p->icmp_type)))
+		return TC_ACT_SHOT;
+	if (is_syn(p)) {
+		if (become_reset(skb, p))
+			return TC_ACT_SHOT;
+	} else if ((!p->leaving && device->role == ROLE_UPLINK && !icmp_allowed(p->now)) ||
+		   become_icmp_error(skb, &p->ip, 0)) {
+		return TC_ACT_SHOT;
+	}
+	return p->leaving ? back_to_node(skb, p->ip.l3) : back_to_sender(skb, p->ip.l3);
+}
+
+/* PASS if the stack must take this packet after all, to fragment it or to answer with an error. */
+VERIFIED_ONCE int cut_short(struct __sk_buff *skb, struct packet *p, struct flow *flow,
+			    const struct match *m, const struct device *in)
+{
+	if (!p || !flow || !m || !in || p->ip.ttl <= 1 || p->through_stack)
+		return PASS;
+
+	struct hop hop = {.ifindex = m->reply ? flow->client_device : flow->server_device};
+	struct device *out = lookup_number(&devices, hop.ifindex);
+	struct tuple to;
+
+	if (!out) {
+		hop.ifindex = 0;
+		leaves_as(&to, flow, m);
+		find_hop(skb, p, &to, skb->ifindex, &hop);
+		out = lookup_number(&devices, hop.ifindex);
+		if (!out || out->role != ROLE_UPLINK)
+			return PASS;
+	}
+	if (flow->snat && !m->reply) {
+		int event = bind_source(flow, &m->inner, out, p->now);
+
+		if (event != TRACKED)
+			return drop(event);
+	}
+	leaves_as(&to, flow, m);
+
+	bool routed = flow->translated || !in->bridged || !out->bridged;
+
+	if (rewrite(skb, p, &to) || (routed && lower_ttl(skb, &p->ip)))
+		return drop(DROP_MALFORMED);
+	return out->role == ROLE_POD ? to_pod(skb, p->ip.l3, out, hop.ifindex)
+				     : to_neighbour(skb, p->ip.l3, &hop);
+}
+
+VERIFIED_ONCE int arrive(struct __sk_buff *skb, struct packet *p, struct flow *flow,
+			 const struct match *m, const struct device *device)
+{
+	if (!p || !flow || !m || !device)
+		return TC_ACT_SHOT;
+	track(flow, p, m);
+	if (flow->short_cut) {
+		int action = cut_short(skb, p, flow, m, device);
+
+		if (action != PASS)
+			return action;
+		/* Netfilter holds each fragment until it has them all. */
+		p->through_stack = true;
+		if (p->ip.piece == FIRST_FRAGMENT)
+			follow_fragment(p);
+	}
+	if (rewrite(skb, p, &m->inner))
+		return drop(DROP_MALFORMED);
+	if (!flow->translated)
+		return PASS;
+	if (flow->from_node && m->reply)
+		return to_node(skb, p->ip.l3);
+	return device->bridged ? up_from_bridge(skb, device) : PASS;
+}
+
+/* The node routed this packet to the frontend, so it needs a new route to the backend. */
+VERIFIED_ONCE int reroute(struct __sk_buff *skb, const struct packet *p, struct flow *flow,
+			  const struct device *device)
+{
+	struct hop hop = {};
+
+	if (!p || !flow || !device)
+		return TC_ACT_SHOT;
+
+	bool to_node = value_or_zero(&addresses, &flow->server.dst) & ADDRESS_OF_NODE;
+
+	if (!to_node) {
+		find_hop(skb, p, &flow->server, LOOPBACK_INDEX, &hop);
+		/* It is too late to fragment, but the sender can learn to. */
+		if (hop.mtu && p->ip.piece != LATER_FRAGMENT && !p->quoted_l3)
+			return become_icmp_error(skb, &p->ip, hop.mtu)
+				       ? TC_ACT_SHOT
+				       : back_to_node(skb, p->ip.l3);
+		device = lookup_number(&devices, hop.ifindex);
+		if (!device)
+			return drop(DROP_NO_ROUTE);
+	}
+
+	int event = flow->snat ? bind_source(flow, &flow->client, device, p->now) : TRACKED;
+
+	if (event != TRACKED)
+		return drop(event);
+	if (rewrite(skb, p, &flow->server))
+		return drop(DROP_MALFORMED);
+	return to_node ? back_to_node(skb, p->ip.l3) : to_neighbour(skb, p->ip.l3, &hop);
+}
+
+VERIFIED_ONCE int leave(struct __sk_buff *skb, const struct packet *p, struct flow *flow,
+			const struct match *m, const struct device *device)
+{
+	struct tuple to;
+
+	if (!p || !flow || !m || !device)
+		return TC_ACT_SHOT;
+	track(flow, p, m);
+	if (!m->reply && flow->from_node && flow->translated)
+		return reroute(skb, p, flow, device);
+	if (!m->reply && flow->snat) {
+		int event = bind_source(flow, &m->inner, device, p->now);
+
+		if (event != TRACKED)
+			return drop(event);
+	}
+	leaves_as(&to, flow, m);
+	return rewrite(skb, p, &to) ? drop(DROP_MALFORMED) : PASS;
+}
+
+static __always_inline struct flow *find_flow(const struct packet *p, struct match *m, bool leaving)
+{
+	if (!leaving)
+		return flow_arriving(&p->ip.tuple, m);
+	m->inner = p->ip.tuple;
+	return flow_inside(m);
+}
+
+/* On `lo` an answer from a backend on the node itself arrives, though the hook is an egress. */
+VERIFIED_ONCE int answer_on_loopback(struct __sk_buff *skb, struct packet *p, struct match *m)
+{
+	if (!p || !m)
+		return PASS;
+
+	struct flow *flow = flow_arriving(&p->ip.tuple, m);
+
+	if (!flow || !m->reply || !flow->from_node || !flow->translated)
+		return PASS;
+	track(flow, p, m);
+	return rewrite(skb, p, &m->inner) ? drop(DROP_MALFORMED) : back_to_node(skb, p->ip.l3);
+}
+
+static __always_inline int handle(struct __sk_buff *skb, const struct device *device, bool leaving)
+{
+	struct settings *all = lookup_number(&settings, 0);
+	struct scratch *s = lookup_number(&scratch, 0);
+
+	if (!all || !s)
+		return TC_ACT_SHOT;
+
+	struct packet *p = &s->packet;
+	struct match *m = &s->match;
+
+	__builtin_memset(p, 0, sizeof(*p));
+	p->ip.l3 = device->l3_offset;
+	p->leaving = leaving;
+
+	int parsed = parse(skb, p);
+
+	if (parsed == MALFORMED)
+		return drop(DROP_MALFORMED);
+	if (parsed != PARSED)
+		return PASS;
+	if (leaving && device->role == ROLE_LOOPBACK) {
+		int action = answer_on_loopback(skb, p, m);
+
+		if (action != PASS)
+			return action;
+	}
+
+	struct flow *flow = find_flow(p, m, leaving);
+	int event = flow ? TRACKED : UNTOUCHED;
+
+	if (flow && needs_review(flow, p, m, all))
+		event = review(flow, p, m, client_at(skb, p, device));
+	if (event != TRACKED) {
+		event = open_flow(skb, p, device, event == RETRY);
+		if (event != TRACKED)
+			return conclude(skb, p, device, event);
+		flow = find_flow(p, m, leaving);
+	}
+	return leaving ? leave(skb, p, flow, m, device) : arrive(skb, p, flow, m, device);
+}
+
+static __always_inline __u32 take_handoff(struct __sk_buff *skb)
+{
+	__u32 handoff = skb->tc_index;
+
+	skb->tc_index = 0;
+	return handoff;
+}
+
+/* A tagged frame is seen again, without its tag, on the VLAN's own device. */
+static __always_inline bool is_for_vlan(const struct __sk_buff *skb, const struct device *device)
+{
+	return device->role == ROLE_UPLINK && skb->vlan_present && (skb->vlan_tci & 0xfff);
+}
+
+SEC("classifier")
+int weir_ingress(struct __sk_buff *skb)
+{
+	__u32 handoff = take_handoff(skb);
+	struct device *device = lookup_number(&devices, skb->ifindex);
+
+	if (!device || is_for_vlan(skb, device))
+		return PASS;
+	if (device->role == ROLE_LOOPBACK)
+		return handoff == HANDOFF_TO_NODE ? to_node(skb, ETH_HLEN) : PASS;
+	/* Overheard, or meant for a macvlan device on top of this one. */
+	if (device->role == ROLE_UPLINK && !device->bridged && skb->pkt_type == PACKET_OTHERHOST)
+		return PASS;
+	return handle(skb, device, false);
+}
+
+SEC("classifier")
+int weir_egress(struct __sk_buff *skb)
+{
+	if (take_handoff(skb) == HANDOFF_DONE)
+		return PASS;
+
+	struct device *device = lookup_number(&devices, skb->ifindex);
+
+	if (!device || is_for_vlan(skb, device))
+		return PASS;
+	return handle(skb, device, true);
+}

@@ -1,0 +1,203 @@
+//! The datapath as the agent sees it: load, then apply and serve.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::time::Instant;
+
+use weir_model::{Family, Protocol};
+use weir_plan::{Changes, Datapath, Device, Fault, Report};
+
+use crate::devices::{self, Devices};
+use crate::error::{Doing, Error};
+use crate::flows::Flows;
+use crate::layout::*;
+use crate::links::{Links, Target};
+use crate::maps::Maps;
+use crate::options::Options;
+use crate::pins::PinDir;
+use crate::preflight;
+use crate::sys::{self, Hook};
+use crate::table::Table;
+use crate::writer::Writer;
+
+/// The names come first, so that no socket is translated and then shows it.
+const SOCKET_HOOKS: [Hook; 4] = [Hook::PeerName4, Hook::PeerName6, Hook::Connect4, Hook::Connect6];
+
+pub struct Ebpf {
+    options: Options,
+    cgroup: Option<(File, Target)>,
+    pub(crate) maps: Maps,
+    settings: Table<u32, Settings>,
+    current: Settings,
+    pub(crate) writer: Writer,
+    pub(crate) devices: Devices,
+    pub(crate) flows: Flows,
+    links: Links,
+    served: Vec<Device>,
+    /// What went wrong at the last attempt to write the plan, to attach, and to sweep.
+    write_error: Option<Error>,
+    attach_error: Option<Error>,
+    sweep_error: Option<Error>,
+    /// Nothing was pinned before, and the first `serve` has not yet succeeded.
+    installing: bool,
+    /// Comparing a large plan with the kernel takes a while, and so is not tried at every turn.
+    next_resync: Instant,
+    pins: PinDir,
+}
+
+impl Ebpf {
+    /// Checks the machine and loads the programs. No packet meets them before the first `serve`.
+    pub fn load(options: Options) -> Result<Self, Error> {
+        preflight::privileges()?;
+        preflight::kernel()?;
+        let pins = PinDir::open(&options.pin_dir)?;
+        let dir = pins.maps()?;
+        let installing = !dir.exists();
+
+        let mut hooks = vec![Hook::Ingress, Hook::Egress];
+        let mut cgroup = None;
+        if options.sockets.pods || options.sockets.others {
+            let folder = preflight::cgroup(options.cgroup_root.as_deref())?;
+            let inode = folder.metadata().doing(|| "read the cgroup".into())?.ino();
+            let fd = folder.as_raw_fd().cast_unsigned();
+            cgroup = Some((folder, Target::Cgroup { fd, inode }));
+            hooks.extend(SOCKET_HOOKS);
+        }
+
+        let maps = Maps::load(&dir, &options.limits, &hooks)?;
+        let settings: Table<u32, Settings> = maps.table("settings")?;
+        let before = settings.get(&0)?.unwrap_or_default();
+        let node_cookie = sys::netns_cookie().doing(|| "identify the network namespace".into())?;
+        if ![0, node_cookie].contains(&before.node_cookie) {
+            return Err(Error::OtherNamespace(pins.path().into()));
+        }
+        let ports = preflight::snat_ports();
+        let current = Settings {
+            node_cookie,
+            seats: options.limits.seats(),
+            first_snat_port: ports.start,
+            snat_ports: ports.end - ports.start,
+            ..before
+        };
+        Ok(Self {
+            writer: Writer::new(&maps)?,
+            devices: Devices::new(&maps)?,
+            flows: Flows::new(&maps)?,
+            links: Links::new(pins.links()),
+            served: Vec::new(),
+            write_error: None,
+            attach_error: None,
+            sweep_error: None,
+            next_resync: Instant::now(),
+            options,
+            cgroup,
+            maps,
+            settings,
+            current,
+            installing,
+            pins,
+        })
+    }
+
+    fn write_settings(&mut self, udp_may_be_stale: bool) -> Result<(), Error> {
+        let (options, node) = (&self.options, self.writer.node());
+        let pods_known =
+            |family: Family| node.pod_ranges.iter().any(|range| family.holds(range.addr()));
+        self.current.flags = flag(options.services.pods, SERVE_PODS)
+            | flag(options.services.others, SERVE_OTHERS)
+            | flag(options.sockets.pods, SOCKETS_OF_PODS)
+            | flag(options.sockets.others, SOCKETS_OF_NODE)
+            | flag(node.masquerade_all, MASQUERADE_ALL)
+            | flag(pods_known(Family::V4), PODS_KNOWN_V4)
+            | flag(pods_known(Family::V6), PODS_KNOWN_V6);
+        self.current.epoch = self.current.epoch.wrapping_add(udp_may_be_stale.into());
+        self.settings.write([(0, self.current)]).map(drop)
+    }
+
+    fn attach(&mut self) -> Result<(), Error> {
+        self.maps.pin()?;
+        let short_cut = |device: &Device| self.options.short_cut && !devices::is_watched(device);
+        self.devices.write(&self.served, short_cut)?;
+
+        let on_devices = self.served.iter().flat_map(|device| {
+            devices::hooks(device)
+                .iter()
+                .map(|&hook| (Target::Device { index: device.index }, hook, device.name.as_str()))
+        });
+        let on_cgroup = self
+            .cgroup
+            .iter()
+            .flat_map(|(_, target)| SOCKET_HOOKS.map(|hook| (*target, hook, "the cgroup")));
+        let wanted: Vec<_> = on_devices.chain(on_cgroup).collect();
+
+        let mut outcome = Ok(());
+        for &(target, hook, name) in &wanted {
+            match self
+                .maps
+                .program(hook)
+                .and_then(|program| self.links.attach(target, hook, program))
+            {
+                // The device has gone since it was listed.
+                Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
+                result => outcome = outcome.and(result.doing(|| format!("attach to {name}"))),
+            }
+        }
+        self.links.keep_only(wanted.iter().map(|&(target, hook, _)| (target, hook)))?;
+        // Only now does counting a device's programs tell whether any is someone else's.
+        self.devices.write(&self.served, short_cut)?;
+        outcome
+    }
+}
+
+impl Datapath for Ebpf {
+    fn apply(&mut self, changes: Changes) {
+        let about_udp = changes.ports.iter().any(|(key, _)| key.protocol == Protocol::Udp);
+        let udp_may_be_stale = about_udp || changes.node.is_some() || self.write_error.is_some();
+        let started = Instant::now();
+        let written = self.writer.apply(changes);
+        self.next_resync = Instant::now() + 10 * started.elapsed();
+        self.write_error = self.write_settings(udp_may_be_stale).and(written).err();
+    }
+
+    fn serve(
+        &mut self,
+        devices: &[Device],
+    ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+        self.served = devices.to_vec();
+        self.attach_error = self.attach().err();
+        if std::mem::take(&mut self.installing)
+            && let Some(error) = self.attach_error.take()
+        {
+            self.pins.clear()?;
+            return Err(error.into());
+        }
+        Ok(())
+    }
+
+    fn maintain(&mut self) {
+        self.sweep_error = self.flows.sweep().err();
+        if self.write_error.is_some() && self.next_resync <= Instant::now() {
+            self.apply(Changes::default());
+        }
+        if self.attach_error.is_some() {
+            self.attach_error = self.attach().err();
+        }
+    }
+
+    fn faults(&self) -> Vec<Fault> {
+        [&self.write_error, &self.attach_error, &self.sweep_error]
+            .into_iter()
+            .flatten()
+            .map(Error::fault)
+            .collect()
+    }
+
+    fn report(&self) -> Report {
+        Report {
+            maps: self.writer.report().chain([self.flows.report()]).collect(),
+            devices: self.devices.report.clone(),
+            counters: self.flows.counters(),
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Describes the node's devices to the programs.
+
+use std::collections::HashMap;
+
+use weir_model::Family;
+use weir_plan::{Device, DeviceReport, Role};
+
+use crate::error::Error;
+use crate::layout::{self, Addr, ROLE_BRIDGE, ROLE_LOOPBACK, ROLE_POD, ROLE_UPLINK, addr};
+use crate::maps::Maps;
+use crate::sys::{self, Hook};
+use crate::table::Table;
+
+const ETHERNET_HEADER: u8 = 14;
+
+pub struct Devices {
+    devices: Table<u32, layout::Device>,
+    pods: Table<Addr, u32>,
+    pub report: Vec<DeviceReport>,
+}
+
+/// Egress comes first: a flow that ingress translates must find it there for its answers.
+pub fn hooks(device: &Device) -> &'static [Hook] {
+    if device.role == Role::Bridge { &[] } else { &[Hook::Egress, Hook::Ingress] }
+}
+
+/// Whether someone else would miss the packets that take the short cut.
+pub fn is_watched(device: &Device) -> bool {
+    let others =
+        |&hook: &Hook| sys::count_programs(device.index, hook).is_ok_and(|programs| programs > 1);
+    device.needs_stack
+        || (matches!(device.role, Role::Pod { .. }) && hooks(device).iter().any(others))
+}
+
+impl Devices {
+    pub fn new(maps: &Maps) -> Result<Self, Error> {
+        Ok(Self { devices: maps.table("devices")?, pods: maps.table("pods")?, report: Vec::new() })
+    }
+
+    pub fn write(
+        &mut self,
+        devices: &[Device],
+        short_cut: impl Fn(&Device) -> bool,
+    ) -> Result<(), Error> {
+        let (mut rows, mut pods) = (HashMap::new(), HashMap::new());
+        self.report.clear();
+        for device in devices {
+            let (role, word, addresses, peer_mac) = match &device.role {
+                Role::Pod { addresses, mac } => (ROLE_POD, "pod", addresses.as_slice(), *mac),
+                Role::Uplink => (ROLE_UPLINK, "uplink", &[][..], [0; 6]),
+                Role::Loopback => (ROLE_LOOPBACK, "loopback", &[][..], [0; 6]),
+                Role::Bridge => (ROLE_BRIDGE, "bridge", &[][..], [0; 6]),
+            };
+            let snat = |family: Family| {
+                family.first(device.snat_addresses.iter().copied()).map(addr).unwrap_or_default()
+            };
+            let short_cut = [ROLE_POD, ROLE_UPLINK].contains(&role) && short_cut(device);
+            let row = layout::Device {
+                snat_v4: snat(Family::V4),
+                snat_v6: snat(Family::V6),
+                peer_mac,
+                mac: device.mac.unwrap_or_default(),
+                role,
+                l3_offset: device.mac.map_or(0, |_| ETHERNET_HEADER),
+                bridged: device.bridged.into(),
+                short_cut: short_cut.into(),
+            };
+            rows.insert(device.index, row);
+            for &address in addresses {
+                // Where two veths have one address, only the routes know which is meant.
+                pods.entry(addr(address)).and_modify(|index| *index = 0).or_insert(device.index);
+            }
+            if role != ROLE_BRIDGE {
+                self.report.push(DeviceReport {
+                    name: device.name.clone(),
+                    role: word.into(),
+                    addresses: addresses.to_vec(),
+                    short_cut,
+                });
+            }
+        }
+        pods.retain(|_, index| *index != 0);
+
+        let (old_rows, old_pods) = (self.devices.read_all()?, self.pods.read_all()?);
+        let missing = self.devices.write_changed(&old_rows, &rows)?.len()
+            + self.pods.write_changed(&old_pods, &pods)?.len();
+        self.pods.delete_gone(&old_pods, &pods)?;
+        self.devices.delete_gone(&old_rows, &rows)?;
+        match missing {
+            0 => Ok(()),
+            _ => Err(Error::Full {
+                map: "devices",
+                limit: self.devices.limit(),
+                missing,
+                flag: "the number of nodes",
+            }),
+        }
+    }
+}

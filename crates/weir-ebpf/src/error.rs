@@ -1,0 +1,63 @@
+use std::io;
+use std::path::PathBuf;
+
+use weir_plan::Fault;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "weir lacks {0}; run it as root, or give its container the capabilities BPF, PERFMON and NET_ADMIN"
+    )]
+    Privilege(String),
+    #[error(
+        "this kernel cannot attach programs with tcx ({0}); weir needs Linux 6.6 or later, built with CONFIG_BPF_SYSCALL and CONFIG_NET_XGRESS"
+    )]
+    OldKernel(io::Error),
+    #[error(
+        "{0} is not on a BPF file system; mount one with `mount -t bpf bpf /sys/fs/bpf`, or give a folder on one as --pin-dir"
+    )]
+    NoBpffs(PathBuf),
+    #[error(
+        "no cgroup v2 is mounted; mount it with `mount -t cgroup2 none DIR` and give DIR as --cgroup-root, or do without by --socket-translation off"
+    )]
+    NoCgroup,
+    #[error(
+        "{0} is not a cgroup v2 folder; give one as --cgroup-root (see `grep cgroup2 /proc/mounts`), or do without by --socket-translation off"
+    )]
+    NotCgroup(PathBuf),
+    #[error("a running weir agent uses {0}; stop it first, or give another --pin-dir")]
+    InUse(PathBuf),
+    #[error(
+        "{0} holds maps in a layout that this version of weir does not know; run the version that made them, or remove them and all connections with `weir cleanup`"
+    )]
+    OtherLayout(PathBuf),
+    #[error(
+        "{0} holds the state of another network namespace; give each agent its own --pin-dir, or remove it with `weir cleanup`"
+    )]
+    OtherNamespace(PathBuf),
+    #[error("the map `{map}` is full at {limit} entries, so {missing} are left out; raise {flag}")]
+    Full { map: &'static str, limit: u32, missing: usize, flag: &'static str },
+    #[error(
+        "the kernel refused weir's programs; it must be Linux 6.6 or later, with CONFIG_CGROUP_BPF"
+    )]
+    Load(#[source] Box<dyn std::error::Error + Send + Sync>),
+    #[error("cannot {action}: {cause}")]
+    Io { action: String, cause: io::Error },
+}
+
+impl Error {
+    pub(crate) fn fault(&self) -> Fault {
+        Fault { message: self.to_string(), out_of_room: matches!(self, Self::Full { .. }) }
+    }
+}
+
+pub(crate) trait Doing<T> {
+    /// Says what was being done, in words that follow "cannot".
+    fn doing(self, action: impl FnOnce() -> String) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, action: impl FnOnce() -> String) -> Result<T, Error> {
+        self.map_err(|cause| Error::Io { action: action(), cause: cause.into() })
+    }
+}

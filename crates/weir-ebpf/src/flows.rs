@@ -1,0 +1,135 @@
+//! The agent's share in the flow table: it removes idle flows, and reads the counters.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use nix::time::{ClockId, clock_gettime};
+use weir_model::{Family, Reason};
+use weir_plan::{Counters, TableReport};
+
+use crate::error::{Doing, Error};
+use crate::layout::*;
+use crate::maps::Maps;
+use crate::sys::{Cursor, RawMap};
+use crate::table::Table;
+
+/// The longest that one turn of the sweep keeps changes waiting.
+const TURN: Duration = Duration::from_millis(4);
+
+pub struct Flows {
+    flows: Table<Tuple, Flow>,
+    aliases: Table<Tuple, Tuple>,
+    events: RawMap,
+    cursor: Option<Cursor>,
+    /// The live flows that this round of the sweep has met so far, and that the last one met.
+    counting: u64,
+    counted: u64,
+}
+
+impl Flows {
+    pub fn new(maps: &Maps) -> Result<Self, Error> {
+        Ok(Self {
+            flows: maps.table("flows")?,
+            aliases: maps.table("aliases")?,
+            events: maps.raw("events")?,
+            cursor: None,
+            counting: 0,
+            counted: 0,
+        })
+    }
+
+    /// Goes on through the table for one turn. The programs ignore an expired flow by themselves, so
+    /// this only gives back its room.
+    pub fn sweep(&mut self) -> Result<(), Error> {
+        let now = Duration::from(
+            clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).doing(|| "read the clock".into())?,
+        );
+        self.sweep_at(u64::try_from(now.as_nanos()).unwrap_or(u64::MAX))
+    }
+
+    pub fn sweep_at(&mut self, now: u64) -> Result<(), Error> {
+        let started = Instant::now();
+        while started.elapsed() < TURN {
+            let mut expired = Vec::new();
+            self.cursor =
+                self.flows.read_some(self.cursor.take(), |key, flow| match flow.expires < now {
+                    true => expired.push(key),
+                    false => self.counting += 1,
+                })?;
+            for key in expired {
+                // Its tuple may have started a new flow since the batch was read.
+                if let Some(flow) = self.flows.get(&key)?.filter(|flow| flow.expires < now) {
+                    self.retire(key, &flow)?;
+                }
+            }
+            if self.cursor.is_none() {
+                self.counted = std::mem::take(&mut self.counting);
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn retire(&self, key: Tuple, flow: &Flow) -> Result<(), Error> {
+        if flow.client != flow.server {
+            for outer in [flow.client, flow.server.reversed()] {
+                if self
+                    .aliases
+                    .get(&outer)?
+                    .is_some_and(|inner| inner == key || inner == key.reversed())
+                {
+                    self.aliases.delete([outer])?;
+                }
+            }
+        }
+        self.flows.delete([key])
+    }
+
+    pub fn report(&self) -> TableReport {
+        TableReport {
+            name: self.flows.name.into(),
+            entries: self.counted,
+            limit: self.flows.limit().into(),
+            missing: 0,
+        }
+    }
+
+    pub fn counters(&self) -> Counters {
+        let total = |event: u32| -> u64 {
+            let by_cpu = self.events.get(&event.to_ne_bytes()).ok().flatten().unwrap_or_default();
+            by_cpu
+                .chunks_exact(8)
+                .map(bytemuck::pod_read_unaligned::<u64>)
+                .fold(0, u64::wrapping_add)
+        };
+        let named = |events: &[(&str, u32)]| -> BTreeMap<String, u64> {
+            events.iter().map(|&(name, event)| (name.into(), total(event))).collect()
+        };
+        Counters {
+            dropped: named(&[
+                (Reason::SourceRange.word(), DROP_SOURCE_RANGE),
+                (Reason::NoLocalEndpoints.word(), DROP_NO_LOCAL_ENDPOINTS),
+                (Reason::NoSuchService.word(), DROP_NO_SUCH_SERVICE),
+                ("malformed", DROP_MALFORMED),
+                ("no-route", DROP_NO_ROUTE),
+                ("table-full", DROP_TABLE_FULL),
+                ("no-port-free", DROP_NO_PORT_FREE),
+            ]),
+            rejected: named(&[
+                (Reason::NoEndpoints.word(), REJECT_NO_ENDPOINTS),
+                (Reason::NoSuchPort.word(), REJECT_NO_SUCH_PORT),
+                ("no-listener", REJECT_NO_LISTENER),
+            ]),
+            flows_opened: total(FLOW_OPENED),
+            flows_short_cut: total(FLOW_SHORT_CUT),
+            flows_evicted: total(FLOW_EVICTED),
+            packets_untracked: total(FLOW_UNTRACKED),
+            port_collisions: total(PORT_COLLISION),
+            stale_udp_flows: named(&[
+                (&Family::V4.to_string(), STALE_UDP_V4),
+                (&Family::V6.to_string(), STALE_UDP_V6),
+            ]),
+            sockets_translated: total(SOCKET_TRANSLATED),
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! The maps' keys and values, as `bpf/layout.h` defines and explains them.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use bytemuck::{Pod, Zeroable};
+use ipnet::IpNet;
+
+/// Names the folder of the pinned maps. A change to anything in this file needs a new version, and
+/// a migration from the old one.
+pub const LAYOUT_VERSION: u32 = 1;
+
+/// Defines the structs and, for the test that holds them to the header, a C assertion of each fact.
+macro_rules! structs {
+    ($($name:ident = $c:ident { $($field:ident: $type:ty),* $(,)? })*) => {
+        $(
+            #[repr(C)]
+            #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+            pub struct $name { $(pub $field: $type),* }
+        )*
+
+        #[cfg(test)]
+        pub fn struct_facts() -> Vec<String> {
+            vec![$(
+                format!("sizeof(struct {}) == {}", stringify!($c), size_of::<$name>()),
+                $(format!(
+                    "__builtin_offsetof(struct {0}, {1}) == {2} && sizeof(((struct {0} *)0)->{1}) == {3}",
+                    stringify!($c), stringify!($field), std::mem::offset_of!($name, $field), size_of::<$type>(),
+                ),)*
+            )*]
+        }
+    };
+}
+
+macro_rules! constants {
+    ($($name:ident: $type:ty = $value:expr;)*) => {
+        $(pub const $name: $type = $value;)*
+
+        #[cfg(test)]
+        pub fn constant_facts() -> Vec<String> {
+            vec![$(format!("{} == {}", stringify!($name), $name)),*]
+        }
+    };
+}
+
+pub type Addr = [u8; 16];
+pub type Id = [u8; 16];
+/// In network byte order.
+pub type Port = [u8; 2];
+
+structs! {
+    Tuple = tuple { src: Addr, dst: Addr, sport: Port, dport: Port, protocol: u32 }
+    Settings = settings { node_cookie: u64, flags: u32, epoch: u32, seats: u32, first_snat_port: u16, snat_ports: u16 }
+    Device = device {
+        snat_v4: Addr, snat_v6: Addr, peer_mac: [u8; 6], mac: [u8; 6],
+        role: u8, l3_offset: u8, bridged: u8, short_cut: u8,
+    }
+    FrontendKey = frontend_key { addr: Addr, port: Port, protocol: u16, pad: u32 }
+    Frontend = frontend { port: Id, sources: Id, backends: [u32; 2], affinity_seconds: u32, flags: u32 }
+    SlotKey = slot_key { port: Id, set: u32, index: u32 }
+    Backend = backend { addr: Addr, port: Port, pad: [u16; 3] }
+    MemberKey = member_key { port: Id, backend: Backend }
+    RangeKey = range_key { prefix_length: u32, list: Id, addr: Addr }
+    Flow = flow {
+        client: Tuple, server: Tuple, opened: u64, expires: u64,
+        client_device: u32, server_device: u32, client_isn: u32, server_isn: u32, epoch: u32, seed: u32, seat: u32,
+        flipped: u8, translated: u8, from_node: u8, midstream: u8, short_cut: u8, snat: u8,
+        stage: u8, client_fin: u8, server_fin: u8, reset: u8, turns: u8, server_spoke_last: u8,
+    }
+}
+
+constants! {
+    SERVE_PODS: u32 = 1 << 0;
+    SERVE_OTHERS: u32 = 1 << 1;
+    SOCKETS_OF_PODS: u32 = 1 << 2;
+    SOCKETS_OF_NODE: u32 = 1 << 3;
+    MASQUERADE_ALL: u32 = 1 << 4;
+    PODS_KNOWN_V4: u32 = 1 << 5;
+    PODS_KNOWN_V6: u32 = 1 << 6;
+
+    ROLE_POD: u8 = 1;
+    ROLE_UPLINK: u8 = 2;
+    ROLE_LOOPBACK: u8 = 3;
+    ROLE_BRIDGE: u8 = 4;
+
+    FRONTEND_CLUSTER_IP: u32 = 1 << 0;
+    FRONTEND_LOCAL: u32 = 1 << 1;
+    FRONTEND_GUARDED: u32 = 1 << 2;
+    SET_CLUSTER: u32 = 0;
+    SET_LOCAL: u32 = 1;
+    LIST_POD_RANGES: u64 = 1;
+    LIST_SERVICE_RANGES: u64 = 2;
+
+    ADDRESS_CLUSTER_IP: u32 = 1 << 0;
+    ADDRESS_OF_NODE: u32 = 1 << 1;
+    ADDRESS_NODE_PORTS: u32 = 1 << 2;
+    ADDRESS_LOCALHOST: u32 = 1 << 3;
+    ADDRESS_FOREIGN: u32 = 1 << 4;
+
+    REJECT_NO_ENDPOINTS: u32 = 3;
+    REJECT_NO_SUCH_PORT: u32 = 4;
+    REJECT_NO_LISTENER: u32 = 5;
+    DROP_SOURCE_RANGE: u32 = 6;
+    DROP_NO_LOCAL_ENDPOINTS: u32 = 7;
+    DROP_NO_SUCH_SERVICE: u32 = 8;
+    DROP_MALFORMED: u32 = 9;
+    DROP_NO_ROUTE: u32 = 10;
+    DROP_TABLE_FULL: u32 = 11;
+    DROP_NO_PORT_FREE: u32 = 12;
+    FLOW_OPENED: u32 = 13;
+    FLOW_SHORT_CUT: u32 = 14;
+    FLOW_EVICTED: u32 = 15;
+    FLOW_UNTRACKED: u32 = 16;
+    PORT_COLLISION: u32 = 17;
+    STALE_UDP_V4: u32 = 18;
+    STALE_UDP_V6: u32 = 19;
+    SOCKET_TRANSLATED: u32 = 20;
+}
+
+pub fn addr(address: IpAddr) -> Addr {
+    match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped(),
+        IpAddr::V6(address) => address,
+    }
+    .octets()
+}
+
+/// `flag` if `on`.
+pub fn flag(on: bool, flag: u32) -> u32 {
+    if on { flag } else { 0 }
+}
+
+impl From<SocketAddr> for Backend {
+    fn from(address: SocketAddr) -> Self {
+        Self { addr: addr(address.ip()), port: address.port().to_be_bytes(), pad: [0; 3] }
+    }
+}
+
+impl RangeKey {
+    pub fn new(list: Id, range: IpNet) -> Self {
+        let mapped = Ipv6Addr::BITS - u32::from(range.max_prefix_len());
+        let prefix_length = 8 * size_of::<Id>() as u32 + mapped + u32::from(range.prefix_len());
+        Self { prefix_length, list, addr: addr(range.network()) }
+    }
+
+    /// In one of the lists that have a number.
+    pub fn numbered(list: u64, range: IpNet) -> Self {
+        Self::new(bytemuck::cast([list, if range.addr().is_ipv4() { 4 } else { 6 }]), range)
+    }
+}
+
+impl Tuple {
+    pub fn reversed(self) -> Self {
+        Self { src: self.dst, dst: self.src, sport: self.dport, dport: self.sport, ..self }
+    }
+}

@@ -1,0 +1,150 @@
+//! Loads the programs over the maps that an earlier agent pinned, or over new ones.
+
+use std::collections::BTreeMap;
+use std::hash::Hash;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+
+use aya::maps::{Map, MapData};
+use aya::programs::Program;
+use aya::{EbpfLoader, VerifierLogLevel};
+use bytemuck::Pod;
+
+use crate::error::{Doing, Error};
+use crate::options::Limits;
+use crate::sys::{self, Hook, RawMap};
+use crate::table::Table;
+
+pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/weir.o"));
+
+/// The maps that outlive the agent, and the size of each whose size can be chosen.
+fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 15] {
+    [
+        ("settings", None),
+        ("devices", None),
+        ("pods", None),
+        ("addresses", Some(limits.frontends)),
+        ("frontends", Some(limits.frontends)),
+        ("backends", Some(limits.backends)),
+        ("members", Some(limits.backends)),
+        ("ranges", Some(limits.ranges)),
+        ("flows", Some(limits.flows)),
+        ("aliases", Some(limits.flows.saturating_mul(2))),
+        ("seats", Some(limits.seats())),
+        ("next_seat", None),
+        ("affinity", Some(limits.seats().max(1024))),
+        ("dialled", None),
+        ("events", None),
+    ]
+}
+
+fn program_name(hook: Hook) -> &'static str {
+    match hook {
+        Hook::Connect4 => "weir_connect4",
+        Hook::Connect6 => "weir_connect6",
+        Hook::PeerName4 => "weir_peer4",
+        Hook::PeerName6 => "weir_peer6",
+        Hook::Ingress => "weir_ingress",
+        Hook::Egress => "weir_egress",
+    }
+}
+
+pub struct Maps {
+    object: aya::Ebpf,
+    dir: PathBuf,
+    /// Those that are not pinned yet, each with the pinned map of another size that it replaces.
+    new: BTreeMap<&'static str, Option<RawMap>>,
+}
+
+impl Maps {
+    /// Changes nothing that is pinned in `dir`.
+    pub fn load(dir: &Path, limits: &Limits, hooks: &[Hook]) -> Result<Self, Error> {
+        let mut loader = EbpfLoader::new();
+        // The programs read no kernel structures.
+        loader.btf(None).verifier_log_level(VerifierLogLevel::STATS);
+        let mut new = BTreeMap::new();
+        for (name, size) in pinned(limits) {
+            if let Some(size) = size {
+                loader.map_max_entries(name, size);
+            }
+            let path = dir.join(name);
+            let open = || RawMap::new(MapData::from_pin(&path).map_err(io::Error::other)?);
+            match path
+                .exists()
+                .then(open)
+                .transpose()
+                .doing(|| format!("open {}", path.display()))?
+            {
+                Some(old) if size.is_none_or(|size| size == old.limit) => {
+                    loader.map_pin_path(name, path);
+                }
+                old => {
+                    new.insert(name, old);
+                }
+            }
+        }
+
+        let mut object = loader.load(OBJECT).map_err(|error| Error::Load(error.into()))?;
+        for &hook in hooks {
+            match object.program_mut(program_name(hook)) {
+                Some(Program::SchedClassifier(program)) => program.load(),
+                Some(Program::CgroupSockAddr(program)) => program.load(),
+                _ => Err(aya::programs::ProgramError::UnexpectedProgramType),
+            }
+            .map_err(|error| Error::Load(error.into()))?;
+        }
+        Ok(Self { object, dir: dir.into(), new })
+    }
+
+    pub fn program(&self, hook: Hook) -> io::Result<BorrowedFd<'_>> {
+        let program = self.object.program(program_name(hook)).ok_or(io::ErrorKind::NotFound)?;
+        Ok(program.fd().map_err(io::Error::other)?.as_fd())
+    }
+
+    pub fn raw(&self, name: &str) -> Result<RawMap, Error> {
+        let open = || match self.object.map(name) {
+            Some(
+                Map::Array(map)
+                | Map::PerCpuArray(map)
+                | Map::HashMap(map)
+                | Map::LruHashMap(map)
+                | Map::LpmTrie(map)
+                | Map::SkStorage(map),
+            ) => RawMap::new(
+                MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)
+                    .map_err(io::Error::other)?,
+            ),
+            _ => Err(io::ErrorKind::NotFound.into()),
+        };
+        open().doing(|| format!("open the map `{name}`"))
+    }
+
+    pub fn table<K: Pod + Eq + Hash, V: Pod + PartialEq>(
+        &self,
+        name: &'static str,
+    ) -> Result<Table<K, V>, Error> {
+        Table::new(name, self.raw(name)?)
+    }
+
+    /// Pins the new maps. One that replaces a map of another size first takes what fits of its flows.
+    pub fn pin(&mut self) -> Result<(), Error> {
+        while let Some((name, old)) = self.new.pop_first() {
+            let map = self.raw(name)?;
+            let (path, beside) = (self.dir.join(name), self.dir.join(format!("{name}-new")));
+            let pin = || {
+                std::fs::create_dir_all(&self.dir)?;
+                if let Some(old) = old.filter(|_| ["flows", "aliases", "affinity"].contains(&name))
+                {
+                    old.read_all(|key, value| drop(map.change(key, Some(value))))?;
+                }
+                // Left by an agent that was killed between the next two steps, if at all.
+                let _ = std::fs::remove_file(&beside);
+                sys::pin(map.fd(), &beside)?;
+                std::fs::rename(&beside, &path)
+            };
+            pin().doing(|| format!("pin {}", path.display()))?;
+        }
+        Ok(())
+    }
+}

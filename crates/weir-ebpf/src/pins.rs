@@ -1,0 +1,110 @@
+//! The folder on a bpffs where state outlives the process: `links/`, and `maps-vN/` for layout N.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Doing, Error};
+use crate::layout::LAYOUT_VERSION;
+use crate::{preflight, sys};
+
+const MAPS: &str = "maps-v";
+
+/// Held by one process at a time. If nothing was pinned in it, it goes when dropped.
+pub struct PinDir {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl PinDir {
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        preflight::bpffs(path)?;
+        let opening = || format!("open {}", path.display());
+        DirBuilder::new().recursive(true).mode(0o700).create(path).doing(opening)?;
+        let lock = File::open(path).doing(opening)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path: path.into(), _lock: lock }),
+            Err(TryLockError::WouldBlock) => Err(Error::InUse(path.into())),
+            Err(TryLockError::Error(error)) => Err(error).doing(opening),
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn links(&self) -> PathBuf {
+        self.path.join("links")
+    }
+
+    /// The folder of this version's maps, unless another version's are here.
+    pub fn maps(&self) -> Result<PathBuf, Error> {
+        let ours = self.path.join(format!("{MAPS}{LAYOUT_VERSION}"));
+        match self.layouts()?.into_iter().find(|layout| *layout != ours) {
+            Some(other) => Err(Error::OtherLayout(other)),
+            None => Ok(ours),
+        }
+    }
+
+    fn layouts(&self) -> Result<Vec<PathBuf>, Error> {
+        let is_layout = |path: &PathBuf| {
+            let version = path.file_name().and_then(|name| name.to_str()?.strip_prefix(MAPS));
+            version.is_some_and(|version| version.parse::<u32>().is_ok())
+        };
+        Ok(entries(&self.path)?.into_iter().filter(is_layout).collect())
+    }
+
+    /// Detaches the programs, then removes the maps. Others' pins in the same folder stay.
+    /// Says whether there was anything to remove.
+    pub fn clear(&self) -> Result<bool, Error> {
+        for link in entries(&self.links())? {
+            remove_link(&link)?;
+        }
+        let folders: Vec<_> = self
+            .layouts()?
+            .into_iter()
+            .chain([self.links()])
+            .filter(|path| path.exists())
+            .collect();
+        for folder in &folders {
+            fs::remove_dir_all(folder).doing(|| format!("remove {}", folder.display()))?;
+        }
+        Ok(!folders.is_empty())
+    }
+}
+
+impl Drop for PinDir {
+    fn drop(&mut self) {
+        // Fails, as it should, unless the folder is empty.
+        let _ = fs::remove_dir(&self.path);
+    }
+}
+
+/// What a folder holds, or nothing if there is no such folder.
+pub fn entries(folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        listing => listing
+            .and_then(|listing| listing.map(|entry| Ok(entry?.path())).collect())
+            .doing(|| format!("list {}", folder.display())),
+    }
+}
+
+pub fn remove_link(path: &Path) -> Result<(), Error> {
+    // Unpinning alone would detach it too, but only some time later.
+    if let Ok(link) = sys::open_pin(path) {
+        let _ = sys::detach_link(link.as_fd());
+    }
+    fs::remove_file(path).doing(|| format!("remove {}", path.display()))
+}
+
+/// Removes all that an agent installed, and says whether there was anything.
+pub fn cleanup(pin_dir: &Path) -> Result<bool, Error> {
+    preflight::privileges()?;
+    if !pin_dir.exists() {
+        return Ok(false);
+    }
+    PinDir::open(pin_dir)?.clear()
+}

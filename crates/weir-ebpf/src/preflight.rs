@@ -1,0 +1,103 @@
+//! What the datapath needs of the machine, checked before anything is installed.
+
+use std::fs::{self, File};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, statfs};
+
+use crate::error::{Doing, Error};
+use crate::sys::{self, Hook};
+
+const LOOPBACK_INDEX: u32 = 1;
+
+pub fn privileges() -> Result<(), Error> {
+    const NET_ADMIN: u64 = 1 << 12;
+    const SYS_ADMIN: u64 = 1 << 21;
+    const PERFMON: u64 = 1 << 38;
+    const BPF: u64 = 1 << 39;
+
+    let status = fs::read_to_string("/proc/thread-self/status")
+        .doing(|| "read /proc/thread-self/status".into())?;
+    let held = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    let needed = [
+        ("CAP_BPF", BPF | SYS_ADMIN),
+        ("CAP_PERFMON", PERFMON | SYS_ADMIN),
+        ("CAP_NET_ADMIN", NET_ADMIN),
+    ];
+    let missing: Vec<_> = needed
+        .into_iter()
+        .filter(|(_, any)| held.unwrap_or(0) & any == 0)
+        .map(|(name, _)| name)
+        .collect();
+    if missing.is_empty() { Ok(()) } else { Err(Error::Privilege(missing.join(", "))) }
+}
+
+/// Asks for the feature and not for the version, since distributions backport.
+pub fn kernel() -> Result<(), Error> {
+    sys::count_programs(LOOPBACK_INDEX, Hook::Ingress).map(drop).map_err(|error| match error.raw_os_error() {
+        Some(libc::EPERM) => Error::Privilege("the right to call bpf(2), which a user namespace or a seccomp profile can withhold".into()),
+        _ => Error::OldKernel(error),
+    })
+}
+
+/// Whether `path` is on a bpffs, or would be once it is made.
+pub fn bpffs(path: &Path) -> Result<(), Error> {
+    let absolute = std::path::absolute(path).doing(|| format!("find {}", path.display()))?;
+    match absolute.ancestors().find_map(|path| statfs(path).ok()) {
+        Some(found) if found.filesystem_type() == BPF_FS_MAGIC => Ok(()),
+        _ => Err(Error::NoBpffs(path.into())),
+    }
+}
+
+pub fn cgroup(chosen: Option<&Path>) -> Result<File, Error> {
+    let path = chosen.map(PathBuf::from).or_else(mounted_cgroup).ok_or(Error::NoCgroup)?;
+    if !statfs(&path).is_ok_and(|found| found.filesystem_type() == CGROUP2_SUPER_MAGIC)
+        || !path.is_dir()
+    {
+        return Err(Error::NotCgroup(path));
+    }
+    File::open(&path).doing(|| format!("open {}", path.display()))
+}
+
+fn mounted_cgroup() -> Option<PathBuf> {
+    fs::read_to_string("/proc/mounts").ok()?.lines().find_map(|line| {
+        match line.split(' ').collect::<Vec<_>>()[..] {
+            [_, path, "cgroup2", ..] => Some(path.replace("\\040", " ").into()),
+            _ => None,
+        }
+    })
+}
+
+/// The source ports that SNAT hands out on this node.
+pub fn snat_ports() -> Range<u16> {
+    let ephemeral =
+        fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
+    snat_ports_below(ephemeral.split_whitespace().next().and_then(|first| first.parse().ok()))
+}
+
+/// Those below both the node ports and the node's own ephemeral ports, if that leaves enough.
+/// Sharing ports with the node is safe as well, but then its own flows need entries.
+fn snat_ports_below(first_ephemeral: Option<u16>) -> Range<u16> {
+    const FIRST_NODE_PORT: u16 = 30_000;
+    1024..first_ephemeral
+        .filter(|first| (16_384..FIRST_NODE_PORT).contains(first))
+        .unwrap_or(FIRST_NODE_PORT)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn snat_avoids_ephemeral_ports_unless_too_few_are_left() {
+        for (first, want) in [
+            (Some(32_768), 1024..30_000),
+            (Some(20_000), 1024..20_000),
+            (Some(1024), 1024..30_000),
+            (None, 1024..30_000),
+        ] {
+            assert_eq!(super::snat_ports_below(first), want, "{first:?}");
+        }
+    }
+}

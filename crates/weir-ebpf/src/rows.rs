@@ -1,0 +1,185 @@
+//! Turns parts of the plan into the entries of the maps. Nothing here touches the kernel.
+
+use std::collections::{HashMap, HashSet};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+use weir_model::frontends::FrontendKind;
+use weir_model::{Family, Protocol, TrafficPolicy};
+use weir_plan::{AddressUse, ClusterIp, NodePlan, PortKey, PortPlan, Spot};
+
+use crate::layout::*;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rows {
+    pub frontends: HashMap<FrontendKey, Frontend>,
+    pub backends: HashMap<SlotKey, Backend>,
+    pub members: HashMap<MemberKey, u32>,
+    pub ranges: HashMap<RangeKey, u32>,
+    pub addresses: HashMap<Addr, u32>,
+}
+
+/// A port's plan, with each backend in the slot that it has in the kernel.
+#[derive(Debug)]
+pub struct PlacedPort {
+    plan: Arc<PortPlan>,
+    protocol: Protocol,
+    /// By set. `None` while the plan's own order stands.
+    slots: [Option<Vec<SocketAddr>>; 2],
+}
+
+impl PlacedPort {
+    pub fn new(key: &PortKey, plan: Arc<PortPlan>, before: Option<&PlacedPort>) -> Self {
+        let slots = [SET_CLUSTER, SET_LOCAL].map(|set| {
+            let wanted = members(&plan, set);
+            before
+                .map(|before| keep_slots(before.slots(set), wanted))
+                .filter(|slots| slots != wanted)
+        });
+        Self { plan, protocol: key.protocol, slots }
+    }
+
+    fn slots(&self, set: u32) -> &[SocketAddr] {
+        self.slots[set as usize].as_deref().unwrap_or(members(&self.plan, set))
+    }
+}
+
+fn members(plan: &PortPlan, set: u32) -> &[SocketAddr] {
+    if set == SET_LOCAL { &plan.local } else { &plan.cluster }
+}
+
+/// Orders the sorted `new` so that as many as can keep their index in `old`. One backend that comes
+/// or goes then costs one write, however many there are.
+fn keep_slots(old: &[SocketAddr], new: &[SocketAddr]) -> Vec<SocketAddr> {
+    let stays = |index: usize| old.get(index).filter(|backend| new.binary_search(backend).is_ok());
+    let staying: HashSet<_> = (0..new.len()).filter_map(stays).collect();
+    let mut moving = new.iter().filter(|backend| !staying.contains(backend));
+    (0..new.len()).filter_map(|index| stays(index).or_else(|| moving.next())).copied().collect()
+}
+
+/// Tenants choose the names, so it must be out of their reach to make two ids the same.
+fn finish(hash: Sha256) -> Id {
+    let digest = hash.finalize();
+    std::array::from_fn(|i| digest[i])
+}
+
+pub fn port_id(key: &PortKey) -> Id {
+    let mut hash = Sha256::new();
+    for name in [&key.service.namespace, &key.service.name] {
+        hash.update((name.len() as u64).to_le_bytes());
+        hash.update(name.as_bytes());
+    }
+    hash.update([u8::from(key.family == Family::V6), key.protocol.number()]);
+    hash.update(key.port.to_be_bytes());
+    finish(hash)
+}
+
+fn frontend_key(spot: Spot) -> FrontendKey {
+    let any = match spot.family {
+        Family::V4 => IpAddr::V4(Ipv4Addr::UNSPECIFIED),
+        Family::V6 => IpAddr::V6(Ipv6Addr::UNSPECIFIED),
+    };
+    FrontendKey {
+        addr: addr(spot.address.unwrap_or(any)),
+        port: spot.port.to_be_bytes(),
+        protocol: spot.protocol.number().into(),
+        pad: 0,
+    }
+}
+
+impl Rows {
+    pub fn add_port(&mut self, id: Id, port: &PlacedPort) {
+        let plan = &port.plan;
+        // Only affinity and the check for stale UDP flows ask whether a given backend belongs.
+        let asked_about = plan.affinity.is_some() || port.protocol == Protocol::Udp;
+        for set in [SET_CLUSTER, SET_LOCAL] {
+            for (index, &backend) in (0..).zip(port.slots(set)) {
+                self.backends.insert(SlotKey { port: id, set, index }, backend.into());
+                if asked_about {
+                    *self
+                        .members
+                        .entry(MemberKey { port: id, backend: backend.into() })
+                        .or_default() |= 1 << set;
+                }
+            }
+        }
+        self.members.extend(
+            plan.draining
+                .iter()
+                .map(|&backend| (MemberKey { port: id, backend: backend.into() }, 0)),
+        );
+
+        // A list is named by its content. A new one is written beside the old, and the frontend
+        // switches from one to the other in a single write.
+        let sources = plan.sources.as_ref().map(|sources| {
+            let keys = |list| sources.iter().map(move |&range| RangeKey::new(list, range));
+            let list = finish(keys(id).fold(Sha256::new_with_prefix(id), |hash, key| {
+                hash.chain_update(bytemuck::bytes_of(&key))
+            }));
+            self.ranges.extend(keys(list).map(|key| (key, 1)));
+            list
+        });
+
+        for entrance in &plan.entrances {
+            let sources = sources.filter(|_| entrance.kind == FrontendKind::LoadBalancer);
+            let frontend = Frontend {
+                port: id,
+                sources: sources.unwrap_or_default(),
+                backends: [plan.cluster.len() as u32, plan.local.len() as u32],
+                affinity_seconds: plan.affinity.unwrap_or(0),
+                flags: flag(entrance.kind == FrontendKind::ClusterIp, FRONTEND_CLUSTER_IP)
+                    | flag(entrance.policy == TrafficPolicy::Local, FRONTEND_LOCAL)
+                    | flag(sources.is_some(), FRONTEND_GUARDED),
+            };
+            self.frontends.insert(frontend_key(entrance.spot), frontend);
+        }
+    }
+
+    pub fn add_node_ranges(&mut self, node: &NodePlan) {
+        for (list, ranges) in
+            [(LIST_POD_RANGES, &node.pod_ranges), (LIST_SERVICE_RANGES, &node.service_ranges)]
+        {
+            self.ranges.extend(ranges.iter().map(|&range| (RangeKey::numbered(list, range), 1)));
+        }
+    }
+
+    pub fn add_address(
+        &mut self,
+        address: IpAddr,
+        node: &NodePlan,
+        cluster_ips: &HashSet<ClusterIp>,
+    ) {
+        let held = |foreign| cluster_ips.contains(&ClusterIp { address, foreign });
+        let flags = flag(held(false), ADDRESS_CLUSTER_IP)
+            | flag(held(true), ADDRESS_FOREIGN)
+            | node.addresses.get(&address).map_or(0, |purpose| match purpose {
+                AddressUse::Plain => ADDRESS_OF_NODE,
+                AddressUse::NodePorts => ADDRESS_OF_NODE | ADDRESS_NODE_PORTS,
+                AddressUse::Localhost => ADDRESS_OF_NODE | ADDRESS_LOCALHOST,
+            });
+        if flags != 0 {
+            self.addresses.insert(addr(address), flags);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn backends_that_stay_keep_their_slots() {
+        let list = |ports: &[u16]| -> Vec<_> {
+            ports.iter().map(|&port| SocketAddr::from(([10, 0, 0, 1], port))).collect()
+        };
+        for (case, old, new, want) in [
+            ("one comes", &[2, 3, 4][..], &[1, 2, 3, 4][..], &[2, 3, 4, 1][..]),
+            ("the last fills the gap", &[1, 2, 3, 4], &[2, 3, 4], &[4, 2, 3]),
+            ("one replaces another", &[3, 1, 2], &[2, 3, 9], &[3, 9, 2]),
+            ("all go", &[1, 2], &[], &[]),
+        ] {
+            assert_eq!(keep_slots(&list(old), &list(new)), list(want), "{case}");
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! A map with typed keys and values, written in batches.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::io;
+use std::marker::PhantomData;
+
+use bytemuck::{Pod, bytes_of, cast_slice, pod_read_unaligned};
+
+use crate::error::{Doing, Error};
+use crate::sys::{Cursor, RawMap};
+
+#[derive(Debug)]
+pub struct Table<K, V> {
+    pub name: &'static str,
+    map: RawMap,
+    types: PhantomData<(K, V)>,
+}
+
+impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Table<K, V> {
+    pub fn new(name: &'static str, map: RawMap) -> Result<Self, Error> {
+        if (map.key_size, map.value_size) != (size_of::<K>(), size_of::<V>()) {
+            let cause =
+                io::Error::other("its entries have another size; remove it with `weir cleanup`");
+            return Err(cause).doing(|| format!("use the map `{name}`"));
+        }
+        Ok(Self { name, map, types: PhantomData })
+    }
+
+    pub fn limit(&self) -> u32 {
+        self.map.limit
+    }
+
+    pub fn get(&self, key: &K) -> Result<Option<V>, Error> {
+        let value = self.map.get(bytes_of(key)).doing(|| self.reading())?;
+        Ok(value.map(|value| pod_read_unaligned(&value)))
+    }
+
+    pub fn read_some(
+        &self,
+        cursor: Option<Cursor>,
+        mut visit: impl FnMut(K, V),
+    ) -> Result<Option<Cursor>, Error> {
+        self.map
+            .read_some(cursor, |key, value| {
+                visit(pod_read_unaligned(key), pod_read_unaligned(value))
+            })
+            .doing(|| self.reading())
+    }
+
+    pub fn read_all(&self) -> Result<HashMap<K, V>, Error> {
+        let mut all = HashMap::new();
+        let keep = |key: &[u8], value: &[u8]| {
+            all.insert(pod_read_unaligned(key), pod_read_unaligned(value));
+        };
+        self.map.read_all(keep).doing(|| self.reading())?;
+        Ok(all)
+    }
+
+    fn reading(&self) -> String {
+        format!("read the map `{}`", self.name)
+    }
+
+    /// Writes the entries in order, and gives the keys for which there was no room.
+    pub fn write(&self, entries: impl IntoIterator<Item = (K, V)>) -> Result<Vec<K>, Error> {
+        let (keys, values): (Vec<K>, Vec<V>) = entries.into_iter().unzip();
+        self.change(&keys, Some(&values), &[libc::E2BIG, libc::ENOSPC])
+    }
+
+    pub fn delete(&self, keys: impl IntoIterator<Item = K>) -> Result<(), Error> {
+        self.change(&keys.into_iter().collect::<Vec<_>>(), None, &[libc::ENOENT]).map(drop)
+    }
+
+    /// Goes on after the `expected` errors, and gives the keys that met them.
+    fn change(&self, keys: &[K], values: Option<&[V]>, expected: &[i32]) -> Result<Vec<K>, Error> {
+        let mut skipped = Vec::new();
+        let mut start = 0;
+        while start < keys.len() {
+            match self.map.change(
+                cast_slice(&keys[start..]),
+                values.map(|values| cast_slice(&values[start..])),
+            ) {
+                Ok(()) => break,
+                Err((index, error))
+                    if error.raw_os_error().is_some_and(|code| expected.contains(&code)) =>
+                {
+                    skipped.push(keys[start + index]);
+                    start += index + 1;
+                }
+                Err((_, error)) => {
+                    return Err(error).doing(|| format!("write the map `{}`", self.name));
+                }
+            }
+        }
+        Ok(skipped)
+    }
+
+    /// Writes what is new or different in `new`, and gives the keys for which there was no room.
+    pub fn write_changed(&self, old: &HashMap<K, V>, new: &HashMap<K, V>) -> Result<Vec<K>, Error> {
+        self.write(changed(old, new))
+    }
+
+    pub fn delete_gone(&self, old: &HashMap<K, V>, new: &HashMap<K, V>) -> Result<(), Error> {
+        self.delete(old.keys().filter(|key| !new.contains_key(key)).copied())
+    }
+}
+
+pub fn changed<K: Copy + Eq + Hash, V: Copy + PartialEq>(
+    old: &HashMap<K, V>,
+    new: &HashMap<K, V>,
+) -> impl Iterator<Item = (K, V)> {
+    new.iter().filter(|(key, value)| old.get(key) != Some(value)).map(|(key, value)| (*key, *value))
+}

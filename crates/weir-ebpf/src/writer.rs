@@ -1,0 +1,226 @@
+//! Brings the Service maps from one plan to the next, in an order that no packet can tell from a
+//! single step.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+
+use weir_plan::{Changes, ClusterIp, NodePlan, TableReport};
+
+use crate::error::Error;
+use crate::layout::*;
+use crate::maps::Maps;
+use crate::rows::{PlacedPort, Rows, port_id};
+use crate::table::{Table, changed};
+
+pub struct Writer {
+    tables: Tables,
+    ports: HashMap<Id, PlacedPort>,
+    cluster_ips: HashSet<ClusterIp>,
+    node: NodePlan,
+    /// Whether the kernel is known to hold exactly the above. If not, the next write reads it first.
+    in_step: bool,
+    usage: [Usage; 5],
+}
+
+struct Tables {
+    frontends: Table<FrontendKey, Frontend>,
+    backends: Table<SlotKey, Backend>,
+    members: Table<MemberKey, u32>,
+    ranges: Table<RangeKey, u32>,
+    addresses: Table<Addr, u32>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    wanted: usize,
+    missing: usize,
+}
+
+impl Rows {
+    fn sizes(&self) -> [usize; 5] {
+        [
+            self.frontends.len(),
+            self.backends.len(),
+            self.members.len(),
+            self.ranges.len(),
+            self.addresses.len(),
+        ]
+    }
+}
+
+impl Writer {
+    pub fn new(maps: &Maps) -> Result<Self, Error> {
+        let tables = Tables {
+            frontends: maps.table("frontends")?,
+            backends: maps.table("backends")?,
+            members: maps.table("members")?,
+            ranges: maps.table("ranges")?,
+            addresses: maps.table("addresses")?,
+        };
+        Ok(Self {
+            tables,
+            ports: HashMap::new(),
+            cluster_ips: HashSet::new(),
+            node: NodePlan::default(),
+            in_step: false,
+            usage: Default::default(),
+        })
+    }
+
+    pub fn node(&self) -> &NodePlan {
+        &self.node
+    }
+
+    pub fn apply(&mut self, changes: Changes) -> Result<(), Error> {
+        let (old, new) = self.absorb(changes);
+        if std::mem::take(&mut self.in_step) && self.tables.step(&old, &new)? == [0; 5] {
+            for ((usage, old), new) in self.usage.iter_mut().zip(old.sizes()).zip(new.sizes()) {
+                usage.wanted = usage.wanted + new - old;
+            }
+            self.in_step = true;
+            return Ok(());
+        }
+        self.resync()
+    }
+
+    /// Takes in the changes, and gives the rows of what they touch, before and after.
+    fn absorb(&mut self, changes: Changes) -> (Rows, Rows) {
+        let ports: Vec<_> =
+            changes.ports.into_iter().map(|(key, plan)| (port_id(&key), key, plan)).collect();
+        let ids: Vec<Id> = ports.iter().map(|(id, ..)| *id).collect();
+        let mut addresses: Vec<IpAddr> = changes.cluster_ips.keys().map(|ip| ip.address).collect();
+        if let Some(node) = &changes.node {
+            addresses.extend(node.addresses.keys().chain(self.node.addresses.keys()));
+        }
+        let with_node = changes.node.is_some();
+        let touched = |writer: &Self| match writer.in_step {
+            true => writer.rows(&ids, &addresses, with_node),
+            false => Rows::default(),
+        };
+
+        let old = touched(self);
+        for (id, key, plan) in ports {
+            let before = self.ports.remove(&id);
+            self.ports.extend(plan.map(|plan| (id, PlacedPort::new(&key, plan, before.as_ref()))));
+        }
+        for (ip, live) in changes.cluster_ips {
+            match live {
+                true => self.cluster_ips.insert(ip),
+                false => self.cluster_ips.remove(&ip),
+            };
+        }
+        if let Some(node) = changes.node {
+            self.node = node;
+        }
+        (old, touched(self))
+    }
+
+    fn rows<'a>(
+        &self,
+        ports: impl IntoIterator<Item = &'a Id>,
+        addresses: impl IntoIterator<Item = &'a IpAddr>,
+        with_node: bool,
+    ) -> Rows {
+        let mut rows = Rows::default();
+        for (&id, port) in ports.into_iter().filter_map(|id| self.ports.get_key_value(id)) {
+            rows.add_port(id, port);
+        }
+        for &address in addresses {
+            rows.add_address(address, &self.node, &self.cluster_ips);
+        }
+        if with_node {
+            rows.add_node_ranges(&self.node);
+        }
+        rows
+    }
+
+    /// Compares the whole plan with what the kernel holds, and writes the difference.
+    fn resync(&mut self) -> Result<(), Error> {
+        let wanted = self.rows(
+            self.ports.keys(),
+            self.cluster_ips.iter().map(|ip| &ip.address).chain(self.node.addresses.keys()),
+            true,
+        );
+        let mut missing = self.tables.step(&self.read()?, &wanted)?;
+        if missing != [0; 5] {
+            // Deleting comes last, and may have made the room.
+            missing = self.tables.step(&self.read()?, &wanted)?;
+        }
+        self.usage =
+            std::array::from_fn(|i| Usage { wanted: wanted.sizes()[i], missing: missing[i] });
+        match self.tables.described().into_iter().zip(missing).find(|(_, missing)| *missing > 0) {
+            Some(((map, limit, flag), missing)) => Err(Error::Full { map, limit, missing, flag }),
+            None => {
+                self.in_step = true;
+                Ok(())
+            }
+        }
+    }
+
+    pub fn read(&self) -> Result<Rows, Error> {
+        let tables = &self.tables;
+        Ok(Rows {
+            frontends: tables.frontends.read_all()?,
+            backends: tables.backends.read_all()?,
+            members: tables.members.read_all()?,
+            ranges: tables.ranges.read_all()?,
+            addresses: tables.addresses.read_all()?,
+        })
+    }
+
+    pub fn report(&self) -> impl Iterator<Item = TableReport> {
+        self.tables.described().into_iter().zip(self.usage).map(|((name, limit, _), usage)| {
+            TableReport {
+                name: name.into(),
+                entries: (usage.wanted - usage.missing) as u64,
+                limit: limit.into(),
+                missing: usage.missing as u64,
+            }
+        })
+    }
+}
+
+impl Tables {
+    /// The name and limit of each, and the flag that sets the limit.
+    fn described(&self) -> [(&'static str, u32, &'static str); 5] {
+        [
+            (self.frontends.name, self.frontends.limit(), "--max-frontends"),
+            (self.backends.name, self.backends.limit(), "--max-backends"),
+            (self.members.name, self.members.limit(), "--max-backends"),
+            (self.ranges.name, self.ranges.limit(), "--max-ranges"),
+            (self.addresses.name, self.addresses.limit(), "--max-frontends"),
+        ]
+    }
+
+    /// Adds what frontends will name, switches the frontends, then removes what they named before.
+    /// Gives the number of entries that each table had no room for. What is left out only ever
+    /// closes: fewer backends, fewer sources, or no frontend.
+    fn step(&self, old: &Rows, new: &Rows) -> Result<[usize; 5], Error> {
+        let ranges = self.ranges.write_changed(&old.ranges, &new.ranges)?;
+        let members = self.members.write_changed(&old.members, &new.members)?;
+        // In order, so that a full table cuts each set short and leaves no hole in it.
+        let mut slots: Vec<_> = changed(&old.backends, &new.backends).collect();
+        slots.sort_unstable_by_key(|(key, _)| *key);
+        let backends = self.backends.write(slots)?;
+
+        let cut: HashMap<(Id, u32), u32> =
+            backends.iter().rev().map(|slot| ((slot.port, slot.set), slot.index)).collect();
+        let shortened = new.frontends.iter().map(|(&key, &frontend)| {
+            let size = |set| {
+                cut.get(&(frontend.port, set)).copied().unwrap_or(frontend.backends[set as usize])
+            };
+            (key, Frontend { backends: [SET_CLUSTER, SET_LOCAL].map(size), ..frontend })
+        });
+        let frontends = self
+            .frontends
+            .write(shortened.filter(|(key, frontend)| old.frontends.get(key) != Some(frontend)))?;
+        let addresses = self.addresses.write_changed(&old.addresses, &new.addresses)?;
+
+        self.addresses.delete_gone(&old.addresses, &new.addresses)?;
+        self.frontends.delete_gone(&old.frontends, &new.frontends)?;
+        self.backends.delete_gone(&old.backends, &new.backends)?;
+        self.members.delete_gone(&old.members, &new.members)?;
+        self.ranges.delete_gone(&old.ranges, &new.ranges)?;
+        Ok([frontends.len(), backends.len(), members.len(), ranges.len(), addresses.len()])
+    }
+}
