@@ -1,1 +1,17 @@
-//! Internal to weir.
+//! The agent: follows a cluster and its own node, keeps a datapath in step, and answers for its health.
+//!
+//! Internal to weir: nothing here is a stable interface.
+#![forbid(unsafe_code)]
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod agent;
+pub mod control;
+mod health;
+mod http;
+mod metrics;
+mod node;
+mod problems;
+mod run;
+pub mod status;
+
+pub use run::{Config, run};

@@ -63,6 +63,13 @@ fn cidr(text: &str) -> Result<IpNet, &'static str> {
     range.map(|range| range.trunc()).map_err(|_| "write a CIDR, such as 10.244.0.0/16")
 }
 
+#[derive(Args, Clone, Debug)]
+pub struct RunDirArgs {
+    /// The folder of the agent's control socket
+    #[arg(long, value_name = "DIR", default_value = "/run/weir")]
+    pub run_dir: PathBuf,
+}
+
 #[derive(Args, Clone, Copy, Debug)]
 pub struct OutputArgs {
     /// The form of the answer

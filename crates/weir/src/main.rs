@@ -1,6 +1,7 @@
 //! The command line: arguments in, text and an exit code out.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+mod agent;
 mod args;
 mod explain;
 mod input;
@@ -8,6 +9,7 @@ mod lab;
 mod output;
 mod packets;
 mod problems;
+mod status;
 mod story;
 mod test;
 
@@ -31,6 +33,12 @@ enum Command {
     Test(test::Args),
     /// Build the input as a sealed cluster of network namespaces, and run a command in it
     Lab(lab::Args),
+    /// Program this node
+    Agent(agent::Args),
+    /// Ask the running agent what it serves
+    Status(status::Args),
+    /// Remove all that an agent has installed
+    Cleanup(agent::StateArgs),
 }
 
 /// The exit code for bad input or usage. Clap uses it too.
@@ -41,6 +49,9 @@ fn main() -> ExitCode {
         Command::Explain(args) => explain::run(&args),
         Command::Test(args) => test::run(&args),
         Command::Lab(args) => lab::run(&args),
+        Command::Agent(args) => agent::run(&args),
+        Command::Status(args) => status::run(&args),
+        Command::Cleanup(args) => agent::cleanup(&args),
     };
     outcome.unwrap_or_else(|error| {
         problems::report(&error);

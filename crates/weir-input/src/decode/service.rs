@@ -15,10 +15,8 @@ use crate::problem::quoted;
 
 pub const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 
-pub const OURS: Watch = Watch::Matching {
-    labels: "!service.kubernetes.io/service-proxy-name",
-    fields: "spec.clusterIP!=None",
-};
+/// Another proxy's Services are watched too, since their cluster IPs must not count as unallocated.
+pub const OURS: Watch = Watch::Matching { labels: "", fields: "spec.clusterIP!=None" };
 
 const SPEC: Known = known![
     type ports selector clusterIP clusterIPs ipFamilies ipFamilyPolicy sessionAffinity

@@ -9,10 +9,10 @@ use std::path::PathBuf;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use weir_model::complete::Gaps;
-use weir_model::{Name, Update};
+use weir_model::{Key, Name, Update};
 
 use crate::live::watch::{self, Watcher};
-use crate::live::{Api, Connection};
+use crate::live::{Api, Connection, warning};
 use crate::{Errors, Problem};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,6 +53,7 @@ pub struct Feed {
     /// The failure that the receiver knows of.
     unreachable: Option<Problem>,
     tasks: JoinSet<()>,
+    api: Option<Api>,
 }
 
 /// What a task tells the feed.
@@ -85,6 +86,7 @@ impl Feed {
         for (selection, outbox) in selections.into_iter().zip(outboxes) {
             feed.tasks.spawn(Watcher::new(api.clone(), selection, outbox).run());
         }
+        feed.api = Some(api);
         Ok(feed)
     }
 
@@ -106,7 +108,23 @@ impl Feed {
         let (ready, failing, unreachable) = Default::default();
         let unlisted = (0..tasks).collect();
         let outboxes = (0..tasks).map(|task| Outbox { task, notes: sender.clone() }).collect();
-        (Self { notes, ready, unlisted, failing, unreachable, tasks: JoinSet::new() }, outboxes)
+        (
+            Self { notes, ready, unlisted, failing, unreachable, tasks: JoinSet::new(), api: None },
+            outboxes,
+        )
+    }
+
+    /// Posts a Warning Event in the background. Files have no place for one.
+    pub fn warn_about_service(&self, service: &Key, reason: &str, node: &str, message: &str) {
+        if let Some(api) = self.api.clone() {
+            let event = warning(service, reason, node, message);
+            let namespace = service.namespace.clone();
+            tokio::spawn(async move {
+                if let Err(failure) = api.post_event(&namespace, &event).await {
+                    tracing::warn!("cannot post an Event in {namespace}: {failure:?}");
+                }
+            });
+        }
     }
 
     /// Cancel-safe: an event is never lost to `select!`.

@@ -1,4 +1,4 @@
-//! The two requests that weir makes of an API server: list and watch.
+//! The requests that weir makes of an API server: list, watch, and posting an Event.
 
 use std::pin::Pin;
 use std::time::Duration;
@@ -96,15 +96,34 @@ impl Api {
         }
     }
 
+    pub async fn post_event(
+        &self,
+        namespace: &str,
+        event: &serde_json::Value,
+    ) -> Result<(), Failure> {
+        let request = http::Request::post(format!("/api/v1/namespaces/{namespace}/events"))
+            .header("content-type", "application/json");
+        self.send(request, event.to_string().into_bytes(), PATIENCE).await.map(drop)
+    }
+
     async fn get(
         &self,
         url: String,
         patience: Duration,
     ) -> Result<Pin<Box<dyn AsyncBufRead + Send>>, Failure> {
-        let request = http::Request::get(url)
+        self.send(http::Request::get(url), Vec::new(), patience).await
+    }
+
+    async fn send(
+        &self,
+        request: http::request::Builder,
+        body: Vec<u8>,
+        patience: Duration,
+    ) -> Result<Pin<Box<dyn AsyncBufRead + Send>>, Failure> {
+        let request = request
             .header("accept", "application/json")
             .header("user-agent", concat!("weir/", env!("CARGO_PKG_VERSION")))
-            .body(Vec::new())
+            .body(body)
             .map_err(|error| Failure::of(&error))?;
         match timeout(patience, self.client.request_stream(request)).await {
             Ok(Ok(body)) => Ok(Box::pin(body)),

@@ -5,6 +5,7 @@
 
 mod api;
 mod connection;
+mod event;
 mod item;
 mod split;
 pub(crate) mod watch;
@@ -14,6 +15,7 @@ use weir_model::Object;
 pub(crate) use self::api::Api;
 use self::api::Selection;
 pub use self::connection::Connection;
+pub(crate) use self::event::warning;
 use crate::decode::KINDS;
 use crate::{Errors, Problem};
 

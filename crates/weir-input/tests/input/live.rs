@@ -52,7 +52,7 @@ async fn the_feed_follows_edits_and_outlives_its_server() {
     let feed = Feed::live(connection, LiveOptions { only_node: Some("a".into()) }).unwrap();
     let mut receiver = Receiver::synced(feed).await;
     let names = Vec::from_iter(receiver.cluster.services().map(|it| it.key.name.as_str()));
-    assert_eq!(names, ["doomed", "kubernetes", "web"]);
+    assert_eq!(names, ["doomed", "foreign", "kubernetes", "web"]);
     assert_eq!(Vec::from_iter(receiver.cluster.nodes().map(|it| it.name.as_str())), ["a"]);
     assert_eq!(receiver.cluster.service_cidrs().count(), 1);
     assert_eq!(

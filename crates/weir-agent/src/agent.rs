@@ -1,0 +1,243 @@
+//! The agent's state, and what each piece of news does to it. There is no waiting here.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::Result;
+use weir_input::Event;
+use weir_model::{Cluster, Family, Key, Kind, Name, Object, Touched, Update};
+use weir_plan::{Datapath, NodeFacts, Planner};
+
+use crate::health::Health;
+use crate::http::Site;
+use crate::metrics::Metrics;
+use crate::node::{self, Snapshot};
+use crate::problems::Problems;
+use crate::run::Config;
+use crate::status::{ServicePort, Status};
+
+/// All of the agent runs on one thread, and no borrow is held across an `await`.
+pub type Shared = Rc<RefCell<Agent>>;
+
+pub struct Agent {
+    node_name: Name,
+    cluster: Cluster,
+    planner: Planner,
+    datapath: Box<dyn Datapath>,
+    snapshot: Snapshot,
+    facts: NodeFacts,
+    phase: Phase,
+    pending: Pending,
+    generation: u64,
+    /// The set of HTTP ports may have changed.
+    pub sites_changed: bool,
+    pub health: Health,
+    pub metrics: Metrics,
+    pub problems: Problems,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// The cluster is not yet known whole, so the datapath keeps whatever state it has.
+    Listing,
+    Listed,
+    Running,
+}
+
+/// What has come since the last sync.
+#[derive(Default)]
+struct Pending {
+    updates: bool,
+    devices: bool,
+    touched: Touched,
+    /// When the cause of each changed slice happened.
+    triggers: Vec<(Family, SystemTime)>,
+}
+
+impl Agent {
+    pub fn new(config: &Config, datapath: Box<dyn Datapath>, snapshot: Snapshot) -> Self {
+        Self {
+            node_name: config.node_name.clone(),
+            cluster: Cluster::default(),
+            planner: Planner::new(config.node_name.clone(), config.settings.clone()),
+            datapath,
+            snapshot,
+            facts: NodeFacts::default(),
+            phase: Phase::Listing,
+            pending: Pending { devices: true, ..Pending::default() },
+            generation: 0,
+            sites_changed: true,
+            health: Health::default(),
+            metrics: Metrics::new(),
+            problems: Problems::default(),
+        }
+    }
+
+    pub fn hear(&mut self, event: Event) {
+        match event {
+            Event::Update(update) => {
+                self.measure(&update);
+                self.cluster.apply(update, &mut self.pending.touched);
+                self.pending.updates = true;
+                self.health.last_queued = Some(SystemTime::now());
+            }
+            Event::Synced => self.phase = Phase::Listed,
+            Event::Problems { subject, problems } => {
+                self.problems.set(&subject, problems.iter().map(ToString::to_string))
+            }
+            Event::Cleared { subject } => self.problems.set(&subject, []),
+            Event::Unreachable(problem) => {
+                self.problems.set("the API server", [problem.to_string()])
+            }
+            Event::Reachable => self.problems.set("the API server", []),
+        }
+    }
+
+    fn measure(&mut self, update: &Update) {
+        let (kind, objects) = match update {
+            Update::Put(object) => (object.kind(), std::slice::from_ref(object)),
+            Update::Delete(kind, _) => (*kind, &[][..]),
+            Update::Replace(kind, objects) => (*kind, objects.as_slice()),
+        };
+        let count = if matches!(update, Update::Delete(..)) { 1 } else { objects.len() };
+        match kind {
+            Kind::Service => self.metrics.service_changes.add(count),
+            Kind::EndpointSlice => self.metrics.endpoint_changes.add(count),
+            _ => {}
+        }
+        // What happened before the agent ran is not its delay.
+        for object in objects.iter().filter(|_| self.phase == Phase::Running) {
+            if let Object::EndpointSlice(slice) = object
+                && self.cluster.slice(&slice.key).is_none_or(|old| old.triggered != slice.triggered)
+                && let Some(millis) = slice.triggered.and_then(|millis| u64::try_from(millis).ok())
+                && let Some(time) =
+                    SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(millis))
+            {
+                self.pending.triggers.push((slice.family, time));
+            }
+        }
+    }
+
+    pub fn see(&mut self, snapshot: Snapshot) {
+        self.snapshot = snapshot;
+        self.pending.devices = true;
+    }
+
+    /// Brings the datapath up to date. Only a first installation that fails is an error.
+    pub fn sync(&mut self) -> Result<()> {
+        if self.phase == Phase::Listing {
+            return Ok(());
+        }
+        let (started, first) = (Instant::now(), self.phase == Phase::Listed);
+        self.phase = Phase::Running;
+        let Pending { updates, mut devices, mut touched, triggers } =
+            std::mem::take(&mut self.pending);
+
+        if devices || touched.nodes {
+            let node = self.cluster.node(&self.node_name);
+            let facts = node::facts(&self.snapshot, node);
+            touched.nodes |= facts.addresses != self.facts.addresses;
+            devices |= facts.devices != self.facts.devices;
+            self.facts = facts;
+            let missing = || {
+                format!(
+                    "there is no Node `{}`, so /healthz fails; check --node-name",
+                    self.node_name.escape_debug()
+                )
+            };
+            self.problems.set("this Node", node.is_none().then(missing));
+        }
+
+        let changes = self.planner.update(&self.cluster, touched, &self.facts.addresses);
+        self.sites_changed |= changes.health_ports || changes.node.is_some();
+        if !changes.is_empty() {
+            self.datapath.apply(changes);
+        }
+        if devices {
+            self.datapath.serve(&self.facts.devices).map_err(anyhow::Error::from_boxed)?;
+        }
+        self.check_datapath();
+
+        if updates || first {
+            let now = SystemTime::now();
+            self.generation += 1;
+            self.metrics.synced(started.elapsed(), first);
+            for (family, time) in triggers {
+                self.metrics.programmed(family, now.duration_since(time).unwrap_or_default());
+            }
+            self.health.last_updated =
+                self.health.stuck_since.map_or(Some(now), |_| self.health.last_updated);
+        }
+        if first {
+            let totals = self.planner.totals();
+            tracing::info!(
+                "serving {} Services with {} backends on {}",
+                totals.services,
+                totals.backends,
+                self.node_name.escape_debug()
+            );
+        }
+        Ok(())
+    }
+
+    pub fn tick(&mut self) {
+        if self.phase == Phase::Running {
+            self.datapath.maintain();
+            self.check_datapath();
+        }
+    }
+
+    fn check_datapath(&mut self) {
+        let faults = self.datapath.faults();
+        self.problems.set("the datapath", faults.iter().map(|fault| fault.message.clone()));
+        self.health.ready |= faults.is_empty();
+        // A table that is full here is full on every node. Were that ill health, load balancers
+        // would leave them all.
+        let stuck = faults.iter().any(|fault| !fault.out_of_room);
+        self.health.stuck_since =
+            stuck.then(|| self.health.stuck_since.unwrap_or_else(SystemTime::now));
+    }
+
+    pub fn is_node_eligible(&self) -> bool {
+        self.cluster.node(&self.node_name).is_some_and(|node| !node.leaving)
+    }
+
+    pub fn local_endpoints(&self, service: &Key) -> usize {
+        self.planner.health_checks().get(service).map_or(0, |check| check.local_endpoints)
+    }
+
+    /// Where the Services' health ports must listen.
+    pub fn health_sites(&self) -> BTreeMap<SocketAddr, Site> {
+        let addresses = || self.planner.node_plan().node_port_addresses();
+        let checks = self.planner.health_checks().iter().rev();
+        checks
+            .flat_map(|(key, check)| {
+                addresses().map(|ip| (SocketAddr::new(ip, check.port), Site::Service(key.clone())))
+            })
+            .collect()
+    }
+
+    pub fn status(&self, with_services: bool) -> Status {
+        let totals = self.planner.totals();
+        Status {
+            node: self.node_name.to_string(),
+            ready: self.health.ready,
+            generation: self.generation,
+            services: totals.services,
+            frontends: totals.frontends,
+            backends: totals.backends,
+            datapath: self.datapath.report(),
+            problems: self.problems.list(),
+            service_ports: with_services.then(|| {
+                self.planner.ports().map(|(key, plan)| ServicePort::new(key, plan)).collect()
+            }),
+        }
+    }
+
+    pub fn metrics_page(&self) -> String {
+        self.metrics.page(&self.health, &self.planner.totals(), &self.status(false))
+    }
+}

@@ -1,0 +1,302 @@
+//! `/metrics`: kube-proxy's names, so that its dashboards and alerts go on working, and weir's own.
+
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, SystemTime};
+
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family as Labelled;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets, linear_buckets};
+use prometheus_client::registry::Registry;
+use weir_model::Family;
+use weir_plan::Totals;
+
+use crate::health::Health;
+use crate::status::Status;
+
+type Labels = Vec<(&'static str, String)>;
+type Histograms = Labelled<Labels, Histogram, fn() -> Histogram>;
+
+/// What accumulates in the agent. All else is read afresh for each scrape.
+pub struct Metrics {
+    syncs: Histograms,
+    full_syncs: Histograms,
+    partial_syncs: Histograms,
+    programming: Histograms,
+    healthz: Labelled<Labels, Counter>,
+    livez: Labelled<Labels, Counter>,
+    pub service_changes: Changes,
+    pub endpoint_changes: Changes,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Changes {
+    total: u64,
+    pending: u64,
+}
+
+impl Changes {
+    pub fn add(&mut self, count: usize) {
+        self.total += count as u64;
+        self.pending += count as u64;
+    }
+}
+
+fn family_label(family: Family) -> Labels {
+    vec![("ip_family", family.to_string())]
+}
+
+/// Histograms with a series for each family from the start.
+fn histograms(buckets: fn() -> Histogram) -> Histograms {
+    let histograms = Histograms::new_with_constructor(buckets);
+    for family in Family::ALL {
+        drop(histograms.get_or_create(&family_label(family)));
+    }
+    histograms
+}
+
+// The buckets are kube-proxy's, so that quantiles can be taken over nodes of both kinds.
+fn sync_buckets() -> Histogram {
+    Histogram::new(exponential_buckets(0.001, 2.0, 15))
+}
+
+fn programming_buckets() -> Histogram {
+    let fine = linear_buckets(0.25, 0.25, 2).chain(linear_buckets(1.0, 1.0, 59));
+    Histogram::new(fine.chain(linear_buckets(60.0, 5.0, 12)).chain(linear_buckets(120.0, 30.0, 7)))
+}
+
+fn count_answer(answers: &Labelled<Labels, Counter>, well: bool) {
+    answers.get_or_create(&vec![("code", if well { "200" } else { "503" }.into())]).inc();
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        Self {
+            syncs: histograms(sync_buckets),
+            full_syncs: histograms(sync_buckets),
+            partial_syncs: histograms(sync_buckets),
+            programming: histograms(programming_buckets),
+            healthz: Labelled::default(),
+            livez: Labelled::default(),
+            service_changes: Changes::default(),
+            endpoint_changes: Changes::default(),
+        }
+    }
+
+    pub fn count_healthz(&self, well: bool) {
+        count_answer(&self.healthz, well);
+    }
+
+    pub fn count_livez(&self, well: bool) {
+        count_answer(&self.livez, well);
+    }
+
+    /// One sync serves both families, and is counted for each.
+    pub fn synced(&mut self, took: Duration, full: bool) {
+        for histograms in [&self.syncs, if full { &self.full_syncs } else { &self.partial_syncs }] {
+            for family in Family::ALL {
+                histograms.get_or_create(&family_label(family)).observe(took.as_secs_f64());
+            }
+        }
+        self.service_changes.pending = 0;
+        self.endpoint_changes.pending = 0;
+    }
+
+    pub fn programmed(&self, family: Family, after: Duration) {
+        self.programming.get_or_create(&family_label(family)).observe(after.as_secs_f64());
+    }
+
+    pub fn page(&self, health: &Health, totals: &Totals, status: &Status) -> String {
+        let mut page = Page(Registry::default());
+        self.add_kube_proxy(&mut page, health, totals, status);
+        page.add_own(status);
+        page.add_process();
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = prometheus_client::encoding::text::encode(&mut text, &page.0);
+        text
+    }
+
+    fn add_kube_proxy(&self, page: &mut Page, health: &Health, totals: &Totals, status: &Status) {
+        for (name, help, histograms) in [
+            ("sync_proxy_rules", "Time to plan and write a batch of changes", &self.syncs),
+            ("sync_full_proxy_rules", "The same, for the first state", &self.full_syncs),
+            ("sync_partial_proxy_rules", "The same, for later changes", &self.partial_syncs),
+            (
+                "network_programming",
+                "Time from the cause of a slice's change until the datapath has it",
+                &self.programming,
+            ),
+            (
+                "conntrack_reconciler_sync",
+                "Always empty, as UDP flows check themselves and are not swept",
+                &histograms(sync_buckets),
+            ),
+        ] {
+            page.0.register(format!("kubeproxy_{name}_duration_seconds"), help, histograms.clone());
+        }
+        page.0.register("kubeproxy_proxy_healthz", "Answers of /healthz", self.healthz.clone());
+        page.0.register("kubeproxy_proxy_livez", "Answers of /livez", self.livez.clone());
+
+        for (name, help, time) in [
+            ("last", "When the datapath last took a change", health.last_updated),
+            ("last_queued", "When the last change came", health.last_queued),
+        ] {
+            let seconds = time
+                .and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok())
+                .unwrap_or_default()
+                .as_secs_f64();
+            let series = Family::ALL.map(|family| (family_label(family), seconds));
+            page.gauges(
+                &format!("kubeproxy_sync_proxy_rules_{name}_timestamp_seconds"),
+                help,
+                series,
+            );
+        }
+        for (kind, changes) in
+            [("service", self.service_changes), ("endpoint", self.endpoint_changes)]
+        {
+            let name = format!("kubeproxy_sync_proxy_rules_{kind}_changes");
+            page.counter(&name, "Objects received", changes.total);
+            page.gauge(
+                &format!("{name}_pending"),
+                "Objects that the datapath does not have yet",
+                changes.pending as f64,
+            );
+        }
+
+        let starved = Family::ALL.into_iter().flat_map(|family| {
+            [("internal", false), ("external", true)].map(|(policy, external)| {
+                let ports =
+                    totals.no_local_endpoints.get(&(family, external)).copied().unwrap_or(0);
+                (
+                    vec![("ip_family", family.to_string()), ("traffic_policy", policy.into())],
+                    ports as f64,
+                )
+            })
+        });
+        page.gauges(
+            "kubeproxy_sync_proxy_rules_no_local_endpoints_total",
+            "Service ports with a Local policy and only remote endpoints",
+            starved,
+        );
+        let stale = &status.datapath.counters.stale_udp_flows;
+        page.counters(
+            "kubeproxy_conntrack_reconciler_deleted_entries",
+            "UDP flows that were moved or ended",
+            "ip_family",
+            stale,
+        );
+    }
+}
+
+struct Page(Registry);
+
+impl Page {
+    fn gauge(&mut self, name: &str, help: &str, value: f64) {
+        self.0.register(name, help, ConstGauge::new(value));
+    }
+
+    fn counter(&mut self, name: &str, help: &str, value: u64) {
+        self.0.register(name, help, ConstCounter::new(value));
+    }
+
+    fn gauges(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, f64)>) {
+        let gauges = Labelled::<Labels, Gauge<f64, AtomicU64>>::default();
+        for (labels, value) in series {
+            gauges.get_or_create(&labels).set(value);
+        }
+        self.0.register(name, help, gauges);
+    }
+
+    fn counters<'a>(
+        &mut self,
+        name: &str,
+        help: &str,
+        label: &'static str,
+        series: impl IntoIterator<Item = (&'a String, &'a u64)>,
+    ) {
+        let counters = Labelled::<Labels, Counter>::default();
+        for (value, &count) in series {
+            counters.get_or_create(&vec![(label, value.clone())]).inc_by(count);
+        }
+        self.0.register(name, help, counters);
+    }
+
+    fn add_own(&mut self, status: &Status) {
+        self.gauge("weir_services", "Services served", status.services as f64);
+        self.gauge(
+            "weir_problems",
+            "Problems that `weir status` lists",
+            status.problems.len() as f64,
+        );
+        let maps = || status.datapath.maps.iter().map(|map| (vec![("map", map.name.clone())], map));
+        self.gauges(
+            "weir_map_entries",
+            "Entries in a map",
+            maps().map(|(name, map)| (name, map.entries as f64)),
+        );
+        self.gauges(
+            "weir_map_limit",
+            "Entries that a map can hold",
+            maps().map(|(name, map)| (name, map.limit as f64)),
+        );
+        self.gauges(
+            "weir_map_missing",
+            "Entries that a full map lacks",
+            maps().map(|(name, map)| (name, map.missing as f64)),
+        );
+
+        let counters = &status.datapath.counters;
+        self.counters("weir_dropped_packets", "Packets dropped", "reason", &counters.dropped);
+        self.counters(
+            "weir_rejected_packets",
+            "Packets answered with a reset or an error",
+            "reason",
+            &counters.rejected,
+        );
+        for (name, help, value) in [
+            ("weir_flows_opened", "Flows entered in the flow table", counters.flows_opened),
+            ("weir_flows_short_cut", "Flows that skip the node's stack", counters.flows_short_cut),
+            (
+                "weir_flows_evicted",
+                "Unestablished flows that made room for newer ones",
+                counters.flows_evicted,
+            ),
+            (
+                "weir_untracked_packets",
+                "Untranslated packets that passed a full flow table",
+                counters.packets_untracked,
+            ),
+            (
+                "weir_port_collisions",
+                "Source ports that were tried and found taken",
+                counters.port_collisions,
+            ),
+            (
+                "weir_sockets_translated",
+                "Connections translated at the socket",
+                counters.sockets_translated,
+            ),
+        ] {
+            self.counter(name, help, value);
+        }
+    }
+
+    fn add_process(&mut self) {
+        if let Ok(time) = nix::time::clock_gettime(nix::time::ClockId::CLOCK_PROCESS_CPUTIME_ID) {
+            self.0.register(
+                "process_cpu_seconds",
+                "CPU time used",
+                ConstCounter::new(Duration::from(time).as_secs_f64()),
+            );
+        }
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let resident = |line: &str| {
+            line.strip_prefix("VmRSS:")?.strip_suffix("kB")?.trim().parse::<f64>().ok()
+        };
+        if let Some(kilobytes) = status.lines().find_map(resident) {
+            self.gauge("process_resident_memory_bytes", "Resident memory", kilobytes * 1024.0);
+        }
+    }
+}

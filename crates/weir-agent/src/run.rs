@@ -1,0 +1,141 @@
+//! The loop: waits for news, hands it to the [`Agent`], and syncs at once.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::{LocalSet, spawn_blocking, spawn_local};
+use tokio::time::{MissedTickBehavior, interval};
+use weir_input::Feed;
+use weir_model::{Key, Name, Settings};
+use weir_plan::Datapath;
+
+use crate::agent::{Agent, Shared};
+use crate::control::Control;
+use crate::http::{Listeners, Site};
+use crate::node;
+
+const TICK: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub node_name: Name,
+    pub settings: Settings,
+    pub run_dir: PathBuf,
+    pub healthz: Option<SocketAddr>,
+    pub metrics: Option<SocketAddr>,
+    /// Whether to answer on each `healthCheckNodePort`.
+    pub health_ports: bool,
+}
+
+/// Runs until SIGTERM or SIGINT, and leaves the datapath in place. `load` runs on another thread
+/// while the feed lists the cluster.
+pub fn run<D: Datapath + Send + 'static>(
+    config: &Config,
+    feed: impl FnOnce() -> Result<Feed>,
+    load: impl FnOnce() -> Result<D> + Send + 'static,
+) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = LocalSet::new().block_on(&runtime, async {
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let loading = spawn_blocking(load);
+        let feed = feed();
+        let datapath = loading.await??;
+        tokio::select! {
+            outcome = follow(config, feed?, Box::new(datapath)) => return outcome,
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("stopping; the datapath stays in place until `weir cleanup`");
+        Ok(())
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn follow(config: &Config, mut feed: Feed, datapath: Box<dyn Datapath>) -> Result<()> {
+    let control = Control::bind(&config.run_dir)?;
+    let mut snapshots = node::watch().context("cannot list the node's devices")?;
+    let agent = Rc::new(RefCell::new(Agent::new(config, datapath, snapshots.borrow().clone())));
+    spawn_local(control.serve(agent.clone()));
+    let mut ports = Ports {
+        listeners: Listeners::new(agent.clone()),
+        failing: false,
+        announced: BTreeSet::new(),
+    };
+    let mut ticks = interval(TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+
+    loop {
+        let mut retry = false;
+        tokio::select! {
+            event = feed.next() => {
+                let mut agent = agent.borrow_mut();
+                for event in std::iter::once(event).chain(std::iter::from_fn(|| feed.try_next())) {
+                    agent.hear(event);
+                }
+            }
+            Ok(()) = snapshots.changed() => agent.borrow_mut().see(snapshots.borrow_and_update().clone()),
+            _ = ticks.tick() => {
+                agent.borrow_mut().tick();
+                retry = ports.failing;
+            }
+        }
+        agent.borrow_mut().sync()?;
+        if std::mem::take(&mut agent.borrow_mut().sites_changed) || retry {
+            ports.open(config, &agent, &feed).await;
+        }
+    }
+}
+
+/// A port that is taken is no reason to stop: kube-proxy may hold it, and be about to go.
+struct Ports {
+    listeners: Listeners,
+    failing: bool,
+    /// The Services whose failure has its Event.
+    announced: BTreeSet<Key>,
+}
+
+impl Ports {
+    async fn open(&mut self, config: &Config, agent: &Shared, feed: &Feed) {
+        let mut wanted =
+            if config.health_ports { agent.borrow().health_sites() } else { Default::default() };
+        wanted.extend(config.metrics.map(|address| (address, Site::Metrics)));
+        wanted.extend(config.healthz.map(|address| (address, Site::Health)));
+
+        let mut messages = Vec::new();
+        let mut failed = BTreeSet::new();
+        for (address, site, error) in self.listeners.set(wanted).await {
+            let purpose = match &site {
+                Site::Health => "/healthz (see --healthz-bind-address)".into(),
+                Site::Metrics => "/metrics (see --metrics-bind-address)".into(),
+                Site::Service(key) => {
+                    format!("the healthCheckNodePort of {}", key.to_string().escape_debug())
+                }
+            };
+            let message =
+                format!("cannot listen on {address} for {purpose}: {error}; trying again");
+            if let Site::Service(key) = site
+                && failed.insert(key.clone())
+                && !self.announced.contains(&key)
+            {
+                feed.warn_about_service(
+                    &key,
+                    "FailedToStartServiceHealthcheck",
+                    &config.node_name,
+                    &message,
+                );
+            }
+            messages.push(message);
+        }
+        self.announced = failed;
+        self.failing = !messages.is_empty();
+        agent.borrow_mut().problems.set("a port", messages);
+    }
+}

@@ -1,0 +1,62 @@
+//! What a running agent says about itself. This is the JSON of `weir status`.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+pub use weir_plan::Report;
+use weir_plan::{PortKey, PortPlan};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub node: String,
+    /// The first full state is in the datapath.
+    pub ready: bool,
+    /// Rises with each change of the objects that has been applied.
+    pub generation: u64,
+    pub services: usize,
+    pub frontends: usize,
+    pub backends: usize,
+    #[serde(flatten)]
+    pub datapath: Report,
+    pub problems: Vec<Problem>,
+    /// Only if asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service_ports: Option<Vec<ServicePort>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    pub subject: String,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ServicePort {
+    pub service: String,
+    pub protocol: String,
+    /// `*:PORT` is a node port.
+    pub frontends: Vec<String>,
+    pub source_ranges: Vec<String>,
+    pub backends: Vec<SocketAddr>,
+    /// Those that a traffic policy of `Local` picks from.
+    pub local_backends: Vec<SocketAddr>,
+}
+
+impl ServicePort {
+    pub(crate) fn new(key: &PortKey, plan: &PortPlan) -> Self {
+        let frontends = plan.entrances.iter().map(|entrance| match entrance.spot.address {
+            None => format!("*:{}", entrance.spot.port),
+            Some(address) => SocketAddr::new(address, entrance.spot.port).to_string(),
+        });
+        Self {
+            service: key.service.to_string(),
+            protocol: key.protocol.to_string(),
+            frontends: frontends.collect(),
+            source_ranges: plan.sources.iter().flatten().map(ToString::to_string).collect(),
+            backends: plan.cluster.clone(),
+            local_backends: plan.local.clone(),
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! `weir agent` and `weir cleanup`.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use clap::{ValueEnum, value_parser};
+use weir_agent::{Config, control};
+use weir_ebpf::{Clients, Ebpf, Limits, Options};
+use weir_input::{Feed, LiveOptions};
+use weir_model::Name;
+use weir_model::complete::Gaps;
+
+use crate::args::{InputArgs, RunDirArgs, SettingsArgs};
+use crate::output::{self, Pen};
+
+const LARGEST_MAP: i64 = 1 << 26;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// This node [default: the host name]
+    #[arg(long, env = "NODE_NAME", value_name = "NAME")]
+    node_name: Option<String>,
+
+    /// What carries the packets
+    #[arg(long, value_enum, default_value = "ebpf")]
+    datapath: Datapath,
+
+    /// Whose Service traffic weir translates; `pods` is for running beside kube-proxy
+    #[arg(long, value_enum, default_value = "all")]
+    services: Services,
+
+    /// Whose TCP connections are translated once, at the socket, rather than packet by packet
+    #[arg(long, value_enum, default_value = "all")]
+    socket_translation: Sockets,
+
+    /// Let pods' and Services' flows skip the node's stack, its FORWARD rules included
+    #[arg(long, value_enum, default_value = "on")]
+    short_cut: Switch,
+
+    /// The cgroup v2 folder whose sockets this agent serves [default: the root of cgroup v2]
+    #[arg(long, value_name = "DIR")]
+    cgroup_root: Option<PathBuf>,
+
+    #[command(flatten)]
+    state: StateArgs,
+
+    /// Where /healthz and /livez listen; empty for nowhere
+    #[arg(long, value_name = "IP[:PORT]", default_value = "0.0.0.0:10256", value_parser = bind_address::<10256>)]
+    healthz_bind_address: BindAddress,
+
+    /// Where /metrics listens; empty for nowhere
+    #[arg(long, value_name = "IP[:PORT]", default_value = "127.0.0.1:10249", value_parser = bind_address::<10249>)]
+    metrics_bind_address: BindAddress,
+
+    /// Make up the addresses that the files lack, as the lab does
+    #[arg(long, hide = true)]
+    make_up: bool,
+
+    #[command(flatten)]
+    input: InputArgs,
+
+    #[command(flatten)]
+    settings: SettingsArgs,
+
+    #[command(flatten)]
+    limits: LimitArgs,
+}
+
+#[derive(clap::Args)]
+pub struct StateArgs {
+    /// The folder on a bpffs where state outlives the agent
+    #[arg(long, value_name = "DIR", default_value = "/sys/fs/bpf/weir")]
+    pin_dir: PathBuf,
+
+    #[command(flatten)]
+    run: RunDirArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Map sizes")]
+struct LimitArgs {
+    /// Connections; a quarter of them may be half-open
+    #[arg(long, value_name = "N", default_value_t = Limits::DEFAULT.flows, value_parser = value_parser!(u32).range(4..=LARGEST_MAP))]
+    max_flows: u32,
+
+    /// Addresses and ports on which Services answer
+    #[arg(long, value_name = "N", default_value_t = Limits::DEFAULT.frontends, value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
+    max_frontends: u32,
+
+    /// Endpoints, counted for each Service port
+    #[arg(long, value_name = "N", default_value_t = Limits::DEFAULT.backends, value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
+    max_backends: u32,
+
+    /// Source ranges, counted for each Service port
+    #[arg(long, value_name = "N", default_value_t = Limits::DEFAULT.ranges, value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
+    max_ranges: u32,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Datapath {
+    Ebpf,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Services {
+    All,
+    Pods,
+    Off,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Sockets {
+    All,
+    Node,
+    Off,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Switch {
+    On,
+    Off,
+}
+
+#[derive(Clone, Copy)]
+struct BindAddress(Option<SocketAddr>);
+
+fn bind_address<const PORT: u16>(text: &str) -> Result<BindAddress, String> {
+    if text.is_empty() {
+        return Ok(BindAddress(None));
+    }
+    let address =
+        text.parse().or_else(|_| text.parse::<IpAddr>().map(|ip| SocketAddr::new(ip, PORT)));
+    address
+        .map(|address| BindAddress(Some(address)))
+        .map_err(|_| format!("write an address, such as 0.0.0.0:{PORT} or [::]:{PORT}"))
+}
+
+impl Args {
+    fn node_name(&self) -> Result<Name> {
+        let name = match self.node_name.clone().filter(|name| !name.is_empty()) {
+            Some(name) => name,
+            // The kubelet registers the host name in lower case.
+            None => std::fs::read_to_string("/proc/sys/kernel/hostname")
+                .context("cannot read the host name; give --node-name")?
+                .to_lowercase(),
+        };
+        Ok(name.trim().into())
+    }
+
+    fn feed(&self, node_name: &Name) -> Result<Feed> {
+        if self.input.files.is_empty() {
+            // Other Nodes matter only for their podCIDRs.
+            let only_node = (!self.settings.cluster_cidr.is_empty()).then(|| node_name.clone());
+            return Ok(Feed::live(
+                crate::input::connection(&self.input),
+                LiveOptions { only_node },
+            )?);
+        }
+        let gaps = if self.make_up { Gaps::MakeUp } else { Gaps::Leave };
+        Ok(Feed::files(&self.input.files, &self.input.namespace, gaps)?)
+    }
+
+    fn ebpf(&self) -> Options {
+        let services = Clients {
+            pods: self.services != Services::Off,
+            others: self.services == Services::All,
+        };
+        let LimitArgs {
+            max_flows: flows,
+            max_frontends: frontends,
+            max_backends: backends,
+            max_ranges: ranges,
+        } = self.limits;
+        Options {
+            pin_dir: self.state.pin_dir.clone(),
+            cgroup_root: self.cgroup_root.clone(),
+            services,
+            sockets: Clients {
+                pods: services.pods && self.socket_translation == Sockets::All,
+                others: services.others && self.socket_translation != Sockets::Off,
+            },
+            short_cut: self.short_cut == Switch::On,
+            limits: Limits { flows, frontends, backends, ranges },
+        }
+    }
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let colour = Pen::of(&std::io::stderr()).colour;
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_ansi(colour)
+        .with_target(false)
+        .init();
+
+    let config = Config {
+        node_name: args.node_name()?,
+        settings: args.settings.settings(),
+        run_dir: args.state.run.run_dir.clone(),
+        healthz: args.healthz_bind_address.0,
+        metrics: args.metrics_bind_address.0,
+        health_ports: args.services == Services::All,
+    };
+    match args.datapath {
+        Datapath::Ebpf => {
+            let options = args.ebpf();
+            weir_agent::run(&config, || args.feed(&config.node_name), || Ok(Ebpf::load(options)?))?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn cleanup(args: &StateArgs) -> Result<ExitCode> {
+    if control::is_answering(&args.run.run_dir) {
+        bail!("an agent is running in {}; stop it first", args.run.run_dir.display());
+    }
+    let removed = weir_ebpf::cleanup(&args.pin_dir)?;
+    control::clear(&args.run.run_dir);
+    let place = output::clean(args.pin_dir.display());
+    output::print(&match removed {
+        true => format!("Detached weir's programs and removed its maps from {place}.\n"),
+        false => format!("Nothing of weir's is pinned in {place}.\n"),
+    })?;
+    Ok(ExitCode::SUCCESS)
+}

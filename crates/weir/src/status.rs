@@ -1,0 +1,123 @@
+//! `weir status`.
+
+use std::fmt::Display;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use weir_agent::control;
+use weir_agent::status::Status;
+
+use crate::args::{Format, OutputArgs, RunDirArgs};
+use crate::output::{self, BAD, BOLD, DOUBTFUL, GOOD, Pen, clean, count};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// List every Service port with its frontends and backends
+    #[arg(long)]
+    services: bool,
+
+    #[command(flatten)]
+    run: RunDirArgs,
+
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let status = control::status(&args.run.run_dir, args.services)?;
+    match args.output.format {
+        Format::Json => output::print_json(&status)?,
+        Format::Text => output::print(&describe(&status, Pen::of(&std::io::stdout())))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn describe(status: &Status, pen: Pen) -> String {
+    let state =
+        if status.ready { pen.paint(GOOD, "ready") } else { pen.paint(DOUBTFUL, "not ready") };
+    let mut text = format!(
+        "{} is {state}: {}, {}, {}.\n",
+        clean(&status.node),
+        count(status.services, "Service"),
+        count(status.frontends, "frontend"),
+        count(status.backends, "backend"),
+    );
+    for problem in &status.problems {
+        text += &format!(
+            "{} {}\n",
+            pen.paint(BAD, "problem:"),
+            clean(problem.message.replace('\n', "; "))
+        );
+    }
+
+    let report = &status.datapath;
+    let devices = report.devices.iter().map(|device| {
+        let short_cut = if device.short_cut { "on" } else { "off" };
+        [device.name.clone(), device.role.clone(), short_cut.into(), list(&device.addresses)]
+    });
+    text += &table(pen, ["DEVICE", "ROLE", "SHORT CUT", "POD ADDRESSES"], devices);
+
+    let maps = report.maps.iter().map(|map| {
+        let used = if map.missing > 0 {
+            format!("full, {} left out", map.missing)
+        } else {
+            format!("{}%", 100 * map.entries / map.limit.max(1))
+        };
+        [map.name.clone(), map.entries.to_string(), map.limit.to_string(), used]
+    });
+    text += &table(pen, ["MAP", "ENTRIES", "LIMIT", "USED"], maps);
+
+    let counters = &report.counters;
+    let refused = [("drop", &counters.dropped), ("reject", &counters.rejected)]
+        .into_iter()
+        .flat_map(|(verdict, reasons)| {
+            reasons
+                .iter()
+                .filter(|(_, packets)| **packets > 0)
+                .map(move |(reason, packets)| [verdict.into(), reason.clone(), packets.to_string()])
+        });
+    text += &table(pen, ["VERDICT", "REASON", "PACKETS"], refused);
+
+    let ports = status.service_ports.iter().flatten().map(|port| {
+        [
+            port.service.clone(),
+            port.protocol.clone(),
+            list(&port.frontends),
+            list(&port.source_ranges),
+            list(&port.backends),
+        ]
+    });
+    text + &table(pen, ["SERVICE", "PROTOCOL", "FRONTENDS", "SOURCE RANGES", "BACKENDS"], ports)
+}
+
+/// The first few. JSON has them all.
+fn list(items: &[impl Display]) -> String {
+    const SHOWN: usize = 4;
+    let shown: Vec<_> = items.iter().take(SHOWN).map(ToString::to_string).collect();
+    match items.len().saturating_sub(SHOWN) {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// Nothing, if there are no rows.
+fn table<const N: usize>(
+    pen: Pen,
+    titles: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
+    let rows: Vec<[String; N]> = rows.map(|row| row.map(clean)).collect();
+    if rows.is_empty() {
+        return String::new();
+    }
+    let widths: [usize; N] = std::array::from_fn(|i| {
+        rows.iter().map(|row| row[i].chars().count()).fold(titles[i].len(), usize::max)
+    });
+    let line = |cells: &[String; N]| {
+        let padded: Vec<_> =
+            cells.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        padded.join("  ").trim_end().to_owned()
+    };
+    let body: String = rows.iter().map(|row| line(row) + "\n").collect();
+    format!("\n{}\n{body}", pen.paint(BOLD, line(&titles.map(String::from))))
+}
