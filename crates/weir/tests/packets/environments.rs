@@ -40,7 +40,10 @@ fn everything_works(options: &Options, flags: &[&str]) {
             let frontends = [service.cluster_ip(family), service.node_port(A, family)];
             rows.extend(frontends.map(|target| (client, target, Want::Lands(pods))));
         }
-        rows.push((client, services[0].node_port(B, family), Want::Lands(&[WEB_A])));
+        // By way of A, its answers would bypass A, whose firewall would then drop the rest.
+        let to_b =
+            if let Client::Outside(..) = client { Client::Outside(office(2), B) } else { client };
+        rows.push((to_b, services[0].node_port(B, family), Want::Lands(&[WEB_A])));
         rows.push((client, empty.balancer(family), Want::Reject));
         let admitted = matches!(client, Client::Outside(..));
         rows.push((
