@@ -1,9 +1,14 @@
 //! The objects of one cluster, indexed, and the updates that keep them current.
 
+use std::borrow::{Borrow, Cow};
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use crate::{EndpointSlice, Key, Kind, Name, Node, Object, Pod, Service, ServiceCidr};
+use crate::{
+    EndpointSlice, Interner, Key, Kind, Name, Namespace, Node, Object, Pod, Policy, PolicyId,
+    PolicyKind, Service, ServiceCidr, Tier,
+};
 
 /// One piece of news about a cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +26,9 @@ pub struct Touched {
     pub services: BTreeSet<Key>,
     pub nodes: bool,
     pub service_cidrs: bool,
+    pub pods: BTreeSet<Key>,
+    pub namespaces: BTreeSet<Name>,
+    pub policies: BTreeSet<PolicyId>,
 }
 
 impl Touched {
@@ -32,13 +40,38 @@ impl Touched {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cluster {
     nodes: BTreeMap<Key, Box<Node>>,
-    pods: BTreeMap<Key, Box<Pod>>,
+    pods: BTreeSet<ByKey>,
     services: BTreeMap<Key, Box<Service>>,
     slices: BTreeMap<Key, Box<EndpointSlice>>,
     service_cidrs: BTreeMap<Key, Box<ServiceCidr>>,
+    namespaces: BTreeMap<Name, Box<Namespace>>,
+    policies: BTreeMap<PolicyId, Box<Policy>>,
+    interner: Interner,
     /// The key of a Service and the name of a slice that names it.
     slice_index: BTreeSet<(Key, Name)>,
     pub(crate) made_up: MadeUp,
+}
+
+/// A pod that is its own key in a set. A map would hold every key twice.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct ByKey(Box<Pod>);
+
+impl Borrow<Key> for ByKey {
+    fn borrow(&self) -> &Key {
+        &self.0.key
+    }
+}
+
+impl Ord for ByKey {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.key.cmp(&other.0.key)
+    }
+}
+
+impl PartialOrd for ByKey {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
 }
 
 /// What [`complete`](crate::complete) chose because the input did not say.
@@ -84,8 +117,23 @@ impl Cluster {
             Object::ServiceCidr(cidr) => {
                 touched.service_cidrs |= store(&mut self.service_cidrs, key, cidr)
             }
-            Object::Pod(pod) => {
-                self.pods.insert(key, pod);
+            Object::Pod(mut pod) => {
+                if self.pod(&key) != Some(&pod) {
+                    self.interner.share(&mut pod);
+                    self.pods.replace(ByKey(pod));
+                    touched.pods.insert(key);
+                }
+            }
+            Object::Namespace(namespace) => {
+                if store(&mut self.namespaces, key.name.clone(), namespace) {
+                    touched.namespaces.insert(key.name);
+                }
+            }
+            Object::Policy(policy) => {
+                let id = policy.id();
+                if store(&mut self.policies, id.clone(), policy) {
+                    touched.policies.insert(id);
+                }
             }
             Object::Service(service) => {
                 if store(&mut self.services, key.clone(), service) {
@@ -108,8 +156,16 @@ impl Cluster {
         match kind {
             Kind::Node => touched.nodes |= self.nodes.remove(key).is_some(),
             Kind::ServiceCidr => touched.service_cidrs |= self.service_cidrs.remove(key).is_some(),
-            Kind::Pod => {
-                self.pods.remove(key);
+            Kind::Pod => touched.pods.extend(self.pods.take(key).map(|pod| pod.0.key)),
+            Kind::Namespace => {
+                touched.namespaces.extend(self.namespaces.remove(&key.name).map(|gone| gone.name))
+            }
+            Kind::NetworkPolicy
+            | Kind::ClusterNetworkPolicy
+            | Kind::AdminNetworkPolicy
+            | Kind::BaselineAdminNetworkPolicy => {
+                let id = kind.as_policy().map(|kind| PolicyId { key: key.clone(), kind });
+                touched.policies.extend(id.filter(|id| self.policies.remove(id).is_some()));
             }
             Kind::Service => {
                 touched.services.extend(self.services.remove(key).map(|service| service.key))
@@ -126,7 +182,15 @@ impl Cluster {
     fn keys(&self, kind: Kind) -> BTreeSet<Key> {
         match kind {
             Kind::Node => self.nodes.keys().cloned().collect(),
-            Kind::Pod => self.pods.keys().cloned().collect(),
+            Kind::Pod => self.pods().map(|pod| pod.key.clone()).collect(),
+            Kind::Namespace => self.namespaces.keys().cloned().map(Key::cluster_scoped).collect(),
+            Kind::NetworkPolicy
+            | Kind::ClusterNetworkPolicy
+            | Kind::AdminNetworkPolicy
+            | Kind::BaselineAdminNetworkPolicy => {
+                let ids = self.policies.keys().filter(|id| Kind::from(id.kind) == kind);
+                ids.map(|id| id.key.clone()).collect()
+            }
             Kind::Service => self.services.keys().cloned().collect(),
             Kind::EndpointSlice => self.slices.keys().cloned().collect(),
             Kind::ServiceCidr => self.service_cidrs.keys().cloned().collect(),
@@ -135,22 +199,18 @@ impl Cluster {
 
     /// The updates that turn any cluster into this one: a whole list of each kind.
     pub fn into_updates(self) -> Vec<Update> {
-        vec![
-            Update::Replace(Kind::Node, self.nodes.into_values().map(Object::Node).collect()),
-            Update::Replace(Kind::Pod, self.pods.into_values().map(Object::Pod).collect()),
-            Update::Replace(
-                Kind::Service,
-                self.services.into_values().map(Object::Service).collect(),
-            ),
-            Update::Replace(
-                Kind::EndpointSlice,
-                self.slices.into_values().map(Object::EndpointSlice).collect(),
-            ),
-            Update::Replace(
-                Kind::ServiceCidr,
-                self.service_cidrs.into_values().map(Object::ServiceCidr).collect(),
-            ),
-        ]
+        let objects = (self.nodes.into_values().map(Object::Node))
+            .chain(self.pods.into_iter().map(|pod| Object::Pod(pod.0)))
+            .chain(self.services.into_values().map(Object::Service))
+            .chain(self.slices.into_values().map(Object::EndpointSlice))
+            .chain(self.service_cidrs.into_values().map(Object::ServiceCidr))
+            .chain(self.namespaces.into_values().map(Object::Namespace))
+            .chain(self.policies.into_values().map(Object::Policy));
+        let mut lists = BTreeMap::from(Kind::ALL.map(|kind| (kind, Vec::new())));
+        for object in objects {
+            lists.entry(object.kind()).or_default().push(object);
+        }
+        lists.into_iter().map(|(kind, list)| Update::Replace(kind, list)).collect()
     }
 
     /// By name.
@@ -164,11 +224,67 @@ impl Cluster {
 
     /// By key.
     pub fn pods(&self) -> impl Iterator<Item = &Pod> {
-        self.pods.values().map(Box::as_ref)
+        self.pods.iter().map(|pod| &*pod.0)
     }
 
     pub fn pod(&self, key: &Key) -> Option<&Pod> {
-        self.pods.get(key).map(Box::as_ref)
+        self.pods.get(key).map(|pod| &*pod.0)
+    }
+
+    /// By name.
+    pub fn pods_in<'a>(&'a self, namespace: &str) -> impl Iterator<Item = &'a Pod> + use<'a> {
+        let first = Key::new(namespace, "");
+        let from_there = self.pods.range::<Key, _>(&first..).map(|pod| &*pod.0);
+        from_there.take_while(move |pod| pod.key.namespace == first.namespace)
+    }
+
+    /// By name. After [`complete`](crate::complete) the implied ones are among them.
+    pub fn namespaces(&self) -> impl Iterator<Item = &Namespace> {
+        self.namespaces.values().map(Box::as_ref)
+    }
+
+    /// One that the cluster does not hold is implied.
+    pub fn namespace(&self, name: &str) -> Cow<'_, Namespace> {
+        match self.namespaces.get(name) {
+            Some(namespace) => Cow::Borrowed(namespace),
+            None => Cow::Owned(Namespace::implied(name)),
+        }
+    }
+
+    /// By key, so the cluster-wide ones come first. [`Policy::order`] is the order of evaluation.
+    pub fn policies(&self) -> impl Iterator<Item = &Policy> {
+        self.policies.values().map(Box::as_ref)
+    }
+
+    pub fn policy(&self, id: &PolicyId) -> Option<&Policy> {
+        self.policies.get(id).map(Box::as_ref)
+    }
+
+    /// The NetworkPolicies of a namespace, or for `""` the cluster-wide policies, by name.
+    pub fn policies_in<'a>(
+        &'a self,
+        namespace: &str,
+    ) -> impl Iterator<Item = &'a Policy> + use<'a> {
+        let first = PolicyId { key: Key::new(namespace, ""), kind: PolicyKind::Network };
+        let from_there = self.policies.range(&first..).map(|(_, policy)| &**policy);
+        from_there.take_while(move |policy| policy.key.namespace == first.key.namespace)
+    }
+
+    /// The policies whose subject holds `pod`, audited ones too, in the order of evaluation.
+    pub fn policies_of(&self, pod: &Pod) -> Vec<&Policy> {
+        let namespace = self.namespace(&pod.key.namespace);
+        let near = self.policies_in("").chain(self.policies_in(&namespace.name));
+        let mut policies: Vec<_> = near
+            .filter(|policy| pod.is_selectable() && policy.subject.matches(&namespace, &pod.labels))
+            .collect();
+        policies.sort_by_key(|policy| policy.order());
+        policies
+    }
+
+    /// Whether `policy` is only reported on. A namespace cannot audit a cluster-wide tier away.
+    pub fn is_audited(&self, policy: &Policy) -> bool {
+        let home = self.namespaces.get(&policy.key.namespace);
+        policy.audit || policy.tier == Tier::Network && home.is_some_and(|home| home.audit)
     }
 
     /// By key.
@@ -206,8 +322,8 @@ impl Cluster {
     /// Of two that claim it, the one that is not being deleted wins, then the newer.
     pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
         self.pods()
-            .filter(|pod| !pod.host_network && !pod.finished && pod.ips.contains(&address))
-            .max_by_key(|pod| (!pod.terminating, pod.created))
+            .filter(|pod| pod.is_selectable() && pod.ips.contains(&address))
+            .max_by_key(|pod| pod.claim())
     }
 
     /// The first node, by name, that holds `address`.
@@ -238,7 +354,7 @@ impl Extend<Object> for Cluster {
 }
 
 /// Stores `object`, and says whether that changed anything.
-fn store<T: PartialEq>(objects: &mut BTreeMap<Key, T>, key: Key, object: T) -> bool {
+fn store<K: Ord, T: PartialEq>(objects: &mut BTreeMap<K, T>, key: K, object: T) -> bool {
     let changed = objects.get(&key) != Some(&object);
     if changed {
         objects.insert(key, object);

@@ -14,7 +14,9 @@ pub mod judge;
 mod names;
 mod net;
 mod objects;
+mod selector;
 mod settings;
+mod share;
 
 pub use cluster::{Cluster, Touched, Update};
 pub use flow::{
@@ -23,4 +25,6 @@ pub use flow::{
 pub use names::{Key, Labels, Name, Place, Placed};
 pub use net::{Family, Protocol};
 pub use objects::*;
+pub use selector::{Operator, Requirement, Selector};
 pub use settings::{NodePortAddresses, Settings};
+pub use share::Interner;

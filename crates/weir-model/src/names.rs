@@ -32,9 +32,9 @@ impl fmt::Display for Key {
     }
 }
 
-/// Labels, sorted by key.
+/// Labels, sorted by key. Clones share them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Labels(Box<[(Name, Name)]>);
+pub struct Labels(pub(crate) Arc<[(Name, Name)]>);
 
 impl Labels {
     pub fn get(&self, key: &str) -> Option<&Name> {
@@ -64,32 +64,36 @@ impl<K: Into<Name>, V: Into<Name>> FromIterator<(K, V)> for Labels {
     }
 }
 
-/// Where something was written. The default is nowhere, as for objects of a live cluster.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Place {
-    file: Option<Arc<str>>,
-    line: u32,
-}
+/// Where something was written. The default is nowhere, as for objects of a live cluster,
+/// and takes one word.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Place(Option<Arc<(Arc<str>, u32)>>);
 
 impl Place {
     /// `line` counts from 1.
     pub fn new(file: Arc<str>, line: u32) -> Self {
-        Self { file: Some(file), line }
+        Self(Some(Arc::new((file, line))))
     }
 
     pub fn file(&self) -> Option<&str> {
-        self.file.as_deref()
+        self.0.as_deref().map(|(file, _)| &**file)
     }
 
     pub fn line(&self) -> Option<u32> {
-        self.file.as_ref().map(|_| self.line)
+        self.0.as_deref().map(|(_, line)| *line)
+    }
+}
+
+impl fmt::Debug for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Place {{{self}}}")
     }
 }
 
 impl fmt::Display for Place {
     /// `file:line`, or nothing.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.file().map_or(Ok(()), |file| write!(f, "{file}:{}", self.line))
+        self.0.as_deref().map_or(Ok(()), |(file, line)| write!(f, "{file}:{line}"))
     }
 }
 

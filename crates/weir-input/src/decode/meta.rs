@@ -47,6 +47,16 @@ impl<'a> Meta<'a> {
         Ok(self.field.get("creationTimestamp").time()?.map(|time| time.as_second()))
     }
 
+    pub fn uid(&self) -> Result<Option<&'a str>> {
+        self.field.get("uid").written("a uid")
+    }
+
+    /// The checks that the annotation `weir.dev/ignore` names.
+    pub fn silenced(&self) -> Result<Box<[Name]>> {
+        let names = self.annotations.get("weir.dev/ignore").text()?.unwrap_or_default();
+        Ok(names.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Name::new).collect())
+    }
+
     pub fn is_being_deleted(&self) -> bool {
         self.field.get("deletionTimestamp").is_present()
     }

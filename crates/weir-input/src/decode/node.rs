@@ -21,6 +21,7 @@ pub fn node(object: Field<'_>) -> Result<Decoded> {
     let spec = object.get("spec").object(SPEC)?;
     let mut node = Node {
         place: object.place(),
+        labels: meta.labels.labels()?,
         zone: meta.labels.get("topology.kubernetes.io/zone").name()?,
         pod_cidrs: spec.get("podCIDRs").each(Field::cidr)?,
         local_addresses: local_addresses(meta.annotations.get("weir.dev/local-addresses"))?,

@@ -1,10 +1,13 @@
 //! Pods, and the part of them that a workload's template also has.
 
-use weir_model::{ContainerPort, Pod};
+use weir_model::{ContainerPort, Pod, Uid};
 
 use super::field::{Known, known};
 use super::meta::{Meta, OBJECT};
 use super::{Decoded, Field, Result};
+
+/// On the mirror of a static pod: the uid by which the kubelet and the runtime know it.
+const MIRROR: &str = "kubernetes.io/config.mirror";
 
 const SPEC: Known = known![
     containers nodeName activeDeadlineSeconds affinity automountServiceAccountToken dnsConfig
@@ -52,6 +55,7 @@ pub fn pod(object: Field<'_>) -> Result<Decoded> {
         ips.extend(status.get("podIP").ip()?);
     }
     let pod = Pod {
+        uid: meta.annotations.get(MIRROR).text()?.or(meta.uid()?).map(Uid::of),
         ips,
         ready: phase != Phase::Finished && ready(status)?.unwrap_or(phase == Phase::Running),
         terminating: meta.is_being_deleted(),
@@ -102,7 +106,7 @@ pub fn template(
         owner: meta.owner()?,
         node: spec.get("nodeName").name()?,
         host_network: spec.get("hostNetwork").flag()?.unwrap_or(false),
-        ports,
+        ports: ports.into(),
         ..Pod::default()
     })
 }

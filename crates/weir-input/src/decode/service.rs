@@ -40,6 +40,7 @@ pub fn service(object: Field<'_>) -> Result<Decoded> {
     let cluster_ips = cluster_ips(spec)?;
     let status = object.get("status").object(known![loadBalancer conditions])?;
     let balancer = status.get("loadBalancer").object(known![ingress])?;
+    let legacy = meta.annotations.get("service.beta.kubernetes.io/load-balancer-source-ranges");
     let service = Service {
         key: meta.key()?,
         place: object.place(),
@@ -53,6 +54,8 @@ pub fn service(object: Field<'_>) -> Result<Decoded> {
         external_ips: spec.get("externalIPs").each(|ip| Ok(ip.ip()?.map(|at| ip.placed(at))))?,
         ingress: balancer.get("ingress").each(ingress)?,
         source_ranges: source_ranges(spec.get("loadBalancerSourceRanges"), kind)?,
+        legacy_source_ranges: legacy.is_present().then(|| legacy.place()),
+        silenced: meta.silenced()?,
         internal_policy: policy(spec.get("internalTrafficPolicy"))?,
         external_policy: policy(spec.get("externalTrafficPolicy"))?,
         affinity: affinity(spec)?,

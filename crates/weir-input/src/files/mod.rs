@@ -134,5 +134,7 @@ fn place(object: &Object) -> Place {
         Object::Service(service) => service.place.clone(),
         Object::EndpointSlice(slice) => slice.place.clone(),
         Object::ServiceCidr(cidr) => cidr.place.clone(),
+        Object::Namespace(namespace) => namespace.place.clone(),
+        Object::Policy(policy) => policy.place.clone(),
     }
 }

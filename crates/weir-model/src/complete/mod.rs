@@ -6,10 +6,12 @@ mod schedule;
 mod slices;
 mod workloads;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::cluster::MadeUp;
-use crate::{Cluster, EndpointSlice, Key, Name, Node, Object, Pod, Service, ServiceCidr, Workload};
+use crate::{
+    Cluster, EndpointSlice, Key, Name, Namespace, Node, Object, Pod, Service, ServiceCidr, Workload,
+};
 
 /// What to do about pods, nodes and Services to which the manifests give no address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +47,8 @@ struct Draft {
     services: BTreeMap<Key, Service>,
     slices: BTreeMap<Key, EndpointSlice>,
     service_cidrs: BTreeMap<Name, ServiceCidr>,
+    /// Namespaces and policies, which lack nothing.
+    whole: Vec<Object>,
     made_up: MadeUp,
 }
 
@@ -59,6 +63,7 @@ impl Draft {
                 Object::Service(service) => drop(draft.services.insert(key, *service)),
                 Object::EndpointSlice(slice) => drop(draft.slices.insert(key, *slice)),
                 Object::ServiceCidr(cidr) => drop(draft.service_cidrs.insert(key.name, *cidr)),
+                Object::Namespace(_) | Object::Policy(_) => draft.whole.push(object),
             }
         }
         draft
@@ -66,6 +71,13 @@ impl Draft {
 
     fn finish(self) -> Cluster {
         let mut cluster = Cluster::default();
+        let keys = self.pods.keys().chain(self.services.keys()).cloned();
+        let keys = keys.chain(self.whole.iter().map(Object::key));
+        let named: BTreeSet<_> =
+            keys.map(|key| key.namespace).filter(|name| !name.is_empty()).collect();
+        // Those that the input describes then take the place of the implied ones.
+        cluster.extend(named.into_iter().map(|name| Namespace::implied(name).into()));
+        cluster.extend(self.whole);
         cluster.extend(self.nodes.into_values().map(Object::from));
         cluster.extend(self.pods.into_values().map(Object::from));
         cluster.extend(self.services.into_values().map(Object::from));

@@ -1,12 +1,19 @@
 //! API objects, cut down to the fields that decide something, with the API server's defaults applied.
 
+mod namespace;
 mod node;
 mod pod;
+mod policy;
 mod service;
 mod slice;
 
+pub use namespace::Namespace;
 pub use node::Node;
-pub use pod::{ContainerPort, Owner, Pod, Workload, WorkloadKind};
+pub use pod::{ContainerPort, Owner, Pod, Uid, Workload, WorkloadKind};
+pub use policy::{
+    Action, Direction, Namespaces, Peer, PodSelector, Policy, PolicyId, PolicyKind, PortMatch,
+    Rule, Tier,
+};
 pub use service::{
     Distribution, Ingress, Service, ServiceCidr, ServicePort, ServiceType, TargetPort,
     TrafficPolicy,
@@ -26,11 +33,26 @@ pub enum Kind {
     Service,
     EndpointSlice,
     ServiceCidr,
+    Namespace,
+    NetworkPolicy,
+    ClusterNetworkPolicy,
+    AdminNetworkPolicy,
+    BaselineAdminNetworkPolicy,
 }
 
 impl Kind {
-    pub const ALL: [Kind; 5] =
-        [Kind::Node, Kind::Pod, Kind::Service, Kind::EndpointSlice, Kind::ServiceCidr];
+    pub const ALL: [Kind; 10] = [
+        Kind::Node,
+        Kind::Pod,
+        Kind::Service,
+        Kind::EndpointSlice,
+        Kind::ServiceCidr,
+        Kind::Namespace,
+        Kind::NetworkPolicy,
+        Kind::ClusterNetworkPolicy,
+        Kind::AdminNetworkPolicy,
+        Kind::BaselineAdminNetworkPolicy,
+    ];
 
     /// As the API spells it.
     pub fn name(self) -> &'static str {
@@ -40,6 +62,26 @@ impl Kind {
             Self::Service => "Service",
             Self::EndpointSlice => "EndpointSlice",
             Self::ServiceCidr => "ServiceCIDR",
+            Self::Namespace => "Namespace",
+            Self::NetworkPolicy => "NetworkPolicy",
+            Self::ClusterNetworkPolicy => "ClusterNetworkPolicy",
+            Self::AdminNetworkPolicy => "AdminNetworkPolicy",
+            Self::BaselineAdminNetworkPolicy => "BaselineAdminNetworkPolicy",
+        }
+    }
+
+    pub fn as_policy(self) -> Option<PolicyKind> {
+        PolicyKind::ALL.into_iter().find(|&kind| Self::from(kind) == self)
+    }
+}
+
+impl From<PolicyKind> for Kind {
+    fn from(kind: PolicyKind) -> Self {
+        match kind {
+            PolicyKind::Network => Self::NetworkPolicy,
+            PolicyKind::Cluster => Self::ClusterNetworkPolicy,
+            PolicyKind::Admin => Self::AdminNetworkPolicy,
+            PolicyKind::BaselineAdmin => Self::BaselineAdminNetworkPolicy,
         }
     }
 }
@@ -51,6 +93,8 @@ pub enum Object {
     Service(Box<Service>),
     EndpointSlice(Box<EndpointSlice>),
     ServiceCidr(Box<ServiceCidr>),
+    Namespace(Box<Namespace>),
+    Policy(Box<Policy>),
 }
 
 impl Object {
@@ -61,6 +105,8 @@ impl Object {
             Self::Service(_) => Kind::Service,
             Self::EndpointSlice(_) => Kind::EndpointSlice,
             Self::ServiceCidr(_) => Kind::ServiceCidr,
+            Self::Namespace(_) => Kind::Namespace,
+            Self::Policy(policy) => policy.kind.into(),
         }
     }
 
@@ -71,6 +117,8 @@ impl Object {
             Self::Service(service) => service.key.clone(),
             Self::EndpointSlice(slice) => slice.key.clone(),
             Self::ServiceCidr(cidr) => Key::cluster_scoped(cidr.name.clone()),
+            Self::Namespace(namespace) => Key::cluster_scoped(namespace.name.clone()),
+            Self::Policy(policy) => policy.key.clone(),
         }
     }
 }
@@ -84,4 +132,4 @@ macro_rules! into_object {
         }
     )*};
 }
-into_object!(Node, Pod, Service, EndpointSlice, ServiceCidr);
+into_object!(Node, Pod, Service, EndpointSlice, ServiceCidr, Namespace, Policy);

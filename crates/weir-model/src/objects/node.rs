@@ -2,12 +2,13 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::{Family, Name, Place};
+use crate::{Family, Labels, Name, Place};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
     pub name: Name,
     pub place: Place,
+    pub labels: Labels,
     /// The label `topology.kubernetes.io/zone`.
     pub zone: Option<Name>,
     pub pod_cidrs: Vec<IpNet>,
@@ -22,7 +23,12 @@ pub struct Node {
 impl Node {
     /// Every address that the manifest gives the node, internal ones first.
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> + '_ {
-        self.internal_ips.iter().chain(&self.external_ips).chain(&self.local_addresses).copied()
+        self.status_addresses().chain(self.local_addresses.iter().copied())
+    }
+
+    /// Those in `status.addresses`, which every other node knows too.
+    pub fn status_addresses(&self) -> impl Iterator<Item = IpAddr> + '_ {
+        self.internal_ips.iter().chain(&self.external_ips).copied()
     }
 
     pub fn holds(&self, address: IpAddr) -> bool {
@@ -31,6 +37,6 @@ impl Node {
 
     /// The first `InternalIP` of the family, else its first `ExternalIP`.
     pub fn primary_ip(&self, family: Family) -> Option<IpAddr> {
-        family.first(self.internal_ips.iter().chain(&self.external_ips).copied())
+        family.first(self.status_addresses())
     }
 }

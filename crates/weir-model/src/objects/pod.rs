@@ -1,10 +1,15 @@
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
+use std::num::NonZeroU64;
+use std::sync::Arc;
 
 use crate::{Key, Labels, Name, Place, Protocol, Timestamp};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pod {
     pub key: Key,
+    /// As the kubelet knows it, which for a static pod is not the uid of its mirror in the API.
+    pub uid: Option<Uid>,
     pub place: Place,
     pub created: Option<Timestamp>,
     pub labels: Labels,
@@ -16,7 +21,7 @@ pub struct Pod {
     pub host_network: bool,
     pub ips: Vec<IpAddr>,
     /// Those of its containers and sidecars.
-    pub ports: Vec<ContainerPort>,
+    pub ports: Arc<[ContainerPort]>,
     pub ready: bool,
     pub terminating: bool,
     /// In phase `Succeeded` or `Failed`: it still lists its addresses, but owns them no more.
@@ -24,6 +29,17 @@ pub struct Pod {
 }
 
 impl Pod {
+    /// Whether policy can select it, as subject or peer: it has a network of its own and still runs.
+    pub fn is_selectable(&self) -> bool {
+        !self.host_network && !self.finished
+    }
+
+    /// Of two pods that claim one address, the greater owns it: the one that is not being deleted,
+    /// then the newer, then the last by key.
+    pub fn claim(&self) -> (bool, Option<Timestamp>, &Key) {
+        (!self.terminating, self.created, &self.key)
+    }
+
     /// The name by which answers know it.
     pub fn shown(&self) -> Key {
         match &self.owner {
@@ -49,7 +65,20 @@ impl Pod {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// A digest of a uid, to tell a pod from an earlier one of its name. It means nothing to another
+/// build of weir, so it must not be stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Uid(NonZeroU64);
+
+impl Uid {
+    pub fn of(text: &str) -> Self {
+        let mut hasher = DefaultHasher::new();
+        text.hash(&mut hasher);
+        Self(NonZeroU64::MIN | hasher.finish())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ContainerPort {
     pub name: Name,
     pub protocol: Protocol,

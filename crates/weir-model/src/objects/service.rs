@@ -23,6 +23,11 @@ pub struct Service {
     pub ingress: Vec<Ingress>,
     /// Those that parse, trimmed and with host bits cleared.
     pub source_ranges: Vec<Placed<IpNet>>,
+    /// Where the annotation `service.beta.kubernetes.io/load-balancer-source-ranges` is, which no
+    /// proxy enforces.
+    pub legacy_source_ranges: Option<Place>,
+    /// The checks that the annotation `weir.dev/ignore` names.
+    pub silenced: Box<[Name]>,
     pub internal_policy: Placed<TrafficPolicy>,
     pub external_policy: Placed<TrafficPolicy>,
     /// Seconds, under `sessionAffinity: ClientIP`.

@@ -181,7 +181,7 @@ fn addresses_are_made_in_the_families_that_the_input_uses() {
 fn endpoint_of(service: Edit<Service>, edit: Edit<Pod>) -> Option<(u16, Endpoint)> {
     let (mut web, mut backend) = (balancer(), pod("web-a", "a", "10.244.1.10"));
     backend.ports =
-        vec![ContainerPort { name: "http".into(), protocol: Protocol::Tcp, number: 9090 }];
+        [ContainerPort { name: "http".into(), protocol: Protocol::Tcp, number: 9090 }].into();
     service(&mut web);
     edit(&mut backend);
     let zoned = Node { zone: Some("z".into()), ..node("a", "172.18.0.1", "") };
@@ -197,7 +197,12 @@ fn a_made_up_slice_holds_the_selected_pods_that_have_the_port() {
         ("a number", |_| {}, |_| {}, Some(8080)),
         ("no targetPort", |s| s.ports[0].target = None, |_| {}, Some(80)),
         ("a name", named, |_| {}, Some(9090)),
-        ("a name of another protocol", named, |p| p.ports[0].protocol = Protocol::Udp, None),
+        (
+            "a name of another protocol",
+            named,
+            |p| std::sync::Arc::make_mut(&mut p.ports)[0].protocol = Protocol::Udp,
+            None,
+        ),
         ("finished", |_| {}, |p| p.finished = true, None),
         ("another namespace", |_| {}, |p| p.key.namespace = "other".into(), None),
         ("no selector", |s| s.selector = Labels::default(), |_| {}, None),

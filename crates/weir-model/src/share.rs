@@ -1,0 +1,111 @@
+//! Lets the pods of one workload hold their labels, ports and long names once between them.
+
+use std::collections::HashSet;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use crate::{ContainerPort, Name, Pod};
+
+/// A cache, which has no part in equality.
+#[derive(Clone, Debug, Default)]
+pub struct Interner {
+    names: Pool<str>,
+    labels: Pool<[(Name, Name)]>,
+    ports: Pool<[ContainerPort]>,
+}
+
+impl Interner {
+    /// Points the parts of `pod` at equal ones seen before. Its value stays the same.
+    pub fn share(&mut self, pod: &mut Pod) {
+        let owner = pod.owner.as_mut().map(|owner| &mut owner.name);
+        for name in [Some(&mut pod.key.namespace), pod.node.as_mut(), owner].into_iter().flatten() {
+            self.name(name);
+        }
+        if !self.labels.0.contains(&pod.labels.0)
+            && let Some(pairs) = Arc::get_mut(&mut pod.labels.0)
+        {
+            for (key, value) in pairs {
+                self.name(key);
+                self.name(value);
+            }
+        }
+        pod.labels.0 = self.labels.share(pod.labels.0.clone());
+        pod.ports = self.ports.share(pod.ports.clone());
+    }
+
+    fn name(&mut self, name: &mut Name) {
+        if name.is_heap_allocated() {
+            *name = self.names.share(name.clone().into()).into();
+        }
+    }
+}
+
+impl PartialEq for Interner {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Interner {}
+
+#[derive(Debug)]
+struct Pool<T: ?Sized>(HashSet<Arc<T>>);
+
+impl<T: ?Sized> Default for Pool<T> {
+    fn default() -> Self {
+        Self(HashSet::new())
+    }
+}
+
+impl<T: ?Sized> Clone for Pool<T> {
+    /// Empty, since two pools would keep each other's entries alive for ever.
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+impl<T: ?Sized + Eq + Hash> Pool<T> {
+    fn share(&mut self, value: Arc<T>) -> Arc<T> {
+        if let Some(known) = self.0.get(&value) {
+            return known.clone();
+        }
+        // Before it grows, forget what no pod holds any more. The room made spaces the sweeps out.
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|known| Arc::strong_count(known) > 1);
+            self.0.reserve(self.0.len() / 2);
+        }
+        self.0.insert(value.clone());
+        value
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pod(app: usize) -> Pod {
+        Pod {
+            labels: [("app", app.to_string())].into_iter().collect(),
+            node: Some(Name::new("ip-10-0-1-23.eu-west-1.compute.internal")),
+            ports: [ContainerPort::default()].into(),
+            ..Pod::default()
+        }
+    }
+
+    #[test]
+    fn equal_parts_are_held_once() {
+        let (mut interner, mut a, mut b) = (Interner::default(), pod(1), pod(1));
+        interner.share(&mut a);
+        interner.share(&mut b);
+        assert_eq!(b, pod(1));
+        assert!(Arc::ptr_eq(&a.labels.0, &b.labels.0) && Arc::ptr_eq(&a.ports, &b.ports));
+        assert_eq!(a.node.unwrap().as_ptr(), b.node.unwrap().as_ptr());
+    }
+
+    #[test]
+    fn the_parts_of_pods_that_are_gone_are_forgotten() {
+        let mut interner = Interner::default();
+        (0..10_000).for_each(|app| interner.share(&mut pod(app)));
+        assert!(interner.labels.0.len() < 10);
+    }
+}
