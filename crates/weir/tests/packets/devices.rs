@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use serde_json::json;
 use weir_lab::{Host, Options};
 use weir_model::Family;
 
@@ -18,7 +19,8 @@ fn comes_to_reach(host: &Host, target: SocketAddr, pod: Pod) {
 }
 
 fn attached(bed: &Bed, device: &str) -> bool {
-    bed.agent(A).status().unwrap()["devices"].to_string().contains(&format!("\"{device}\""))
+    let status = bed.agent(A).status().unwrap();
+    status["devices"].as_array().unwrap().iter().any(|it| it["name"] == device)
 }
 
 #[test]
@@ -110,7 +112,7 @@ fn a_new_uplink_is_served_and_so_is_one_made_again_under_its_name() {
 }
 
 #[test]
-fn status_names_the_attached_devices() {
+fn status_counts_what_is_served_and_names_the_attached_devices() {
     let bed = Bed::new(&[&Service::new(1, &[WEB_A, WEB_B])]);
     let output = bed.agent(A).weir("status").unwrap().output().unwrap();
     assert!(output.status.success(), "{output:?}");
@@ -121,6 +123,16 @@ fn status_names_the_attached_devices() {
             "{device} is missing from {text}"
         );
     }
+
+    let status = bed.agent(A).status().unwrap();
+    assert_eq!((&status["services"], &status["problems"]), (&json!(1), &json!([])));
+    // Four kinds, in two families and three protocols.
+    assert_eq!(status["frontends"], 24);
+    let veth = bed.lab.veth(&key(WEB_A)).unwrap();
+    let device =
+        status["devices"].as_array().unwrap().iter().find(|it| it["name"] == *veth).unwrap();
+    let addresses = Family::ALL.map(|family| WEB_A.ips().ip(family));
+    assert_eq!((&device["role"], &device["addresses"]), (&json!("pod"), &json!(addresses)));
 
     bed.agent(A).kill().unwrap();
     let output = bed.agent(A).weir("status").unwrap().output().unwrap();

@@ -15,15 +15,9 @@ use crate::manifests::*;
 const SMALL: &[&str] = &["--max-flows", "256", "--socket-translation", "off"];
 const FLOOD: u16 = 4000;
 
-/// The sum of node A's counters that have `word` in their names.
-fn counted(bed: &Bed, word: &str) -> u64 {
-    let status = bed.agent(A).status().unwrap();
-    let counters = status["counters"]
-        .as_object()
-        .unwrap()
-        .iter()
-        .filter(|(name, _)| name.to_lowercase().contains(word));
-    counters.map(|(_, count)| count.as_u64().unwrap()).reduce(|a, b| a + b).unwrap()
+/// One of node A's counters.
+fn counted(bed: &Bed, path: &str) -> u64 {
+    bed.agent(A).status().unwrap().pointer(&format!("/counters/{path}")).unwrap().as_u64().unwrap()
 }
 
 /// SYNs from an address that never answers a SYN-ACK, not even with a reset.
@@ -45,9 +39,9 @@ fn denied_packets_take_no_room() {
     let web = Service::new(1, &[WEB_B]).ranges(&OFFICE);
     let bed = Bed::with(&Options::default(), SMALL, &[&web]);
     Family::ALL.into_iter().for_each(|family| flood(&bed, cafe(1), web.balancer(family)));
-    assert_eq!(counted(&bed, "range"), 2 * u64::from(FLOOD));
-    assert_eq!(counted(&bed, "evict") + counted(&bed, "full"), 0);
-    assert!(counted(&bed, "opened") < 50);
+    assert_eq!(counted(&bed, "dropped/source-range"), 2 * u64::from(FLOOD));
+    assert_eq!(counted(&bed, "flowsEvicted") + counted(&bed, "dropped/table-full"), 0);
+    assert!(counted(&bed, "flowsOpened") < 50);
 }
 
 #[test]
@@ -63,7 +57,7 @@ fn a_flood_of_half_open_flows_evicts_only_its_own_kind_and_is_counted() {
     let established: Vec<_> = cross(clients(), Family::ALL).into_iter().map(open).collect();
 
     Family::ALL.into_iter().for_each(|family| flood(&bed, cafe(1), web.balancer(family)));
-    assert!(counted(&bed, "evict") > 0);
+    assert!(counted(&bed, "flowsEvicted") > 0);
     for (tcp, before, udp) in &established {
         tcp.echo(10_000).unwrap();
         assert_eq!(udp.ask().unwrap(), *before);
@@ -79,7 +73,7 @@ fn a_table_full_of_live_flows_keeps_them_and_counts_those_that_it_turns_away() {
     let bed = Bed::with(&Options::default(), SMALL, &[&web]);
     let (target, host) = (web.balancer(Family::V4), bed.outside(office(1).ip(Family::V4), A));
     let mut connections = Vec::new();
-    while counted(&bed, "full") == 0 {
+    while counted(&bed, "dropped/table-full") == 0 {
         assert!(connections.len() < 2000, "a table of 256 flows never filled");
         for _ in 0..16 {
             let socket = host.socket(Domain::IPV4, Type::STREAM, 0).unwrap();

@@ -1,14 +1,19 @@
 //! The namespaces of a lab, and the running of the commands that wire them.
 
+mod outside;
+mod pods;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use ipnet::IpNet;
 use weir_model::{Cluster, Family, Key, Pod, Protocol};
 
+use self::outside::Outsider;
+use self::pods::PodMember;
 use crate::layout::{self, Layout, NodeLayout, Own};
 use crate::netns::Netns;
 use crate::sandbox::Sandbox;
@@ -28,21 +33,6 @@ impl From<Host> for Member {
     fn from(host: Host) -> Self {
         Self { host, servers: Servers::default() }
     }
-}
-
-struct PodMember {
-    member: Member,
-    pod: Pod,
-    node: usize,
-    /// The node's end of its veth. A hostNetwork pod has none.
-    link: Option<String>,
-}
-
-struct Outsider {
-    member: Member,
-    /// The router's table for what it sends, whose only route leads to the node `via`.
-    table: usize,
-    via: Option<usize>,
 }
 
 pub struct Network {
@@ -187,125 +177,6 @@ impl Network {
         netns.run("ethtool", &[&["-K", device], features.as_flattened()].concat(), "")
     }
 
-    /// Starts and removes pods until they are those of `cluster`, and serves every backend's ports.
-    pub fn follow(&mut self, cluster: &Cluster) -> Result<()> {
-        let wanted = layout::pods(cluster);
-        let same = |a: &Pod, b: &Pod| {
-            (&a.key, &a.node, &a.ips, a.host_network) == (&b.key, &b.node, &b.ips, b.host_network)
-        };
-        let gone = self.pods.values().filter(|old| !wanted.iter().any(|pod| same(pod, &old.pod)));
-        for key in gone.map(|old| old.pod.key.clone()).collect::<Vec<_>>() {
-            self.remove_pod(&key)?;
-        }
-        let new: Vec<_> = wanted.iter().filter(|pod| !self.pods.contains_key(&pod.key)).collect();
-        self.add_pods(&new)?;
-
-        self.backends = layout::backends(cluster);
-        for pod in &wanted {
-            for &address in &pod.ips {
-                let ports = pod.ports.iter().map(|port| (port.protocol, port.number));
-                self.backends.entry(address).or_default().extend(ports);
-            }
-        }
-        for node in &mut self.nodes {
-            node.servers.open(&node.host, &self.runtime, [])?;
-        }
-        // A server of ours there would keep the agent from binding.
-        let agents: Vec<_> = cluster
-            .services()
-            .filter_map(|service| service.health_port())
-            .chain([10249, 10256])
-            .collect();
-        for (address, mut ports) in self.backends.clone() {
-            if cluster.node_at(address).is_some() {
-                ports.retain(|(protocol, port)| {
-                    *protocol != Protocol::Tcp || !agents.contains(port)
-                });
-            }
-            self.serve(address, ports)?;
-        }
-        Ok(())
-    }
-
-    fn add_pods(&mut self, pods: &[&Pod]) -> Result<()> {
-        let (mut on_router, mut on_nodes) = (Vec::new(), vec![Vec::new(); self.nodes.len()]);
-        let mut wired = Vec::new();
-        for &pod in pods {
-            self.serial += 1;
-            let node = self.node_layout(pod.node.as_deref().unwrap_or_default())?;
-            let uid = format!("00000000-0000-4000-8000-{:012x}", self.serial);
-            let cgroup = self.node_cgroup(node.index).join(format!("kubepods/pod{uid}/main"));
-            let link = (!pod.host_network).then(|| format!("veth{}", self.serial));
-            let netns = match link {
-                Some(_) => Arc::new(Netns::new()?),
-                None => self.nodes[node.index].host.netns.clone(),
-            };
-            let host = Host::new(
-                pod.shown().to_string(),
-                pod.ips.clone(),
-                netns,
-                cgroup,
-                self.sandbox.mounts.clone(),
-            )?;
-            if let Some(link) = &link {
-                let [outer, inner] = self.wiring.pod(node, link, &host.netns.path(), &pod.ips);
-                on_nodes[node.index].extend(outer);
-                wired.push((host.clone(), inner, node.index, link.clone()));
-                for &address in pod.ips.iter().filter(|&&ip| self.wiring.is_stray(ip, Some(node))) {
-                    on_router.push(self.wiring.router_route(
-                        &address.to_string(),
-                        Family::of(address),
-                        Some(node),
-                    ));
-                    for other in
-                        self.wiring.layout.nodes.iter().filter(|other| other.index != node.index)
-                    {
-                        on_nodes[other.index].extend(self.wiring.stray_on_node(
-                            other,
-                            address,
-                            Some(node),
-                        ));
-                    }
-                }
-            }
-            let member =
-                PodMember { member: host.into(), pod: pod.clone(), node: node.index, link };
-            self.pods.insert(pod.key.clone(), member);
-        }
-        let outer = self
-            .nodes
-            .iter()
-            .map(|node| &node.host)
-            .zip(on_nodes)
-            .chain([(&self.router, on_router)]);
-        in_parallel(outer.filter(|(_, lines)| !lines.is_empty()), |(host, lines)| {
-            host.netns.ip(&lines)
-        })?;
-        for batch in wired.chunks(16) {
-            in_parallel(batch, |(host, lines, node, link)| {
-                let node = &self.nodes[*node].host.netns;
-                host.netns.ip(lines)?;
-                self.stop_offloads(&host.netns, "eth0")?;
-                self.stop_offloads(node, link)
-            })?;
-        }
-        if self.wiring.options.pods != PodWiring::Routed && !wired.is_empty() {
-            in_parallel(&self.nodes, |node| node.host.netns.ip(&["link show cni0".into()]))?;
-        }
-        Ok(())
-    }
-
-    fn remove_pod(&mut self, key: &Key) -> Result<()> {
-        let Some(PodMember { member, node, link, .. }) = self.pods.remove(key) else {
-            return Ok(());
-        };
-        // The link goes first, so that the pod vanishes without closing its connections.
-        if let Some(link) = link {
-            self.nodes[node].host.netns.ip(&[format!("link del {link}")])?;
-        }
-        Ok(std::fs::write(member.host.cgroup.join("cgroup.kill"), "1")?)
-    }
-
     /// Makes sure that whoever holds `address` answers on `ports`.
     pub fn serve(
         &mut self,
@@ -334,74 +205,6 @@ impl Network {
         Ok(())
     }
 
-    /// Has the nodes send `address` to the router though it is in a `podCIDR`. Says if that was needed.
-    fn route_outside(&mut self, address: IpAddr) -> Result<bool> {
-        let mut stacks = self.wiring.layout.nodes.iter().flat_map(|node| &node.stacks);
-        let a_nodes_own = stacks.any(|stack| [stack.gateway, stack.tunnel].contains(&address));
-        if a_nodes_own || !self.wiring.is_stray(address, None) || !self.strays.insert(address) {
-            return Ok(false);
-        }
-        in_parallel(self.wiring.layout.nodes.iter().zip(&self.nodes), |(node, member)| {
-            member.host.netns.ip(&self.wiring.stray_on_node(node, address, None))
-        })?;
-        Ok(true)
-    }
-
-    pub fn outside(&mut self, address: IpAddr, via: &str) -> Result<Host> {
-        let (via, family) = (self.node_layout(via)?.index, Family::of(address));
-        if !self.outsiders.contains_key(&address) {
-            self.add_outsider(address)?;
-        }
-        let outsider = self.outsiders.get_mut(&address).context("the outside host is gone")?;
-        if outsider.via != Some(via) {
-            let route = self.wiring.router_route(
-                everywhere(family),
-                family,
-                self.wiring.layout.nodes.get(via),
-            );
-            self.router.netns.ip(&[format!("{route} table {}", outsider.table)])?;
-            outsider.via = Some(via);
-        }
-        Ok(outsider.member.host.clone())
-    }
-
-    fn add_outsider(&mut self, address: IpAddr) -> Result<()> {
-        metadata::refuse(address)?;
-        let family = Family::of(address);
-        ensure!(
-            self.wiring.layout.families.contains(&family),
-            "{address} cannot reach a cluster that has no {family} address"
-        );
-        ensure!(
-            !address.is_loopback() && !address.is_unspecified() && !address.is_multicast(),
-            "{address} cannot be a source; pick an address that could come from another machine"
-        );
-        self.serial += 1;
-        let (link, table) = (format!("out{}", self.serial), 1000 + self.serial);
-        let host = self.outside_host(vec![address], &link)?;
-        let rule = format!("rule add iif {link} lookup {table}");
-        self.router.netns.run("ip", &[ip_flag(family), "-batch", "-"], &rule)?;
-        self.route_outside(address)?;
-        self.outsiders.insert(address, Outsider { member: host.into(), table, via: None });
-        self.serve(address, self.backends.get(&address).cloned().unwrap_or_default())
-    }
-
-    fn outside_host(&self, addresses: Vec<IpAddr>, link: &str) -> Result<Host> {
-        let (netns, cgroup) = (Arc::new(Netns::new()?), self.sandbox.cgroup.join("outside"));
-        let host =
-            Host::new("outside".into(), addresses, netns, cgroup, self.sandbox.mounts.clone())?;
-        self.join_router(&host, link, Vec::new())?;
-        Ok(host)
-    }
-
-    pub fn spare(&mut self) -> Result<Host> {
-        let host = match self.spare.take() {
-            Some(host) => host,
-            None => self.outside_host(self.wiring.layout.own(Own::Spare), "spare")?,
-        };
-        Ok(self.spare.insert(host).clone())
-    }
-
     pub fn router(&self) -> Host {
         self.router.clone()
     }
@@ -418,18 +221,6 @@ impl Network {
     /// Holds the node's own processes and its pods.
     pub fn node_cgroup(&self, index: usize) -> PathBuf {
         self.sandbox.cgroup.join(node_cgroup(index))
-    }
-
-    /// A pod, or the first pod of a workload, with the node's end of its veth.
-    pub fn pod(&self, key: &Key) -> Result<(Host, Option<String>)> {
-        let of_workload = |member: &&PodMember| {
-            let pod = &member.pod;
-            pod.key.namespace == key.namespace
-                && pod.owner.as_ref().is_some_and(|owner| owner.name == key.name)
-        };
-        let pod = self.pods.get(key).or_else(|| self.pods.values().find(of_workload));
-        let pod = pod.with_context(|| format!("the lab has no running pod `{key}`"))?;
-        Ok((pod.member.host.clone(), pod.link.clone()))
     }
 }
 

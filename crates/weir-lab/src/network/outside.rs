@@ -1,0 +1,90 @@
+//! Hosts outside the cluster, each made when it is first asked for.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use weir_model::Family;
+
+use super::{Member, Network, ip_flag};
+use crate::layout::Own;
+use crate::netns::Netns;
+use crate::wiring::everywhere;
+use crate::{Host, in_parallel, metadata};
+
+pub(super) struct Outsider {
+    pub member: Member,
+    /// The router's table for what it sends, whose only route leads to the node `via`.
+    table: usize,
+    via: Option<usize>,
+}
+
+impl Network {
+    /// Has the nodes send `address` to the router though it is in a `podCIDR`. Says if that was needed.
+    pub(super) fn route_outside(&mut self, address: IpAddr) -> Result<bool> {
+        let mut stacks = self.wiring.layout.nodes.iter().flat_map(|node| &node.stacks);
+        let a_nodes_own = stacks.any(|stack| [stack.gateway, stack.tunnel].contains(&address));
+        if a_nodes_own || !self.wiring.is_stray(address, None) || !self.strays.insert(address) {
+            return Ok(false);
+        }
+        in_parallel(self.wiring.layout.nodes.iter().zip(&self.nodes), |(node, member)| {
+            member.host.netns.ip(&self.wiring.stray_on_node(node, address, None))
+        })?;
+        Ok(true)
+    }
+
+    pub fn outside(&mut self, address: IpAddr, via: &str) -> Result<Host> {
+        let (via, family) = (self.node_layout(via)?.index, Family::of(address));
+        if !self.outsiders.contains_key(&address) {
+            self.add_outsider(address)?;
+        }
+        let outsider = self.outsiders.get_mut(&address).context("the outside host is gone")?;
+        if outsider.via != Some(via) {
+            let route = self.wiring.router_route(
+                everywhere(family),
+                family,
+                self.wiring.layout.nodes.get(via),
+            );
+            self.router.netns.ip(&[format!("{route} table {}", outsider.table)])?;
+            outsider.via = Some(via);
+        }
+        Ok(outsider.member.host.clone())
+    }
+
+    fn add_outsider(&mut self, address: IpAddr) -> Result<()> {
+        metadata::refuse(address)?;
+        let family = Family::of(address);
+        ensure!(
+            self.wiring.layout.families.contains(&family),
+            "{address} cannot reach a cluster that has no {family} address"
+        );
+        ensure!(
+            !address.is_loopback() && !address.is_unspecified() && !address.is_multicast(),
+            "{address} cannot be a source; pick an address that could come from another machine"
+        );
+        self.serial += 1;
+        let (link, table) = (format!("out{}", self.serial), 1000 + self.serial);
+        let host = self.outside_host(vec![address], &link)?;
+        let rule = format!("rule add iif {link} lookup {table}");
+        self.router.netns.run("ip", &[ip_flag(family), "-batch", "-"], &rule)?;
+        self.route_outside(address)?;
+        self.outsiders.insert(address, Outsider { member: host.into(), table, via: None });
+        self.serve(address, self.backends.get(&address).cloned().unwrap_or_default())
+    }
+
+    fn outside_host(&self, addresses: Vec<IpAddr>, link: &str) -> Result<Host> {
+        let (netns, cgroup) = (Arc::new(Netns::new()?), self.sandbox.cgroup.join("outside"));
+        let host =
+            Host::new("outside".into(), addresses, netns, cgroup, self.sandbox.mounts.clone())?;
+        self.join_router(&host, link, Vec::new())?;
+        Ok(host)
+    }
+
+    pub fn spare(&mut self) -> Result<Host> {
+        let host = match self.spare.take() {
+            Some(host) => host,
+            None => self.outside_host(self.wiring.layout.own(Own::Spare), "spare")?,
+        };
+        Ok(self.spare.insert(host).clone())
+    }
+}
