@@ -99,6 +99,8 @@ static __always_inline int to_node(struct __sk_buff *skb, __u32 l3)
 		return PASS;
 	if (need_ethernet(skb, l3))
 		return TC_ACT_SHOT;
+	/* At a bridge's port, a frame for the bridge counts as another host's. */
+	bpf_skb_change_type(skb, PACKET_HOST);
 	skb->tc_index = HANDOFF_DONE;
 	return bpf_redirect_neigh(LOOPBACK_INDEX, NULL, 0, 0);
 }
