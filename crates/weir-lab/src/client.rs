@@ -1,6 +1,6 @@
 //! Single connections to the lab's servers, for tests that follow one over time.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::time::Duration;
 
@@ -107,7 +107,13 @@ impl Datagrams {
     pub fn receive(&self, within: Duration) -> Result<(Report, Vec<u8>)> {
         let mut answer = vec![0; 1 << 16];
         self.socket.set_read_timeout(Some(within))?;
-        let length = self.socket.recv(&mut answer)?;
+        let length = loop {
+            match self.socket.recv(&mut answer) {
+                // With a timeout set, even a child's exit can interrupt the call.
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                received => break received?,
+            }
+        };
         let (report, echo) = Report::parse(&answer[..length])
             .context("the answer is not from a server of the lab")?;
         Ok((report, echo.into()))

@@ -4,7 +4,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::AsRawFd;
 
 use socket2::{Domain, Socket, Type};
-use weir_lab::{Connection, Options, PATIENCE};
+use weir_lab::{Connection, Options, wait_for};
 use weir_model::Family;
 
 use crate::bed::{Bed, Client, MOMENT, NO_SOCKETS, cross, is_refusal};
@@ -37,9 +37,10 @@ fn a_client_sees_only_the_address_that_it_dialled() {
 
             let unconnected =
                 UdpSocket::from(host.socket(Domain::for_address(target), Type::DGRAM, 0).unwrap());
-            unconnected.set_read_timeout(Some(PATIENCE)).unwrap();
+            unconnected.set_nonblocking(true).unwrap();
             unconnected.send_to(b"?", target).unwrap();
-            assert_eq!(unconnected.recv_from(&mut [0; 512]).unwrap().1, target, "{client:?}");
+            let answer = wait_for("an answer", || Ok(unconnected.recv_from(&mut [0; 512]).ok()));
+            assert_eq!(answer.unwrap().1, target, "{client:?}");
         }
     }
 }
