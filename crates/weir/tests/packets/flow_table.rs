@@ -51,7 +51,10 @@ fn a_flood_of_half_open_flows_evicts_only_its_own_kind_and_is_counted() {
     let open = |(client, family): (Client, _)| {
         let (target, host) = (web.balancer(family), bed.host(client, web.balancer(family)));
         let udp = host.udp(target).unwrap();
-        udp.ask().unwrap();
+        // A couple of exchanges could be a DNS look-up that is over. This many are a session.
+        for _ in 0..8 {
+            udp.ask().unwrap();
+        }
         (host.connect(target).unwrap(), udp.ask().unwrap(), udp)
     };
     let established: Vec<_> = cross(clients(), Family::ALL).into_iter().map(open).collect();
