@@ -101,6 +101,28 @@ fn nothing_is_left_behind_however_the_lab_ends() {
 }
 
 #[test]
+fn the_next_lab_sweeps_up_after_one_that_died_with_its_janitor() {
+    let file = example("source-ranges.yaml");
+    let script = "grep -o 'weir-lab-[^/]*' /proc/self/cgroup; sleep 100";
+    let mut weir = lab(&file, &["--", "sh", "-c", script]).stdout(Stdio::piped()).spawn().unwrap();
+    let name = BufReader::new(weir.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let dir = std::env::temp_dir().join(name);
+
+    let children =
+        std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", weir.id())).unwrap();
+    let is_janitor = |pid: &&str| {
+        std::fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap().contains("janitor")
+    };
+    let janitor = children.split_whitespace().find(is_janitor).unwrap();
+    kill(Pid::from_raw(janitor.parse().unwrap()), Signal::SIGKILL).unwrap();
+    weir.kill().unwrap();
+    weir.wait().unwrap();
+
+    assert!(lab(&file, &["--", "true"]).status().unwrap().success());
+    assert!(!dir.exists());
+}
+
+#[test]
 fn packets_that_contradict_a_flow_fail_it() {
     let manifests = std::fs::read_to_string(example("source-ranges.yaml")).unwrap();
     let mut weir = Command::new(WEIR);
