@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
 use weir_model::{Cluster, Endpoint, Family, Key, Name, Node, Pod, Protocol};
 
@@ -12,7 +12,8 @@ use crate::metadata;
 const MAX_NODES: usize = 64;
 const MAX_PODS: usize = 1000;
 
-/// Something that the lab itself gives an address, from ranges that no real cluster uses.
+/// Something that the lab itself gives an address, from ranges that neither real clusters nor made-up
+/// addresses use.
 #[derive(Clone, Copy)]
 pub enum Own {
     Router,
@@ -26,6 +27,13 @@ pub enum Own {
 }
 
 impl Own {
+    fn includes(address: IpAddr) -> bool {
+        let per_node =
+            (0..MAX_NODES).flat_map(|at| [Self::Node(at), Self::Gateway(at), Self::Tunnel(at)]);
+        let mut all = [Self::Router, Self::World, Self::Spare].into_iter().chain(per_node);
+        all.any(|own| own.address(Family::of(address)) == address)
+    }
+
     pub fn address(self, family: Family) -> IpAddr {
         let (block, host) = match self {
             Self::Router => (0, 1),
@@ -36,7 +44,7 @@ impl Own {
             Self::Tunnel(index) => (3, index as u8 + 1),
         };
         match family {
-            Family::V4 => Ipv4Addr::new(198, 19, 252 + block, host).into(),
+            Family::V4 => Ipv4Addr::new(198, 18, 124 + block, host).into(),
             Family::V6 => {
                 Ipv6Addr::new(0xfd77, 0x6569, 0x7200, 0, 0, 0, block.into(), host.into()).into()
             }
@@ -85,6 +93,10 @@ impl Layout {
             .chain(backends(cluster).into_keys())
             .collect();
         taken.iter().try_for_each(|&address| metadata::refuse(address))?;
+
+        if let Some(address) = taken.iter().find(|&&address| Own::includes(address)) {
+            bail!("the lab needs {address} for its own links; give its holder another address");
+        }
 
         let served = || cluster.services().flat_map(|service| &service.cluster_ips);
         let families: Vec<_> = (Family::ALL.into_iter())

@@ -147,8 +147,12 @@ fn what_the_lab_cannot_do_is_refused_with_the_cure() {
         "default/client",
     );
 
+    let manifests = std::fs::read_to_string(&file).unwrap();
+    let clashing = manifests.replace("172.18.0.12", "198.18.124.1");
+    assert_says(&fed(lab(Path::new("-"), &["--", "true"]), &clashing), 2, "its own links");
+
     // In a user namespace with no mapping, a process is nobody but can still read its own files.
     let mut nobody = Command::new("unshare");
     nobody.args(["--user", WEIR, "lab", "-f", "-", "--", "true"]);
-    assert_says(&fed(nobody, &std::fs::read_to_string(file).unwrap()), 2, "sudo");
+    assert_says(&fed(nobody, &manifests), 2, "sudo");
 }
