@@ -1,6 +1,7 @@
-//! Writes objects. Each is named by its own `apiVersion`, `kind` and `metadata`.
+//! Reads and writes objects. Each is named by its own `apiVersion`, `kind` and `metadata`.
 
 use anyhow::{Context, Result};
+use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use http::{Method, Request};
 use serde_json::{Value, json};
@@ -70,6 +71,17 @@ impl ApiServer {
     pub fn delete(&self, object: &Value) -> Result<()> {
         let options = json!({"gracePeriodSeconds": 0});
         self.send(request(Method::DELETE, path(object)?, JSON, &options)?).map(drop)
+    }
+
+    /// Reads all `paths` at once, and gives their bodies unparsed.
+    pub fn get(&self, paths: &[&str]) -> Result<Vec<String>> {
+        let requests = paths.iter().map(|&path| Request::get(path).body(Vec::new()));
+        let requests = requests.collect::<Result<Vec<_>, _>>()?;
+        let client = self.client.clone().context("the API server has not started")?;
+        self.resident.run(move |runtime| {
+            let answers = requests.into_iter().map(|request| client.request_text(request));
+            Ok(runtime.block_on(try_join_all(answers))?)
+        })
     }
 
     fn send(&self, request: Request<Vec<u8>>) -> Result<Value> {

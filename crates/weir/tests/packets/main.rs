@@ -11,6 +11,7 @@ mod flow_table;
 mod health;
 mod icmp;
 mod lab;
+mod live;
 mod manifests;
 mod node_ports;
 mod odd_packets;
