@@ -1,0 +1,58 @@
+//! What the kernel says of the machine and of a process.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+const MIB: f64 = 1024.0 * 1024.0;
+
+pub fn describe() -> Result<String> {
+    let cpus = fs::read_to_string("/proc/cpuinfo")?;
+    let model = field(&cpus, "model name").unwrap_or(std::env::consts::ARCH);
+    let cores = std::thread::available_parallelism()?;
+    let memory = number(&fs::read_to_string("/proc/meminfo")?, "MemTotal").unwrap_or(0.0) / MIB;
+    let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let load = fs::read_to_string("/proc/loadavg")?;
+    let version = |program: &str| -> Result<String> {
+        let output = Command::new(program).arg("--version").output();
+        let output = output.with_context(|| format!("cannot run {program}; use `./dev bench`"))?;
+        let text = String::from_utf8_lossy(&output.stdout);
+        Ok(format!("{program} {}", text.split_whitespace().nth(1).unwrap_or("?")))
+    };
+    Ok(format!(
+        "{cores} cores of {model}, {memory:.0} GiB, Linux {}, load {} at the start; {}, {}, {}.",
+        kernel.trim(),
+        load.split(' ').next().unwrap_or("?"),
+        version("kube-proxy")?,
+        version("nft")?,
+        version("iptables-legacy")?,
+    ))
+}
+
+pub fn resident_mib(pid: u32) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    Ok(number(&status, "VmRSS").context("the process has ended")? / 1024.0)
+}
+
+/// What the kernel charges for the eBPF maps that the process holds.
+pub fn maps_mib(pid: u32) -> Result<f64> {
+    let mut maps = BTreeMap::new();
+    for entry in fs::read_dir(format!("/proc/{pid}/fdinfo"))? {
+        // A descriptor may close while they are listed.
+        let info = fs::read_to_string(entry?.path()).unwrap_or_default();
+        maps.extend(field(&info, "map_id").map(str::to_owned).zip(number(&info, "memlock")));
+    }
+    Ok(maps.values().sum::<f64>() / MIB)
+}
+
+/// The first word after `name`, in the layout of the kernel's files.
+pub fn number(text: &str, name: &str) -> Option<f64> {
+    field(text, name)?.split(' ').next()?.parse().ok()
+}
+
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    let rest = text.lines().find_map(|line| line.strip_prefix(name))?;
+    Some(rest.trim_start_matches([' ', '\t', ':']))
+}

@@ -1,0 +1,103 @@
+//! Measures weir beside the real kube-proxy. `./dev bench` runs it; docs/benchmarks.md has the method.
+//!
+//! A section is a function from [`Args`] to figures. To add one, give it a line in [`Section`] and one
+//! in [`run`].
+#![forbid(unsafe_code)]
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod control;
+mod figure;
+mod load;
+mod machine;
+mod objects;
+mod proxy;
+mod rates;
+mod testbed;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand, ValueEnum, value_parser};
+
+#[derive(Parser)]
+#[command(bin_name = "./dev bench", about = "Measures weir beside kube-proxy")]
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
+struct Args {
+    /// What to measure [default: all]
+    sections: Vec<Section>,
+
+    /// The binary to measure [default: the `weir` beside this program]
+    #[arg(long, value_name = "FILE")]
+    weir: Option<PathBuf>,
+
+    /// How many Services there are [default: 10000 for control, 1000 for rates]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
+    services: Option<u32>,
+
+    /// Endpoints of each Service
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(1..=50))]
+    endpoints: u32,
+
+    /// Source ranges of the load balancer
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=10_000))]
+    ranges: u32,
+
+    /// How many turns each proxy takes [default: 5 for control, 9 for rates]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100))]
+    rounds: Option<u32>,
+
+    /// How long one turn at a packet rate lasts
+    #[arg(long, value_name = "N", default_value_t = 300, value_parser = value_parser!(u64).range(10..=10_000))]
+    millis: u64,
+
+    #[command(subcommand)]
+    inside: Option<Inside>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Section {
+    /// Cold start, memory, and the delay of a slice's change
+    Control,
+    /// Connections, round trips, packets and bytes a second
+    Rates,
+}
+
+/// What this program is when it runs itself in the lab.
+#[derive(Subcommand)]
+enum Inside {
+    #[command(hide = true)]
+    Load(load::End),
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    let outcome = match &args.inside {
+        Some(Inside::Load(end)) => end.run().map(|()| ExitCode::SUCCESS),
+        None => run(&args),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::from(2)
+    })
+}
+
+fn run(args: &Args) -> Result<ExitCode> {
+    weir_lab::interrupt::catch()?;
+    println!("{}", machine::describe()?);
+    let sections =
+        if args.sections.is_empty() { Section::value_variants() } else { &args.sections };
+    let mut missed = false;
+    for section in sections {
+        let table = match section {
+            Section::Control => control::measure(args)?,
+            Section::Rates => rates::measure(args)?,
+        };
+        print!("\n{table}");
+        for miss in table.figures.iter().filter_map(figure::Figure::miss) {
+            eprintln!("missed: {miss}");
+            missed = true;
+        }
+    }
+    Ok(ExitCode::from(u8::from(missed)))
+}

@@ -1,0 +1,124 @@
+//! One lab and one API server, shared by all proxies.
+
+use std::net::{Ipv4Addr, UdpSocket};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use weir_lab::{Host, Lab, Options, Report};
+use weir_model::Family;
+use weir_model::complete::{Gaps, complete};
+use weir_testkit::ApiServer;
+
+use crate::Args;
+use crate::objects::{self, Node, Pod, Service, WITNESS_PORT};
+use crate::proxy::Running;
+
+/// Bounds every wait. The longest is for nftables mode to load, which takes minutes.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
+const SHORTEST_PAUSE: Duration = Duration::from_micros(200);
+const ANSWER: Duration = Duration::from_millis(20);
+
+pub struct Testbed {
+    pub server: ApiServer,
+    pub lab: Lab,
+    pub weir: PathBuf,
+    /// The last Service, whose answer shows how far a proxy has come.
+    witness: Service,
+}
+
+impl Testbed {
+    /// Has `services` Services: room for the caller's first `reserved`, then fillers, then the witness.
+    pub fn new(args: &Args, services: u32, reserved: u32) -> Result<Self> {
+        ensure!(services > reserved, "this section needs more than {reserved} Services");
+        let beside = std::env::current_exe()?.with_file_name("weir");
+        let weir = args.weir.as_ref().unwrap_or(&beside);
+        let weir = weir.canonicalize().with_context(|| format!("no {}", weir.display()))?;
+
+        let lab = build_lab()?;
+        let spare = lab.spare()?;
+        let server = ApiServer::start(&spare, spare.address(Family::V4)?)?;
+        Node::all().try_for_each(|node| server.apply(&node.object()).map(drop))?;
+        eprintln!("creating {services} Services");
+        for batch in Vec::from_iter(reserved..services - 1).chunks(500) {
+            check_interrupt()?;
+            server.create_all(batch.iter().flat_map(|&at| objects::filler(at, args.endpoints)))?;
+        }
+        let witness = Service { index: services - 1, protocol: "UDP", port: WITNESS_PORT };
+        server
+            .create_all([witness.object(), witness.slice([Node::Witness.pods()[0].endpoint()])])?;
+        Ok(Self { server, lab, weir, witness })
+    }
+
+    pub fn pod(&self, pod: Pod) -> Result<Host> {
+        self.lab.pod(&pod.key())
+    }
+
+    /// Makes `backend` the witness's only endpoint, in one write.
+    pub fn point_witness(&self, backend: Pod) -> Result<()> {
+        let endpoints = json!({"endpoints": [backend.endpoint()]});
+        self.server.patch(&self.witness.slice([]), &endpoints).map(drop)
+    }
+
+    /// Whether `backend` answers for the witness to a pod of `node`.
+    pub fn witness_answers(&self, node: Node, backend: Pod) -> Result<bool> {
+        self.pod(node.pods()[0])?.enter(|| self.ask_witness(backend))
+    }
+
+    /// Asks until `backend` answers through `proxy`. The pauses grow to a hundredth of the time spent,
+    /// so that a long wait takes next to no CPU from the proxy.
+    pub fn wait_for_witness(&self, proxy: &mut Running, backend: Pod) -> Result<()> {
+        let deadline = Deadline::new("the last Service to answer");
+        self.pod(proxy.node.pods()[0])?.enter(|| {
+            while !self.ask_witness(backend)? {
+                proxy.check(&deadline)?;
+                std::thread::sleep(SHORTEST_PAUSE.max(deadline.began.elapsed() / 100));
+            }
+            Ok(())
+        })
+    }
+
+    /// Each question is a new flow, so no proxy's memory of an earlier one decides it.
+    fn ask_witness(&self, backend: Pod) -> Result<bool> {
+        let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+        socket.connect((self.witness.cluster_ip(), WITNESS_PORT))?;
+        socket.set_read_timeout(Some(ANSWER))?;
+        socket.send(b"?")?;
+        let mut answer = [0; 256];
+        let report = socket.recv(&mut answer).ok().and_then(|size| Report::parse(&answer[..size]));
+        Ok(report.is_some_and(|(report, _)| report.local.ip() == backend.ip()))
+    }
+}
+
+fn build_lab() -> Result<Lab> {
+    let pods = Node::all().flat_map(Node::pods).map(Pod::object);
+    let items = Value::from_iter(Node::all().map(Node::object).chain(pods));
+    let folder = tempfile::tempdir()?;
+    let file = folder.path().join("cluster.json");
+    std::fs::write(&file, items.to_string())?;
+    let read = weir_input::files::read(&[file], "default")?;
+    Lab::new(complete(read.objects, read.workloads, Gaps::Leave), &Options::default())
+}
+
+pub struct Deadline {
+    what: &'static str,
+    began: Instant,
+}
+
+impl Deadline {
+    pub fn new(what: &'static str) -> Self {
+        Self { what, began: Instant::now() }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        check_interrupt()?;
+        ensure!(self.began.elapsed() < LONGEST_WAIT, "gave up waiting for {}", self.what);
+        Ok(())
+    }
+}
+
+pub fn check_interrupt() -> Result<()> {
+    ensure!(weir_lab::interrupt::received().is_none(), "interrupted");
+    Ok(())
+}
