@@ -44,10 +44,11 @@ impl Flows {
         let now = Duration::from(
             clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).doing(|| "read the clock".into())?,
         );
-        self.sweep_at(u64::try_from(now.as_nanos()).unwrap_or(u64::MAX))
+        self.sweep_at(u64::try_from(now.as_nanos()).unwrap_or(u64::MAX)).map(drop)
     }
 
-    pub fn sweep_at(&mut self, now: u64) -> Result<(), Error> {
+    /// Says whether the round has come to its end.
+    pub fn sweep_at(&mut self, now: u64) -> Result<bool, Error> {
         let started = Instant::now();
         while started.elapsed() < TURN {
             let mut expired = Vec::new();
@@ -64,10 +65,10 @@ impl Flows {
             }
             if self.cursor.is_none() {
                 self.counted = std::mem::take(&mut self.counting);
-                break;
+                return Ok(true);
             }
         }
-        Ok(())
+        Ok(false)
     }
 
     fn retire(&self, key: Tuple, flow: &Flow) -> Result<(), Error> {

@@ -1,0 +1,122 @@
+//! The maps depend on the present state alone, not on the way there.
+
+use std::collections::BTreeMap;
+
+use weir_model::{Cluster, Settings, Touched};
+use weir_plan::{Datapath, Planner};
+
+use super::node::{LIMITS, NAME, Node, sealed};
+use super::random::Random;
+use super::seeds;
+use crate::layout::*;
+use crate::maps::Maps;
+use crate::rows::Rows;
+use crate::writer::Writer;
+use crate::{Limits, Options};
+
+/// With each set's backends sorted into its slots, since their order means nothing.
+fn tidy(mut rows: Rows) -> Rows {
+    let mut sets = BTreeMap::<_, (Vec<SlotKey>, Vec<Backend>)>::new();
+    for (key, backend) in rows.backends.drain() {
+        let (keys, backends) = sets.entry((key.port, key.set)).or_default();
+        keys.push(key);
+        backends.push(backend);
+    }
+    for (mut keys, mut backends) in sets.into_values() {
+        keys.sort();
+        backends.sort();
+        rows.backends.extend(keys.into_iter().zip(backends));
+    }
+    rows
+}
+
+fn fresh_start(node: &Node, settings: &Settings) -> Rows {
+    let maps = Maps::load("/nowhere".as_ref(), &Limits { flows: 4, ..LIMITS }, &[]).unwrap();
+    let mut writer = Writer::new(&maps).unwrap();
+    let mut planner = Planner::new(NAME.into(), settings.clone());
+    writer.apply(planner.update(&node.cluster, Touched::default(), &node.facts.addresses)).unwrap();
+    tidy(writer.read().unwrap())
+}
+
+#[test]
+fn any_history_of_edits_and_restarts_leaves_the_maps_of_a_fresh_start() {
+    sealed(|options| {
+        let mut node = Node::start(options, Cluster::default(), Settings::default());
+        for seed in seeds(40) {
+            let mut random = Random::new(seed);
+            let settings = random.settings();
+            node.restart(random.cluster(), settings.clone());
+            for _ in 0..random.0.usize(..60) {
+                node.update(random.some(5, Random::edit));
+            }
+            let rows = tidy(node.datapath.writer.read().unwrap());
+            assert_eq!(rows, fresh_start(&node, &settings), "seed {seed}");
+            let reported: BTreeMap<_, _> = node
+                .datapath
+                .report()
+                .maps
+                .into_iter()
+                .map(|map| (map.name, map.entries as usize))
+                .collect();
+            assert_eq!(
+                (reported["frontends"], reported["backends"]),
+                (rows.frontends.len(), rows.backends.len()),
+                "seed {seed}"
+            );
+        }
+    });
+}
+
+#[test]
+fn full_maps_name_their_flag_leave_no_holes_and_recover() {
+    sealed(|options| {
+        let limits = Limits { frontends: 40, backends: 12, ranges: 8, ..LIMITS };
+        let mut node =
+            Node::start(Options { limits, ..options }, Cluster::default(), Settings::default());
+        for seed in seeds(20) {
+            let mut random = Random::new(seed);
+            node.update(random.cluster().into_updates());
+            let faults = node.datapath.faults();
+            assert!(
+                faults
+                    .iter()
+                    .any(|fault| fault.out_of_room && fault.message.contains("raise --max-")),
+                "seed {seed}: {faults:?}"
+            );
+
+            let (rows, wanted) =
+                (node.datapath.writer.read().unwrap(), fresh_start(&node, &Settings::default()));
+            for (key, frontend) in &rows.frontends {
+                assert_eq!(
+                    Frontend { backends: [0; 2], ..*frontend },
+                    Frontend { backends: [0; 2], ..wanted.frontends[key] },
+                    "seed {seed}"
+                );
+                for set in [SET_CLUSTER, SET_LOCAL] {
+                    let slot = |index| SlotKey { port: frontend.port, set, index };
+                    assert!(
+                        (0..frontend.backends[set as usize])
+                            .all(|index| rows.backends.contains_key(&slot(index))),
+                        "seed {seed}"
+                    );
+                }
+            }
+            assert!(
+                rows.ranges.keys().all(|range| wanted.ranges.contains_key(range)),
+                "seed {seed}"
+            );
+
+            let keys: Vec<_> = node.cluster.services().map(|service| service.key.clone()).collect();
+            node.update(
+                keys.into_iter()
+                    .map(|key| weir_model::Update::Delete(weir_model::Kind::Service, key)),
+            );
+            assert_eq!(node.datapath.faults(), [], "seed {seed}");
+            assert_eq!(
+                tidy(node.datapath.writer.read().unwrap()),
+                fresh_start(&node, &Settings::default()),
+                "seed {seed}"
+            );
+        }
+    });
+}

@@ -1,0 +1,286 @@
+//! One node in namespaces of its own, where the test plays the network and the node's stack.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, TcpListener};
+use std::process::Command;
+
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use weir_model::{Cluster, Family, Reason, Settings, Touched, Update, Verdict};
+use weir_plan::{Datapath, Device, NodeFacts, Planner, Role};
+
+use super::packet::{self, Ends, MAC, Read, Turn};
+use crate::sys::{self, Hook};
+use crate::{Clients, Ebpf, Limits, Options};
+
+pub const NAME: &str = "here";
+pub const PODS: u8 = 4;
+pub const BACKEND_PORTS: [u16; 2] = [8080, 8081];
+pub const LIMITS: Limits = Limits { flows: 1 << 16, frontends: 1024, backends: 1024, ranges: 1024 };
+
+const LOOPBACK: u32 = 1;
+const UPLINK: u32 = 10;
+const FIRST_VETH: u32 = 20;
+const PASS: i32 = -1;
+const DROP: i32 = 2;
+const REDIRECT: i32 = 7;
+
+/// `a.b.c.d`, or `fd00:a:b:c::d`.
+pub fn ip(family: Family, [a, b, c, d]: [u8; 4]) -> IpAddr {
+    match family {
+        Family::V4 => [a, b, c, d].into(),
+        Family::V6 => [0xfd00, a.into(), b.into(), c.into(), 0, 0, 0, u16::from(d)].into(),
+    }
+}
+
+pub fn both(address: [u8; 4]) -> Vec<IpAddr> {
+    Family::ALL.map(|family| ip(family, address)).to_vec()
+}
+
+pub const NODE_IP: [u8; 4] = [172, 18, 0, 11];
+/// A load-balancer IP that the node holds.
+pub const HELD_IP: [u8; 4] = [198, 51, 100, 1];
+
+pub fn local_pod_ip(index: u8) -> [u8; 4] {
+    [10, 244, 1, 10 + index]
+}
+
+/// Where a packet is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Node,
+    Veth(u32),
+    Network,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Delivered(Ends),
+    Refused(Verdict, Option<Reason>),
+}
+
+pub struct Node {
+    pub datapath: Ebpf,
+    pub cluster: Cluster,
+    pub planner: Planner,
+    pub facts: NodeFacts,
+    refusals: BTreeMap<String, u64>,
+}
+
+/// Runs `test` on a thread with its own network and mounts, and gives it the options to load with.
+pub fn sealed(test: impl FnOnce(Options) + Send) {
+    let pins = tempfile::tempdir().unwrap();
+    let inside = || {
+        unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_FS)
+            .expect("these tests need root; run ./dev test");
+        mount::<str, _, str, str>(None, "/", None, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None)
+            .unwrap();
+        mount::<_, _, _, str>(Some("bpf"), pins.path(), Some("bpf"), MsFlags::empty(), None)
+            .unwrap();
+        wire();
+        let _backends = BACKEND_PORTS.map(|port| TcpListener::bind(("::", port)).unwrap());
+        test(Options {
+            pin_dir: pins.path().join("weir"),
+            cgroup_root: None,
+            services: Clients { pods: true, others: true },
+            sockets: Clients { pods: false, others: false },
+            short_cut: true,
+            limits: LIMITS,
+        });
+    };
+    std::thread::scope(|scope| scope.spawn(inside).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+}
+
+/// Just enough for the programs' route lookups. No packet ever crosses these devices.
+fn wire() {
+    for setting in ["ipv4/ip_forward", "ipv6/conf/all/forwarding"] {
+        std::fs::write(format!("/proc/sys/net/{setting}"), "1").unwrap();
+    }
+    let veth = |name: &str, index: u32| {
+        let peer = index + 100;
+        format!(
+            "ip link add {name} index {index} address 02:00:00:00:00:01 up type veth peer far{index} index {peer}; ip link set far{index} up;"
+        )
+    };
+    let mut script = format!("ip link set lo up; {}", veth("eth0", UPLINK));
+    for family in Family::ALL {
+        let (node, held, gateway) =
+            (ip(family, NODE_IP), ip(family, HELD_IP), ip(family, [172, 18, 0, 1]));
+        let nodad = if family == Family::V6 { "nodad" } else { "" };
+        script += &format!(
+            "ip addr add {node} dev eth0 {nodad}; ip addr add {held} dev lo; ip route add default via {gateway} dev eth0 onlink;"
+        );
+    }
+    for pod in 0..PODS {
+        script += &veth(&format!("pod{pod}"), FIRST_VETH + u32::from(pod));
+        script.extend(
+            both(local_pod_ip(pod))
+                .iter()
+                .map(|address| format!("ip route add {address} dev pod{pod};")),
+        );
+    }
+    assert!(Command::new("sh").args(["-ec", &script]).status().unwrap().success());
+}
+
+fn facts() -> NodeFacts {
+    let device = |index, role| Device {
+        index,
+        name: format!("device{index}"),
+        role,
+        mac: Some(MAC),
+        bridged: false,
+        needs_stack: false,
+        snat_addresses: both(NODE_IP),
+    };
+    let veths = (0..PODS).map(|pod| {
+        device(
+            FIRST_VETH + u32::from(pod),
+            Role::Pod { addresses: both(local_pod_ip(pod)), mac: MAC },
+        )
+    });
+    NodeFacts {
+        addresses: BTreeSet::from_iter(
+            [both(NODE_IP), both(HELD_IP), vec![[127, 0, 0, 1].into()]].concat(),
+        ),
+        devices: [device(LOOPBACK, Role::Loopback), device(UPLINK, Role::Uplink)]
+            .into_iter()
+            .chain(veths)
+            .collect(),
+    }
+}
+
+impl Node {
+    pub fn start(options: Options, cluster: Cluster, settings: Settings) -> Self {
+        let datapath = Ebpf::load(options).unwrap();
+        let mut node = Self {
+            datapath,
+            cluster,
+            planner: Planner::new(NAME.into(), settings),
+            facts: facts(),
+            refusals: BTreeMap::new(),
+        };
+        node.sync(Touched::default());
+        node.datapath.serve(&node.facts.devices).unwrap();
+        node.new_refusal();
+        node
+    }
+
+    /// As a restart would, but with the programs left loaded.
+    pub fn restart(&mut self, cluster: Cluster, settings: Settings) {
+        self.datapath.writer = crate::writer::Writer::new(&self.datapath.maps).unwrap();
+        self.planner = Planner::new(NAME.into(), settings);
+        self.cluster = cluster;
+        self.sync(Touched::default());
+    }
+
+    pub fn update(&mut self, updates: impl IntoIterator<Item = Update>) {
+        let mut touched = Touched::default();
+        for update in updates {
+            self.cluster.apply(update, &mut touched);
+        }
+        self.sync(touched);
+    }
+
+    fn sync(&mut self, touched: Touched) {
+        self.datapath.apply(self.planner.update(&self.cluster, touched, &self.facts.addresses));
+    }
+
+    /// Lets every flow expire.
+    pub fn forget_flows(&mut self) {
+        // The first round may have begun earlier.
+        for _ in 0..2 {
+            while !self.datapath.flows.sweep_at(u64::MAX).unwrap() {}
+        }
+    }
+
+    pub fn side_of(&self, address: IpAddr) -> Side {
+        let has = |device: &&Device| matches!(&device.role, Role::Pod { addresses, .. } if addresses.contains(&address));
+        match self.facts.devices.iter().find(has) {
+            Some(veth) => Side::Veth(veth.index),
+            None if self.facts.addresses.contains(&address) => Side::Node,
+            None => Side::Network,
+        }
+    }
+
+    fn device_towards(&self, side: Side) -> u32 {
+        match side {
+            Side::Node => LOOPBACK,
+            Side::Veth(index) => index,
+            Side::Network => UPLINK,
+        }
+    }
+
+    /// Takes a frame through the hooks that it would meet, and gives what comes out, if anything.
+    pub fn carry(
+        &self,
+        from: Side,
+        frame: &[u8],
+        target: impl Fn(&[u8]) -> Side,
+    ) -> Option<Vec<u8>> {
+        let run = |hook, frame: &[u8], device, came_by| {
+            sys::test_run(self.datapath.maps.program(hook).unwrap(), frame, device, came_by)
+        };
+        let came_by = if from == Side::Node { 0 } else { self.device_towards(from) };
+        let (mut action, mut frame) = if from == Side::Node {
+            (PASS, frame.to_vec())
+        } else {
+            run(Hook::Ingress, frame, came_by, came_by)
+        };
+        if action == PASS && (from == Side::Node || target(&frame) != Side::Node) {
+            (action, frame) =
+                run(Hook::Egress, &frame, self.device_towards(target(&frame)), came_by);
+        }
+        assert!([PASS, DROP, REDIRECT].contains(&action), "action {action}");
+        (action != DROP).then_some(frame)
+    }
+
+    pub fn send_frame(&mut self, from: Side, frame: &[u8]) -> Fate {
+        let target = |frame: &[u8]| match packet::read(frame) {
+            Read::Data(ends) => self.side_of(ends.to.ip()),
+            Read::Refusal(ends) => self.side_of(ends.from.ip()),
+        };
+        match self.carry(from, frame, target).map(|frame| packet::read(&frame)) {
+            Some(Read::Data(ends)) => Fate::Delivered(ends),
+            Some(Read::Refusal(ends)) => {
+                assert_eq!(
+                    Read::Data(ends),
+                    packet::read(frame),
+                    "the refusal is for another packet"
+                );
+                Fate::Refused(Verdict::Reject, self.new_refusal())
+            }
+            None => Fate::Refused(Verdict::Drop, self.new_refusal()),
+        }
+    }
+
+    pub fn send(&mut self, from: Side, ends: Ends, turn: Turn) -> Fate {
+        self.send_frame(from, &ends.frame(turn))
+    }
+
+    /// Opens a connection. If it lands, the answer must come back as the client expects it, and the
+    /// client's next packet must follow the first.
+    pub fn connect(&mut self, from: Side, ends: Ends) -> Fate {
+        let fate = self.send(from, ends, Turn::Opening);
+        if let Fate::Delivered(seen) = fate {
+            let answer = self.send(self.side_of(seen.to.ip()), seen.reversed(), Turn::Answer);
+            assert_eq!(
+                answer,
+                Fate::Delivered(ends.reversed()),
+                "the answer to {ends:?}, seen as {seen:?}"
+            );
+            assert_eq!(self.send(from, ends, Turn::Later), fate, "the second packet of {ends:?}");
+        }
+        fate
+    }
+
+    /// The reason whose counter has risen since the last call.
+    fn new_refusal(&mut self) -> Option<Reason> {
+        let counters = self.datapath.flows.counters();
+        let now: BTreeMap<_, _> = counters.dropped.into_iter().chain(counters.rejected).collect();
+        let risen = now.iter().find(|(reason, count)| self.refusals.get(*reason) != Some(count));
+        let reason = risen.and_then(|(reason, _)| Reason::from_word(reason));
+        self.refusals = now;
+        reason
+    }
+}
