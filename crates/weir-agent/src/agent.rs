@@ -84,6 +84,7 @@ impl Agent {
                 self.pending.updates = true;
                 self.health.last_queued = Some(SystemTime::now());
             }
+            Event::AllPods(_) => {}
             Event::Synced => self.phase = Phase::Listed,
             Event::Problems { subject, problems } => {
                 self.problems.set(&subject, problems.iter().map(ToString::to_string))

@@ -14,6 +14,7 @@ pub mod judge;
 mod names;
 mod net;
 mod objects;
+pub mod policy;
 mod selector;
 mod settings;
 mod share;

@@ -38,7 +38,7 @@ impl Selector {
         self.unmet(labels).next().is_none()
     }
 
-    pub fn unmet(&self, labels: &Labels) -> impl Iterator<Item = &Requirement> {
+    pub fn unmet<'a>(&'a self, labels: &Labels) -> impl Iterator<Item = &'a Requirement> {
         self.0.iter().filter(|each| !each.operator.admits(labels.get(&each.key)))
     }
 }

@@ -12,6 +12,9 @@ const AT_ONCE: usize = 32;
 const JSON: &str = "application/json";
 const MERGE: &str = "application/merge-patch+json";
 const CLUSTER_SCOPED: &[&str] = &[
+    "AdminNetworkPolicy",
+    "BaselineAdminNetworkPolicy",
+    "ClusterNetworkPolicy",
     "ClusterRole",
     "ClusterRoleBinding",
     "CustomResourceDefinition",

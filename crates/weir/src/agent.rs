@@ -155,7 +155,7 @@ impl Args {
             let only_node = (!self.settings.cluster_cidr.is_empty()).then(|| node_name.clone());
             return Ok(Feed::live(
                 crate::input::connection(&self.input),
-                LiveOptions { only_node },
+                LiveOptions { only_node, policy_node: None },
             )?);
         }
         let gaps = if self.make_up { Gaps::MakeUp } else { Gaps::Leave };

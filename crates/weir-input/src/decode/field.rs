@@ -89,6 +89,11 @@ impl<'a> Field<'a> {
         }
     }
 
+    /// `None` for a bad part of a policy that is being [salvaged](Context::salvage).
+    pub fn salvage<T>(self, read: Result<T>) -> Result<Option<T>> {
+        if self.context.salvaging { Ok(read.ok()) } else { read.map(Some) }
+    }
+
     /// The error for a value that is not `wanted`.
     pub fn must_be(self, wanted: &str) -> Fault {
         let found = match self.value {
@@ -161,15 +166,18 @@ impl<'a> Field<'a> {
     }
 
     pub fn list(self) -> Result<impl Iterator<Item = Self>> {
+        Ok(self.entries()?.filter(|item| item.is_present()))
+    }
+
+    /// As [`Self::list`], with the null entries too.
+    pub fn entries(self) -> Result<impl Iterator<Item = Self>> {
         if self.value.is_some_and(|value| !value.is_list()) {
             return Err(self
                 .must_be("a list")
                 .help("begin each entry with `- `, or write `[a, b]`"));
         }
         let items = self.value.into_iter().flat_map(Value::children);
-        Ok(items
-            .map(move |item| self.child(self.name, Some(item)))
-            .filter(|item| item.is_present()))
+        Ok(items.map(move |item| self.child(self.name, Some(item))))
     }
 
     /// The entries of a list that `read` makes something of.
@@ -191,6 +199,14 @@ impl<'a> Field<'a> {
 
     fn scalar(self) -> Option<Scalar> {
         self.value?.scalar()
+    }
+
+    pub fn is_text(self) -> bool {
+        self.scalar() == Some(Scalar::Text)
+    }
+
+    pub fn is_empty_map(self) -> bool {
+        self.value.is_some_and(|value| value.is_map() && value.children().next().is_none())
     }
 
     pub fn text(self) -> Result<Option<&'a str>> {

@@ -51,6 +51,17 @@ impl<'a> Meta<'a> {
         self.field.get("uid").written("a uid")
     }
 
+    /// Anything but a plain yes leaves policies enforced.
+    pub fn is_audited(&self) -> Result<bool> {
+        let field = self.annotations.get("weir.dev/audit");
+        let text = field.text()?;
+        if let Some(odd) = text.filter(|text| !matches!(*text, "true" | "false")) {
+            let message = format!("`weir.dev/audit` is {}, so nothing is audited", quoted(odd));
+            field.warn(message, "write \"true\" or \"false\"");
+        }
+        Ok(text == Some("true"))
+    }
+
     /// The checks that the annotation `weir.dev/ignore` names.
     pub fn silenced(&self) -> Result<Box<[Name]>> {
         let names = self.annotations.get("weir.dev/ignore").text()?.unwrap_or_default();

@@ -6,8 +6,10 @@ mod address;
 mod field;
 mod flow_test;
 mod meta;
+mod namespace;
 mod node;
 mod pod;
+mod policy;
 mod service;
 mod slice;
 mod spelling;
@@ -43,15 +45,19 @@ pub struct KindRow {
 pub struct Resource {
     pub kind: Kind,
     pub plural: &'static str,
-    /// Whether to go on without it where the server lacks or forbids it.
+    /// Whether to go on without it where the server lacks or forbids it. The agent never goes on
+    /// without policies that it may not see.
     pub optional: bool,
     pub watch: Watch,
 }
 
 /// Which objects of a kind the agent follows.
 pub enum Watch {
-    None,
     All,
+    /// All, if it enforces policy.
+    ForPolicy,
+    /// If it enforces policy: its own node's, and at times the others'.
+    Pods,
     /// All, or only the agent's own Node.
     Nodes,
     /// Those that a label selector and a field selector match.
@@ -88,7 +94,12 @@ pub static KINDS: &[KindRow] = &[
     kind("discovery.k8s.io/v1", "EndpointSlice", slice::slice).live(Kind::EndpointSlice, "endpointslices", slice::OURS),
     kind("networking.k8s.io/v1", "ServiceCIDR", service::cidr).live(Kind::ServiceCidr, "servicecidrs", Watch::All).optional(),
     kind("v1", "Node", node::node).live(Kind::Node, "nodes", Watch::Nodes),
-    kind("v1", "Pod", pod::pod).live(Kind::Pod, "pods", Watch::None),
+    kind("v1", "Pod", pod::pod).live(Kind::Pod, "pods", Watch::Pods),
+    kind("v1", "Namespace", namespace::namespace).live(Kind::Namespace, "namespaces", Watch::ForPolicy),
+    kind("networking.k8s.io/v1", "NetworkPolicy", policy::network).live(Kind::NetworkPolicy, "networkpolicies", Watch::ForPolicy),
+    kind("policy.networking.k8s.io/v1alpha2", "ClusterNetworkPolicy", policy::cluster).live(Kind::ClusterNetworkPolicy, "clusternetworkpolicies", Watch::ForPolicy).optional(),
+    kind("policy.networking.k8s.io/v1alpha1", "AdminNetworkPolicy", policy::admin).live(Kind::AdminNetworkPolicy, "adminnetworkpolicies", Watch::ForPolicy).optional(),
+    kind("policy.networking.k8s.io/v1alpha1", "BaselineAdminNetworkPolicy", policy::baseline_admin).live(Kind::BaselineAdminNetworkPolicy, "baselineadminnetworkpolicies", Watch::ForPolicy).optional(),
     kind("apps/v1", "Deployment", workload::deployment),
     kind("apps/v1", "StatefulSet", workload::stateful_set),
     kind("apps/v1", "DaemonSet", workload::daemon_set),
@@ -106,6 +117,7 @@ pub struct Context<'a> {
     /// For objects that name none.
     namespace: &'a str,
     warnings: RefCell<Vec<Fault>>,
+    salvaging: bool,
 }
 
 impl<'a> Context<'a> {
@@ -113,7 +125,17 @@ impl<'a> Context<'a> {
     pub const MAX_WARNINGS: usize = 1000;
 
     pub fn new(file: Option<Arc<str>>, namespace: &'a str) -> Self {
-        Self { file, namespace, warnings: RefCell::default() }
+        Self { file, namespace, warnings: RefCell::default(), salvaging: false }
+    }
+
+    /// What stands for a live policy that cannot be read: its good parts, and in the place of each
+    /// bad one something that fails closed.
+    pub fn salvage(row: &KindRow, object: Value<'_>) -> Option<Object> {
+        row.resource.as_ref()?.kind.as_policy()?;
+        match (Context { salvaging: true, ..Context::new(None, "") }).decode(row, object) {
+            Ok(Decoded::Object(policy)) => Some(policy),
+            _ => None,
+        }
     }
 
     pub fn into_warnings(self) -> Vec<Fault> {

@@ -42,20 +42,21 @@ enum Phase {
 pub fn pod(object: Field<'_>) -> Result<Decoded> {
     let meta = Meta::of(object.object(OBJECT)?)?;
     let status = object.get("status").object(STATUS)?;
-    let phase = status.get("phase").word(&[
+    // A live pod that could not be read would escape its policies, so odd parts are skipped.
+    let phase = status.skip_if_live(status.get("phase").word(&[
         ("Pending", Phase::Other),
         ("Running", Phase::Running),
         ("Succeeded", Phase::Finished),
         ("Failed", Phase::Finished),
         ("Unknown", Phase::Other),
-    ])?;
+    ]))?;
     let phase = phase.unwrap_or(Phase::Running);
     let mut ips = status.get("podIPs").each(|entry| entry.object(known![ip])?.get("ip").ip())?;
     if ips.is_empty() {
         ips.extend(status.get("podIP").ip()?);
     }
     let pod = Pod {
-        uid: meta.annotations.get(MIRROR).text()?.or(meta.uid()?).map(Uid::of),
+        uid: meta.annotations.get(MIRROR).written("a uid")?.or(meta.uid()?).map(Uid::of),
         ips,
         ready: phase != Phase::Finished && ready(status)?.unwrap_or(phase == Phase::Running),
         terminating: meta.is_being_deleted(),
@@ -89,13 +90,15 @@ pub fn template(
     let spec = spec.object(SPEC)?;
     let mut ports = Vec::new();
     for container in spec.get("containers").list()? {
-        ports.extend(container.object(CONTAINER)?.get("ports").each(port)?);
+        ports.extend(
+            container.object(CONTAINER)?.get("ports").each(|it| it.skip_if_live(port(it)))?,
+        );
     }
     for container in spec.get("initContainers").list()? {
         let is_sidecar =
             container.object(CONTAINER)?.get("restartPolicy").text()? == Some("Always");
         if is_sidecar {
-            ports.extend(container.get("ports").each(port)?);
+            ports.extend(container.get("ports").each(|it| it.skip_if_live(port(it)))?);
         }
     }
     Ok(Pod {

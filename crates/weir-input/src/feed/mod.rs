@@ -2,15 +2,17 @@
 
 mod files;
 mod inotify;
+mod pods;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::PathBuf;
 
 use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 use weir_model::complete::Gaps;
-use weir_model::{Key, Name, Update};
+use weir_model::{Key, Kind, Name, Object, Update};
 
+use self::pods::Pods;
 use crate::live::watch::{self, Watcher};
 use crate::live::{Api, Connection, warning};
 use crate::{Errors, Problem};
@@ -20,6 +22,9 @@ pub enum Event {
     Update(Update),
     /// Once, when every kind has been delivered whole. Until then the updates are only a part.
     Synced,
+    /// Whether the pods are now those of every node, or this node's alone, as they are at first.
+    /// `true` comes just after the `Replace` that makes it so, and `false` just before.
+    AllPods(bool),
     /// All that is now wrong with `subject`, such as `Service shop/web`. What cannot be read keeps
     /// its last good version.
     Problems {
@@ -41,6 +46,9 @@ pub enum Event {
 pub struct LiveOptions {
     /// Watch this Node alone, rather than all.
     pub only_node: Option<Name>,
+    /// Follow what this node needs to enforce policy: policies, Namespaces, its own pods, and every
+    /// Node, whatever `only_node` says. For other pods see [`Feed::want_all_pods`].
+    pub policy_node: Option<Name>,
 }
 
 /// It must be made inside a tokio runtime, where its tasks run until it is dropped.
@@ -54,6 +62,19 @@ pub struct Feed {
     unreachable: Option<Problem>,
     tasks: JoinSet<()>,
     api: Option<Api>,
+    sender: mpsc::Sender<(usize, Note)>,
+    /// The number of the next task. None is used twice, so a stopped task's last notes can be told.
+    next_task: usize,
+    pod_watches: Option<PodWatches>,
+}
+
+struct PodWatches {
+    node: Name,
+    pods: Pods,
+    local: usize,
+    others: Option<(usize, AbortHandle)>,
+    /// Every task from this one on is, or was, a watch of other nodes' pods.
+    first_other: usize,
 }
 
 /// What a task tells the feed.
@@ -81,12 +102,20 @@ impl Feed {
     /// Fails only if no cluster is configured. One that does not answer is [`Event::Unreachable`].
     pub fn live(connection: Connection, options: LiveOptions) -> Result<Self, Errors> {
         let api = Api::new(&connection)?;
-        let selections = watch::selections(options.only_node.as_ref());
+        let selections = watch::selections(&options);
+        let local = selections.iter().position(|it| it.resource.kind == Kind::Pod);
         let (mut feed, outboxes) = Self::new(selections.len());
         for (selection, outbox) in selections.into_iter().zip(outboxes) {
             feed.tasks.spawn(Watcher::new(api.clone(), selection, outbox).run());
         }
         feed.api = Some(api);
+        feed.pod_watches = options.policy_node.zip(local).map(|(node, local)| PodWatches {
+            node,
+            pods: Pods::default(),
+            local,
+            others: None,
+            first_other: feed.next_task,
+        });
         Ok(feed)
     }
 
@@ -95,6 +124,7 @@ impl Feed {
         let (follower, first) = files::Follower::start(paths, namespace, gaps)?;
         let (mut feed, outboxes) = Self::new(1);
         feed.take(0, Note::Events(first));
+        feed.ready.push_back(Event::AllPods(true));
         feed.take(0, Note::Listed);
         if let Some((follower, outbox)) = follower.zip(outboxes.into_iter().next()) {
             feed.tasks.spawn(follower.run(outbox));
@@ -109,9 +139,48 @@ impl Feed {
         let unlisted = (0..tasks).collect();
         let outboxes = (0..tasks).map(|task| Outbox { task, notes: sender.clone() }).collect();
         (
-            Self { notes, ready, unlisted, failing, unreachable, tasks: JoinSet::new(), api: None },
+            Self {
+                notes,
+                ready,
+                unlisted,
+                failing,
+                unreachable,
+                tasks: JoinSet::new(),
+                api: None,
+                sender,
+                next_task: tasks,
+                pod_watches: None,
+            },
             outboxes,
         )
+    }
+
+    /// Starts or stops following the pods of other nodes; [`Event::AllPods`] says when that is done.
+    /// It costs nothing to ask for what already is, and files always give every pod.
+    ///
+    /// Before [`Event::Synced`] it cannot stop. The feed starts by itself then if a policy
+    /// [needs them](weir_model::Policy::needs_all_pods), and `Synced` waits for their list.
+    pub fn want_all_pods(&mut self, wanted: bool) {
+        let (Some(watches), Some(api)) = (&mut self.pod_watches, &self.api) else { return };
+        let is_synced = self.unlisted.is_empty();
+        if wanted
+            && watches.others.is_none()
+            && let Some(selection) = watch::other_pods(&watches.node)
+        {
+            let task = self.next_task;
+            self.next_task += 1;
+            let outbox = Outbox { task, notes: self.sender.clone() };
+            let watcher = Watcher::new(api.clone(), selection, outbox);
+            watches.others = Some((task, self.tasks.spawn(watcher.run())));
+            self.unlisted.extend((!is_synced).then_some(task));
+        } else if let Some((task, handle)) = watches.others.take_if(|_| !wanted && is_synced) {
+            handle.abort();
+            self.ready.extend(watches.pods.forget_other_nodes());
+            self.failing.remove(&task);
+            self.tell_of_failures();
+            // Frees the watches that were stopped before.
+            while self.tasks.try_join_next().is_some() {}
+        }
     }
 
     /// Posts a Warning Event in the background. Files have no place for one.
@@ -150,8 +219,14 @@ impl Feed {
     }
 
     fn take(&mut self, task: usize, note: Note) {
+        let is_stopped = |watches: &PodWatches| {
+            task >= watches.first_other && watches.others.as_ref().is_none_or(|it| it.0 != task)
+        };
+        if self.pod_watches.as_ref().is_some_and(is_stopped) {
+            return;
+        }
         match note {
-            Note::Events(events) => self.ready.extend(events),
+            Note::Events(events) => events.into_iter().for_each(|event| self.pass_on(task, event)),
             Note::Listed => {
                 if self.unlisted.remove(&task) && self.unlisted.is_empty() {
                     self.ready.push_back(Event::Synced);
@@ -160,6 +235,27 @@ impl Feed {
             Note::Failing(problem) => drop(self.failing.insert(task, problem)),
             Note::Working => drop(self.failing.remove(&task)),
         }
+        self.tell_of_failures();
+    }
+
+    fn pass_on(&mut self, task: usize, event: Event) {
+        if !self.unlisted.is_empty() && needs_all_pods(&event) {
+            self.want_all_pods(true);
+        }
+        match (&mut self.pod_watches, event) {
+            (Some(watches), Event::Update(update)) if task == watches.local => {
+                self.ready.extend(watches.pods.of_this_node(update));
+            }
+            (Some(watches), Event::Update(update)) if task >= watches.first_other => {
+                self.ready.extend(watches.pods.of_other_nodes(update));
+            }
+            // What is wrong with a pod is for its own node to report.
+            (Some(watches), _) if task >= watches.first_other => {}
+            (_, event) => self.ready.push_back(event),
+        }
+    }
+
+    fn tell_of_failures(&mut self) {
         if !self.failing.values().any(|problem| Some(problem) == self.unreachable.as_ref()) {
             let was =
                 std::mem::replace(&mut self.unreachable, self.failing.values().next().cloned());
@@ -167,4 +263,13 @@ impl Feed {
             self.ready.extend(news.or(was.map(|_| Event::Reachable)));
         }
     }
+}
+
+fn needs_all_pods(event: &Event) -> bool {
+    let objects = match event {
+        Event::Update(Update::Put(object)) => std::slice::from_ref(object),
+        Event::Update(Update::Replace(_, objects)) => objects,
+        _ => &[],
+    };
+    objects.iter().any(|it| matches!(it, Object::Policy(policy) if policy.needs_all_pods()))
 }

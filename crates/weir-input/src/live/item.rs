@@ -9,7 +9,7 @@ use crate::syntax::{Sink, Value, json};
 
 pub struct Item {
     pub key: Key,
-    /// `None` if it is bad, or decides nothing.
+    /// `None` if it decides nothing, or is bad and cannot be [salvaged](Context::salvage).
     pub object: Option<Object>,
     pub is_bad: bool,
     pub problems: Vec<Problem>,
@@ -23,7 +23,7 @@ impl Item {
         let (object, error) = match context.decode(row, value) {
             Ok(Decoded::Object(object)) => (Some(object), None),
             Ok(_) => (None, None),
-            Err(fault) => (None, Some(fault)),
+            Err(fault) => (Context::salvage(row, value), Some(fault)),
         };
         let is_bad = error.is_some();
         let error = error.map(|fault| (fault, " cannot be read"));

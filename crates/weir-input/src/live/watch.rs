@@ -4,26 +4,32 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-use weir_model::{Key, Name, Update};
+use weir_model::{Key, Kind, Update};
 
 use super::api::{Api, Change, Failure, Selection};
 use super::item::{Item, subject};
 use crate::Problem;
 use crate::decode::{KINDS, KindRow, Watch};
-use crate::feed::{Event, Note, Outbox};
+use crate::feed::{Event, LiveOptions, Note, Outbox};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 /// Between looks for an optional kind that is not served.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(15);
 
-/// What the agent follows.
-pub fn selections(only_node: Option<&Name>) -> Vec<Selection> {
+/// What the agent follows all the time.
+pub fn selections(options: &LiveOptions) -> Vec<Selection> {
+    let policy_node = options.policy_node.as_ref();
+    // Any node may be a policy's peer.
+    let only_node = options.only_node.as_ref().filter(|_| policy_node.is_none());
     let selection = |row: &'static KindRow| {
         let all = Selection::all(row, row.resource.as_ref()?);
         Some(match (&all.resource.watch, only_node) {
-            (Watch::None, _) => return None,
             (Watch::All, _) | (Watch::Nodes, None) => all,
+            (Watch::ForPolicy, _) => policy_node.and(Some(all))?,
+            (Watch::Pods, _) => {
+                Selection { fields: format!("spec.nodeName={}", policy_node?), ..all }
+            }
             (Watch::Nodes, Some(name)) => {
                 Selection { fields: format!("metadata.name={name}"), ..all }
             }
@@ -33,6 +39,15 @@ pub fn selections(only_node: Option<&Name>) -> Vec<Selection> {
         })
     };
     KINDS.iter().filter_map(selection).collect()
+}
+
+/// The pods that can be peers on nodes other than `node`: those that are placed and not finished.
+pub fn other_pods(node: &str) -> Option<Selection> {
+    let mut rows = KINDS.iter().filter_map(|row| Some(Selection::all(row, row.resource.as_ref()?)));
+    let fields = format!(
+        "spec.nodeName!={node},spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+    );
+    Some(Selection { fields, ..rows.find(|all| all.resource.kind == Kind::Pod)? })
 }
 
 enum Next {
@@ -47,8 +62,10 @@ pub struct Watcher {
     selection: Selection,
     outbox: Outbox,
     next: Next,
-    /// The objects that the receiver holds.
+    /// The objects that the receiver holds. Pods are too many to note.
     delivered: BTreeSet<Key>,
+    /// Those of them that only stand in for a policy that has never been readable.
+    salvaged: BTreeSet<Key>,
     /// What has been reported. The empty key is the kind as a whole.
     problems: BTreeMap<Key, Vec<Problem>>,
 }
@@ -56,8 +73,8 @@ pub struct Watcher {
 impl Watcher {
     pub fn new(api: Api, selection: Selection, outbox: Outbox) -> Self {
         let next = Next::ListCached("0".into());
-        let (delivered, problems) = Default::default();
-        Self { api, selection, outbox, next, delivered, problems }
+        let (delivered, salvaged, problems) = Default::default();
+        Self { api, selection, outbox, next, delivered, salvaged, problems }
     }
 
     pub async fn run(mut self) {
@@ -106,19 +123,33 @@ impl Watcher {
     async fn list(&mut self, not_before: Option<String>) -> Result<String, Failure> {
         let (mut objects, mut troubled) = (Vec::new(), BTreeMap::new());
         // Bad now, but delivered when they were good.
-        let mut kept = BTreeSet::new();
+        let (mut kept, mut salvaged) = (BTreeSet::new(), BTreeSet::new());
         let listed = self.api.list(&self.selection, not_before.as_deref(), |item| {
-            objects.extend(item.object);
-            if item.is_bad && self.delivered.contains(&item.key) {
+            if self.keeps_last_good(&item) {
+                salvaged.extend(self.salvaged.get(&item.key).cloned());
                 kept.insert(item.key.clone());
+            } else if let Some(object) = item.object {
+                salvaged.extend(item.is_bad.then(|| item.key.clone()));
+                objects.push(object);
             }
             if !item.problems.is_empty() {
                 troubled.insert(item.key, item.problems);
             }
         });
         let version = listed.await?;
+        self.salvaged = salvaged;
         self.replace(objects, kept, troubled).await;
         Ok(version)
+    }
+
+    /// A stand-in is no good version: it gives way to the next, if there is one.
+    fn keeps_last_good(&self, item: &Item) -> bool {
+        let gives_way = self.salvaged.contains(&item.key) && item.object.is_some();
+        item.is_bad && self.delivered.contains(&item.key) && !gives_way
+    }
+
+    fn notes_deliveries(&self) -> bool {
+        self.selection.resource.kind != Kind::Pod
     }
 
     async fn replace(
@@ -128,7 +159,8 @@ impl Watcher {
         mut troubled: BTreeMap<Key, Vec<Problem>>,
     ) {
         let kind = self.selection.resource.kind;
-        let now = objects.iter().map(|object| object.key()).chain(kept.iter().cloned()).collect();
+        let noted = objects.iter().filter(|_| self.notes_deliveries());
+        let now = noted.map(|object| object.key()).chain(kept.iter().cloned()).collect();
         let before = std::mem::replace(&mut self.delivered, now);
         // A `Replace` would delete the last good version of a bad object, of which only the
         // receiver has a copy. The same change is then spelt out, still in one batch.
@@ -150,10 +182,18 @@ impl Watcher {
     }
 
     fn put(&mut self, item: Item, events: &mut Vec<Event>) {
+        let keeps_last_good = self.keeps_last_good(&item);
         self.report(&item.key, item.problems, events);
         match item.object {
+            Some(_) if keeps_last_good => {}
             Some(object) => {
-                self.delivered.insert(item.key);
+                match item.is_bad {
+                    true => self.salvaged.insert(item.key.clone()),
+                    false => self.salvaged.remove(&item.key),
+                };
+                if self.notes_deliveries() {
+                    self.delivered.insert(item.key);
+                }
                 events.push(Event::Update(Update::Put(object)));
             }
             None if item.is_bad => {}
@@ -162,7 +202,8 @@ impl Watcher {
     }
 
     fn delete(&mut self, key: Key, events: &mut Vec<Event>) {
-        if self.delivered.remove(&key) {
+        self.salvaged.remove(&key);
+        if self.delivered.remove(&key) || !self.notes_deliveries() {
             events.push(Event::Update(Update::Delete(self.selection.resource.kind, key)));
         }
     }
@@ -185,6 +226,7 @@ impl Watcher {
     /// Chooses the next step, and returns the longest pause before it.
     async fn recover(&mut self, failure: Failure) -> Duration {
         let optional = self.selection.resource.optional;
+        let is_policy = self.selection.resource.kind.as_policy().is_some();
         let by_cluster_ip = self.selection.fields.starts_with("spec.clusterIP");
         match (&failure, &self.next) {
             // Servers before 1.31 lack this selector. It only saves work: the model ignores them too.
@@ -202,8 +244,13 @@ impl Watcher {
                 self.outbox.send(Note::Working).await;
                 return LONGEST_ABSENCE;
             }
+            // Its CRD has been removed, which the list will confirm.
+            (Failure::Refused(404, _), Next::Watch(_)) if optional => {
+                self.relist();
+                return FIRST_PAUSE;
+            }
             // What was delivered stays: a server that has just started forbids everything for a moment.
-            (Failure::Refused(403, _), _) if optional => {
+            (Failure::Refused(403, _), _) if optional && !is_policy => {
                 let mut events = Vec::new();
                 let problem = self.api.going_without(&self.selection);
                 self.report(&Key::default(), vec![problem], &mut events);

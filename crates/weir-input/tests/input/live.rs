@@ -49,7 +49,9 @@ async fn the_feed_follows_edits_and_outlives_its_server() {
     let services = [service("web", 80), service("doomed", 80), headless, foreign];
     server.create_all(nodes.into_iter().chain(slices).chain(services)).unwrap();
 
-    let feed = Feed::live(connection, LiveOptions { only_node: Some("a".into()) }).unwrap();
+    let feed =
+        Feed::live(connection, LiveOptions { only_node: Some("a".into()), policy_node: None })
+            .unwrap();
     let mut receiver = Receiver::synced(feed).await;
     let names = Vec::from_iter(receiver.cluster.services().map(|it| it.key.name.as_str()));
     assert_eq!(names, ["doomed", "foreign", "kubernetes", "web"]);

@@ -58,7 +58,8 @@ pub fn placeless(value: &impl std::fmt::Debug) -> String {
 
 /// Plays the agent: applies a feed's events, and remembers them.
 pub struct Receiver {
-    feed: Feed,
+    pub feed: Feed,
+    pub all_pods: bool,
     pub cluster: Cluster,
     pub touched: Touched,
     pub problems: BTreeMap<String, String>,
@@ -76,7 +77,7 @@ impl Receiver {
 
     pub fn new(feed: Feed) -> Self {
         let (cluster, touched, problems, unreachable, synced, events) = Default::default();
-        Self { feed, cluster, touched, problems, unreachable, synced, events }
+        Self { feed, all_pods: false, cluster, touched, problems, unreachable, synced, events }
     }
 
     pub async fn until(&mut self, what: &str, holds: impl Fn(&Self) -> bool) {
@@ -96,6 +97,7 @@ impl Receiver {
         self.events.push(event.clone());
         match event {
             Event::Update(update) => self.cluster.apply(update, &mut self.touched),
+            Event::AllPods(all) => assert_ne!(std::mem::replace(&mut self.all_pods, all), all),
             Event::Synced => self.synced += 1,
             Event::Problems { subject, problems } => {
                 self.problems.insert(subject, Errors(problems).to_string());

@@ -3,8 +3,10 @@
 use ipnet::IpNet;
 
 use super::Landing;
+use super::nearest::Nearest;
 use crate::endpoints::{Candidate, LeftOut};
 use crate::frontends::Frontend;
+use crate::policy::{Decision, Question, RuleOf};
 use crate::{Ingress, Node, Placed, Pod, Service, ServiceCidr};
 
 /// Who is calling, as one node sees it.
@@ -53,6 +55,47 @@ pub(super) enum Fact<'a> {
     },
     NearMisses(Vec<(&'a Service, NearMiss<'a>)>),
     Untranslated(Option<&'a Pod>),
+    /// The target is the calling pod's own address.
+    StaysInPod,
+    /// Of one direction, for each backend that it concerns.
+    Rulings(Vec<Ruling<'a>>),
+}
+
+/// What one direction makes of one backend.
+pub(super) struct Ruling<'a> {
+    pub question: Question<'a>,
+    pub seen: Seen<'a>,
+    /// `None` where the pod's own node calls, which policy is not asked about.
+    pub enforced: Option<Finding<'a>>,
+    /// With the audited policies too, if that turns the answer.
+    pub audit: Option<Finding<'a>>,
+    /// The peer's address is made up, and with another this rule would turn the answer.
+    pub guessed: Option<RuleOf<'a>>,
+}
+
+impl Ruling<'_> {
+    pub fn allows(&self) -> bool {
+        self.enforced.as_ref().is_none_or(|found| found.decision.allows())
+    }
+
+    pub fn is_like(&self, other: &Self) -> bool {
+        (self.seen, &self.enforced, &self.audit) == (other.seen, &other.enforced, &other.audit)
+    }
+}
+
+#[derive(PartialEq)]
+pub(super) struct Finding<'a> {
+    pub decision: Decision<'a>,
+    pub nearest: Option<Nearest<'a>>,
+}
+
+/// How the peer looks to the subject's policies.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Seen<'a> {
+    AsItIs,
+    OwnNode,
+    /// Behind the address of this node, which translated the flow and sent it on.
+    Masked(&'a str),
 }
 
 #[derive(Clone)]

@@ -20,7 +20,7 @@ fn target_ref(candidate: &Candidate) -> Option<Key> {
     Some(Key::new(candidate.slice.key.namespace.clone(), candidate.endpoint.pod.clone()?))
 }
 
-fn allowed(pod: Option<Key>, address: SocketAddr, snat: bool) -> Landing {
+pub(super) fn allowed(pod: Option<Key>, address: SocketAddr, snat: bool) -> Landing {
     Landing { pod, address, snat, verdict: Verdict::Allow, reason: None }
 }
 

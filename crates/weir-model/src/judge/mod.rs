@@ -4,6 +4,8 @@
 
 mod facts;
 mod landing;
+mod nearest;
+mod policies;
 mod resolve;
 mod services;
 mod suggest;
@@ -77,10 +79,20 @@ pub struct QueryError(String);
 
 pub fn judge(cluster: &Cluster, settings: &Settings, flow: &Flow) -> Judgement {
     let mut case = Case { cluster, settings, flow, facts: vec![Fact::Start] };
-    let outcome = case.translate();
+    let outcome = case.follow();
     let steps = tell::story(cluster, flow, &case.facts);
     match outcome {
-        Ok(backends) => Judgement { verdict: Verdict::Allow, reason: None, backends, steps },
+        Ok(backends) => {
+            // Where the backends' reasons differ, egress is told, which a packet meets first.
+            let reason = backends.iter().filter_map(|landing| landing.reason).min();
+            let any_allowed = backends.iter().any(|landing| landing.verdict == Verdict::Allow);
+            let verdict = match (reason, any_allowed) {
+                (None, _) => Verdict::Allow,
+                (Some(_), true) => Verdict::Partial,
+                (Some(_), false) => Verdict::Drop,
+            };
+            Judgement { verdict, reason, backends, steps }
+        }
         Err(Refusal(verdict, reason)) => {
             Judgement { verdict, reason: Some(reason), backends: Vec::new(), steps }
         }
@@ -105,27 +117,47 @@ struct Hop<'a> {
 struct Refusal(Verdict, Reason);
 
 impl<'a> Case<'a> {
-    /// Where the flow may land. Its first node translates it, or else the node that it is sent to.
-    fn translate(&mut self) -> Result<Vec<Landing>, Refusal> {
+    /// Where the flow may land, and its fate there. Its first node translates it, or else
+    /// the node that it is sent to.
+    fn follow(&mut self) -> Result<Vec<Landing>, Refusal> {
         let flow = self.flow;
         let client = match flow.origin {
             Origin::Pod(_) => Client::Pod,
             Origin::Node => Client::ThisNode,
             Origin::Outside => self.stranger(),
         };
-        if let Some(landings) = self.serve(Hop { node: &flow.node, client })? {
+        if let Some(mut landings) = self.serve(Hop { node: &flow.node, client })? {
+            self.police_egress(&mut landings);
+            self.police_ingress(&flow.node, &mut landings);
             return Ok(landings);
         }
         let target = flow.target.ip();
         let arrived = self.cluster.node(&flow.node).is_some_and(|node| node.holds(target));
         if let Some(next) = self.cluster.node_at(target).filter(|_| !arrived) {
             self.facts.push(Fact::Forwarded(next));
-            if let Some(landings) = self.serve(Hop { node: &next.name, client: self.stranger() })? {
+            // Egress is judged where the client is, and there the flow is still untranslated.
+            let mut sent = vec![landing::allowed(None, flow.target, false)];
+            self.police_egress(&mut sent);
+            if sent.iter().any(|landing| landing.verdict != Verdict::Allow) {
+                return Ok(sent);
+            }
+            let hop = Hop { node: &next.name, client: self.stranger() };
+            if let Some(mut landings) = self.serve(hop)? {
+                self.police_ingress(&next.name, &mut landings);
                 return Ok(landings);
             }
+            self.note_near_misses();
+            return Ok(vec![self.land_untranslated()]);
         }
         self.note_near_misses();
-        Ok(vec![self.land_untranslated()])
+        let mut landings = vec![self.land_untranslated()];
+        if !self.stays_in_pod() {
+            self.police_egress(&mut landings);
+            self.police_ingress(&flow.node, &mut landings);
+        } else if self.has_policies() {
+            self.facts.push(Fact::StaysInPod);
+        }
+        Ok(landings)
     }
 
     /// What the client is to a node that the flow reaches from the network.

@@ -45,6 +45,16 @@ impl Policy {
         }
     }
 
+    /// Whether a node must know the pods of other nodes to enforce it: to select peers, or to look
+    /// up the ports that they name.
+    pub fn needs_all_pods(&self) -> bool {
+        let (ingress, egress) = (self.ingress.iter().flatten(), self.egress.iter().flatten());
+        let mut peers = ingress.chain(egress.clone()).flat_map(|rule| rule.peers.iter().flatten());
+        let mut ports = egress.flat_map(|rule| rule.ports.iter().flatten());
+        peers.any(|peer| matches!(peer.value, Peer::Pods(_)))
+            || ports.any(|port| matches!(port.value, PortMatch::Named { .. }))
+    }
+
     /// Sorts policies into the order in which they are evaluated. No two are equal in it.
     pub fn order(&self) -> (Tier, u16, &Key, PolicyKind) {
         (self.tier, self.priority, &self.key, self.kind)

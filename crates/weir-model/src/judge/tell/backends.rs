@@ -20,7 +20,7 @@ impl Teller<'_> {
             Some(_) => "but a pod's address may use any endpoint".into(),
         };
         let cite = Cite::service(frontend.service, &frontend.policy().place);
-        self.say("policy", format!("{field} is Local, {effect}."), cite);
+        self.say("traffic", format!("{field} is Local, {effect}."), cite);
     }
 
     pub(super) fn backends(&mut self, frontend: &Frontend, chosen: &[Backend]) {

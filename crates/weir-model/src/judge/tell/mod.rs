@@ -2,6 +2,7 @@
 
 mod backends;
 mod frontend;
+mod policies;
 
 use std::net::SocketAddr;
 
@@ -87,6 +88,12 @@ impl Teller<'_> {
             Fact::Snat { frontend, node, groups } => self.snat(frontend, node, groups),
             Fact::NearMisses(misses) => self.near_misses(misses),
             Fact::Untranslated(pod) => self.untranslated(*pod),
+            Fact::StaysInPod => self.say(
+                "egress",
+                "It never leaves the pod, so no policy applies.",
+                Cite::default(),
+            ),
+            Fact::Rulings(rulings) => self.rulings(rulings),
         }
     }
 

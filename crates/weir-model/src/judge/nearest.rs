@@ -1,0 +1,124 @@
+//! Of the rules that did not allow a flow, the one that was most likely meant to, and what it lacks.
+
+use std::net::SocketAddr;
+
+use ipnet::IpNet;
+
+use crate::policy::{Decision, Ground, Matcher, RuleOf};
+use crate::{Family, Name, Namespaces, Peer, Place, Placed, PortMatch, Requirement};
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Nearest<'a> {
+    pub rule: RuleOf<'a>,
+    pub misses: Vec<(Miss<'a>, &'a Place)>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) enum Miss<'a> {
+    /// The peer is not in this namespace, the policy's own.
+    Namespace(&'a Name),
+    NamespaceLabel(&'a Requirement),
+    Label(&'a Requirement),
+    NotAPod,
+    Excepted(IpNet),
+    Outside(IpNet),
+    /// The block holds the Service's address, which policy never sees.
+    ServiceAddress(IpNet),
+    Ports(&'a [Placed<PortMatch>]),
+    /// The rule names this port of the Service, which policy never sees.
+    ServicePort(u16),
+}
+
+/// `dialled` is the target before translation. A rule that denies is its own explanation.
+pub(super) fn nearest<'a>(
+    matcher: &Matcher<'a>,
+    decision: &Decision<'a>,
+    dialled: SocketAddr,
+) -> Option<Nearest<'a>> {
+    let Ground::Isolated(policies) = &decision.ground else { return None };
+    let rules = policies.iter().flat_map(|policy| RuleOf::all(policy, matcher.question.direction));
+    let scale = Scale { matcher, dialled };
+    let weighed = rules.filter_map(|rule| scale.weigh(rule));
+    weighed.min_by_key(|(distance, _)| *distance).map(|(_, nearest)| nearest)
+}
+
+/// Distances are small where one slip explains the miss, and large where the rule is about
+/// something else.
+struct Scale<'m, 'a> {
+    matcher: &'m Matcher<'a>,
+    dialled: SocketAddr,
+}
+
+impl<'a> Scale<'_, 'a> {
+    /// `None` for a rule that matches nobody.
+    fn weigh(&self, of: RuleOf<'a>) -> Option<(usize, Nearest<'a>)> {
+        let rule = of.rule;
+        let (mut distance, mut misses) = (0, Vec::new());
+        if !self.matcher.matches_peers(rule) {
+            let peers = rule.peers.iter().flatten().map(|it| (self.peer(&it.value), &it.place));
+            let ((far, why), place) = peers.min_by_key(|((far, _), _)| *far)?;
+            misses.extend(why.into_iter().map(|miss| (miss, place)));
+            distance += far;
+        }
+        if !self.matcher.matches_ports(rule) {
+            let (far, why, place) = self.ports(rule.ports.as_deref()?)?;
+            distance += far + if misses.is_empty() { 0 } else { 4 };
+            misses.extend(why.into_iter().map(|miss| (miss, place)));
+        }
+        // To match by naming nothing is no sign that the rule was meant for this flow.
+        distance += 3 * usize::from(rule.peers.is_none()) + usize::from(rule.ports.is_none());
+        Some((distance, Nearest { rule: of, misses }))
+    }
+
+    fn peer(&self, peer: &'a Peer) -> (usize, Vec<Miss<'a>>) {
+        let address = self.matcher.question.peer;
+        match (peer, &self.matcher.selectable) {
+            (Peer::Pods(wanted), Some((pod, namespace))) => {
+                let mut misses = match &wanted.namespaces {
+                    Namespaces::Named(name) if *name == namespace.name => Vec::new(),
+                    Namespaces::Named(name) => vec![Miss::Namespace(name)],
+                    Namespaces::Matching(selector) => {
+                        selector.unmet(&namespace.labels).map(Miss::NamespaceLabel).collect()
+                    }
+                };
+                misses.extend(wanted.pods.unmet(&pod.labels).map(Miss::Label));
+                (2 * misses.len(), misses)
+            }
+            (Peer::Pods(_) | Peer::Nodes(_), _) => (6, vec![Miss::NotAPod]),
+            (Peer::Block { cidr, except }, pod) => {
+                let (far, miss) = match except.iter().find(|hole| hole.contains(&address)) {
+                    Some(hole) => (if pod.is_some() { 4 } else { 1 }, Miss::Excepted(*hole)),
+                    None if self.is_egress() && peer.block_holds(self.dialled.ip()) => {
+                        (1, Miss::ServiceAddress(*cidr))
+                    }
+                    None if pod.is_some() => (5, Miss::Outside(*cidr)),
+                    None if Family::of(address).holds(cidr.addr()) => (2, Miss::Outside(*cidr)),
+                    None => (3, Miss::Outside(*cidr)),
+                };
+                (far, vec![miss])
+            }
+        }
+    }
+
+    fn is_egress(&self) -> bool {
+        self.matcher.question.direction == crate::Direction::Egress
+    }
+
+    fn ports(&self, all: &'a [Placed<PortMatch>]) -> Option<(usize, Vec<Miss<'a>>, &'a Place)> {
+        let (protocol, port) = self.matcher.question.port?;
+        let holding = |number: u16, same_protocol: bool| {
+            all.iter().find(|it| {
+                matches!(it.value, PortMatch::Range { protocol: theirs, first, last }
+                    if (theirs == protocol) == same_protocol && (first..=last).contains(&number))
+            })
+        };
+        let dialled = self.dialled.port();
+        Some(if let Some(entry) = holding(dialled, true) {
+            (1, vec![Miss::Ports(all), Miss::ServicePort(dialled)], &entry.place)
+        } else if let Some(entry) = holding(port, false) {
+            (0, vec![Miss::Ports(all)], &entry.place)
+        } else {
+            (2, vec![Miss::Ports(all)], &all.first()?.place)
+        })
+    }
+}

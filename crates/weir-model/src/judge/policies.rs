@@ -1,0 +1,180 @@
+//! The policy stage: whom each direction takes for the peer, and what it makes of each backend.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+
+use super::facts::{Fact, Finding, Ruling, Seen};
+use super::nearest::nearest;
+use super::{Case, Landing, Origin};
+use crate::policy::{Audited, Matcher, Question, RuleOf, decide};
+use crate::{Direction, Family, Peer, Pod, Reason, Verdict};
+
+impl<'a> Case<'a> {
+    /// Whether the target is the calling pod's own address, so that no packet leaves it.
+    pub(super) fn stays_in_pod(&self) -> bool {
+        let target = self.flow.target.ip();
+        self.client_pod().is_some_and(|pod| target.is_loopback() || pod.ips.contains(&target))
+    }
+
+    pub(super) fn has_policies(&self) -> bool {
+        self.cluster.policies().next().is_some()
+    }
+
+    fn client_pod(&self) -> Option<&'a Pod> {
+        match &self.flow.origin {
+            Origin::Pod(key) => self.cluster.pod(key),
+            Origin::Node | Origin::Outside => None,
+        }
+    }
+
+    pub(super) fn police_egress(&mut self, landings: &mut [Landing]) {
+        let Some(subject) = self.client_pod().filter(|_| self.has_policies()) else { return };
+        let owners = self.owners(landings);
+        let mut rulings = Vec::new();
+        for landing in landings {
+            let peer = landing.address.ip();
+            let question = Question {
+                subject,
+                direction: Direction::Egress,
+                peer,
+                peer_pod: owners.get(&peer).copied(),
+                port: Some((self.flow.protocol, landing.address.port())),
+            };
+            let ruling = self.rule(question, Seen::AsItIs);
+            if !ruling.allows() {
+                (landing.verdict, landing.reason) = (Verdict::Drop, Some(Reason::EgressPolicy));
+            }
+            rulings.push(ruling);
+        }
+        self.facts.push(Fact::Rulings(rulings));
+    }
+
+    /// `translator` is the node that chose these landings. Those that egress has stopped are judged
+    /// too, since whoever mends one side needs to know of the other.
+    pub(super) fn police_ingress(&mut self, translator: &'a str, landings: &mut [Landing]) {
+        if !self.has_policies() {
+            return;
+        }
+        let owners = self.owners(landings);
+        let client = self.cluster.pod_at(self.flow.source);
+        let (mut rulings, mut placement_decides) = (Vec::new(), false);
+        for landing in landings {
+            let Some(&subject) = owners.get(&landing.address.ip()) else { continue };
+            let view = |is_local| self.ingress_view(subject, client, translator, landing, is_local);
+            let is_local = subject.node.as_deref() == Some(translator);
+            let (question, seen) = view(is_local);
+            let ruling = self.rule(question, seen);
+            if self.cluster.made_up.placements.contains(&subject.key) {
+                let (question, seen) = view(!is_local);
+                let allows = seen == Seen::OwnNode
+                    || decide(self.cluster, &question, Audited::LeftOut).allows();
+                placement_decides |= allows != ruling.allows();
+            }
+            if !ruling.allows() && landing.verdict == Verdict::Allow {
+                (landing.verdict, landing.reason) = (Verdict::Drop, Some(Reason::IngressPolicy));
+            }
+            rulings.push(ruling);
+        }
+        self.facts.push(Fact::Rulings(rulings));
+        if placement_decides && !self.facts.iter().any(|it| matches!(it, Fact::PlacementMadeUp)) {
+            self.facts.push(Fact::PlacementMadeUp);
+        }
+    }
+
+    /// Ingress sees the source as it reached the subject's node, so only another node's SNAT shows.
+    fn ingress_view(
+        &self,
+        subject: &'a Pod,
+        client: Option<&'a Pod>,
+        translator: &'a str,
+        landing: &Landing,
+        is_local: bool,
+    ) -> (Question<'a>, Seen<'a>) {
+        let flow = self.flow;
+        let mask = (self.cluster.node(translator))
+            .and_then(|node| node.primary_ip(Family::of(flow.source)))
+            .filter(|_| landing.snat && !is_local);
+        let (peer, peer_pod, seen) = match mask {
+            Some(address) if address != flow.source => (address, None, Seen::Masked(translator)),
+            _ if is_local && flow.origin == Origin::Node && flow.node == translator => {
+                (flow.source, None, Seen::OwnNode)
+            }
+            _ => (flow.source, client, Seen::AsItIs),
+        };
+        let port = Some((flow.protocol, landing.address.port()));
+        (Question { subject, direction: Direction::Ingress, peer, peer_pod, port }, seen)
+    }
+
+    /// [`Cluster::pod_at`](crate::Cluster::pod_at) for each landing, in one pass. A slice's
+    /// `targetRef` has no say: policy goes by who holds the address now.
+    fn owners(&self, landings: &[Landing]) -> HashMap<IpAddr, &'a Pod> {
+        let wanted: BTreeSet<IpAddr> = landings.iter().map(|it| it.address.ip()).collect();
+        let mut owners = HashMap::new();
+        for pod in self.cluster.pods().filter(|pod| pod.is_selectable()) {
+            for &ip in pod.ips.iter().filter(|ip| wanted.contains(ip)) {
+                let owner = owners.entry(ip).or_insert(pod);
+                *owner = std::cmp::max_by_key(*owner, pod, |pod| pod.claim());
+            }
+        }
+        owners
+    }
+
+    fn rule(&self, question: Question<'a>, seen: Seen<'a>) -> Ruling<'a> {
+        let mut ruling = Ruling { question, seen, enforced: None, audit: None, guessed: None };
+        if seen == Seen::OwnNode {
+            return ruling;
+        }
+        let matcher = Matcher::new(self.cluster, question);
+        let find = |audited| {
+            let decision = matcher.decide(audited);
+            Finding { nearest: nearest(&matcher, &decision, self.flow.target), decision }
+        };
+        let (enforced, audit) = (find(Audited::LeftOut), find(Audited::Included));
+        let allows = enforced.decision.allows();
+        ruling.audit = (audit.decision.allows() != allows).then_some(audit);
+        ruling.enforced = Some(enforced);
+        if self.cluster.is_made_up(question.peer) {
+            ruling.guessed = self.block_that_decides(matcher, allows);
+        }
+        ruling
+    }
+
+    /// A rule whose block would turn the answer, had the peer another address than the made-up one.
+    fn block_that_decides(&self, mut matcher: Matcher<'a>, allows: bool) -> Option<RuleOf<'a>> {
+        let Question { peer, direction, .. } = matcher.question;
+        // An address from a node's own pod range is a guess within that range only.
+        let mut ranges = self.cluster.nodes().flat_map(|node| &node.pod_cidrs);
+        let known = ranges.find(|range| range.contains(&peer)).copied();
+        let known = known.or_else(|| IpNet::new(peer, 0).ok())?.trunc();
+
+        let rules = matcher.policies.iter().flat_map(|policy| RuleOf::all(policy, direction));
+        let rules: Vec<_> = rules
+            .filter(|it| !self.cluster.is_audited(it.policy) && matcher.matches_ports(it.rule))
+            .collect();
+        // The answer can change only at the edge of a block.
+        let mut edges = BTreeSet::from([known.network()]);
+        for block in rules.iter().flat_map(|it| it.rule.peers.iter().flatten()) {
+            if let Peer::Block { cidr, except } = &block.value {
+                let ranges = except.iter().chain([cidr]);
+                edges.extend(ranges.flat_map(|it| [it.network(), after(it.broadcast())]));
+            }
+        }
+        let other = edges.into_iter().filter(|edge| known.contains(edge)).find(|&edge| {
+            matcher.address = edge;
+            matcher.decide(Audited::LeftOut).allows() != allows
+        })?;
+        rules.into_iter().find(|it| {
+            let mut peers = it.rule.peers.iter().flatten();
+            peers.any(|it| it.value.block_holds(peer) != it.value.block_holds(other))
+        })
+    }
+}
+
+fn after(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V4(ip) => Ipv4Addr::from_bits(ip.to_bits().wrapping_add(1)).into(),
+        IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits().wrapping_add(1)).into(),
+    }
+}

@@ -1,0 +1,262 @@
+//! The words for what policies decided, and for the rule that nearly allowed a flow.
+
+use std::net::IpAddr;
+
+use super::{Cite, LISTED, Teller, capitalised};
+use crate::judge::facts::{Finding, Ruling, Seen};
+use crate::judge::nearest::Miss;
+use crate::policy::{Ground, Question, RuleOf};
+use crate::{
+    Action, Direction, Family, Kind, Labels, Place, Placed, Policy, PortMatch, Requirement, Tier,
+};
+
+impl Cite {
+    fn policy(policy: &Policy, place: &Place) -> Self {
+        let place = if place.file().is_some() { place } else { &policy.place };
+        Self::new(Kind::from(policy.kind).name(), &policy.key, place)
+    }
+
+    fn rule(of: &RuleOf) -> Self {
+        Self::policy(of.policy, &of.rule.place)
+    }
+}
+
+impl Teller<'_> {
+    /// Backends that fare alike are told once, and those that are stopped come first.
+    pub(super) fn rulings(&mut self, all: &[Ruling]) {
+        let mut groups: Vec<(&Ruling, usize)> = Vec::new();
+        let (allowed, stopped): (Vec<_>, Vec<_>) = all.iter().partition(|it| it.allows());
+        let mut untold = 0;
+        for ruling in stopped.into_iter().chain(allowed) {
+            let is_full = groups.len() == LISTED;
+            match groups.iter_mut().find(|(first, _)| first.is_like(ruling)) {
+                Some((_, others)) => *others += 1,
+                None if is_full => untold += 1,
+                None => groups.push((ruling, 0)),
+            }
+        }
+        for &(ruling, others) in &groups {
+            self.ruling(ruling, others);
+        }
+        if let Some(first) = all.first().filter(|_| untold > 0) {
+            let text = format!("{untold} more backends are judged in other ways.");
+            self.say(first.question.direction.name(), text, Cite::default());
+        }
+        if let Some((ruling, rule)) = all.iter().find_map(|it| Some((it, it.guessed?))) {
+            let peer = self.peer(&ruling.question);
+            let text = format!(
+                "The input gives {peer} no address, so weir chose one. With another, a block in \
+                 {rule} would change the answer."
+            );
+            self.say("made up", text, Cite::rule(&rule));
+        }
+    }
+
+    fn ruling(&mut self, ruling: &Ruling, others: usize) {
+        let question = &ruling.question;
+        let (topic, subject) = (question.direction.name(), question.subject.shown());
+        let alike = match others {
+            0 => String::new(),
+            1 => " One more backend fares alike.".into(),
+            _ => format!(" {others} more backends fare alike."),
+        };
+        let Some(enforced) = &ruling.enforced else {
+            let text = format!("No policy can shut {subject} off from its own node.{alike}");
+            return self.say(topic, text, Cite::default());
+        };
+        if let Seen::Masked(node) = ruling.seen
+            && (enforced.decision.ground != Ground::Open || ruling.audit.is_some())
+        {
+            let text = format!(
+                "{subject} is on another node than {node}, so its policies see {node}, not the client."
+            );
+            self.say(topic, text, Cite::default());
+        }
+        self.finding(topic, question, enforced, &alike);
+        if let Some(audit) = &ruling.audit {
+            let would = if audit.decision.allows() { "allow" } else { "drop" };
+            let text = format!("With the audited policies enforced, {topic} would {would} it.");
+            self.say("audit", text, Cite::default());
+            self.finding("audit", question, audit, "");
+        }
+    }
+
+    fn finding(&mut self, topic: &'static str, question: &Question, found: &Finding, alike: &str) {
+        let (direction, subject) = (question.direction, question.subject.shown());
+        let flow = self.flow_in(question);
+        for pass in &found.decision.passes {
+            let text = format!("{pass} passes it out of the {} tier.", tier(pass.policy));
+            self.say(topic, capitalised(&text), Cite::rule(pass));
+            self.tie(topic, question, pass);
+        }
+        match &found.decision.ground {
+            Ground::Open => {
+                let text = format!("No enforced policy stops {flow}.{alike}");
+                self.say(topic, text, Cite::default());
+                self.ignored_rules(topic, question);
+            }
+            Ground::Rule(of) => {
+                let verb = if of.rule.action == Action::Allow { "allows" } else { "denies" };
+                let within = match of.policy.tier {
+                    Tier::Network => String::new(),
+                    _ => format!(", in the {} tier,", tier(of.policy)),
+                };
+                let why = match of.rule.failed_closed {
+                    true => " Weir cannot follow it as written, so it denies everything.",
+                    false => "",
+                };
+                let text = format!("{of}{within} {verb} {flow}.{why}{alike}");
+                self.say(topic, capitalised(&text), Cite::rule(of));
+                self.tie(topic, question, of);
+            }
+            Ground::Isolated(policies) => {
+                let text = format!("No rule allows {flow}.{alike} {subject} is isolated by:");
+                self.say(topic, text, Cite::default());
+                self.list(topic, policies, |_, policy| isolator(policy, direction));
+            }
+        }
+        if let Some(nearest) = &found.nearest {
+            let topic = if topic == "audit" { topic } else { "nearest" };
+            let text = capitalised(&format!("{} comes closest, but:", nearest.rule));
+            self.say(topic, text, Cite::rule(&nearest.rule));
+            self.list(topic, &nearest.misses, |teller, (miss, place)| {
+                (teller.miss(question, miss), Cite::policy(nearest.rule.policy, place))
+            });
+        }
+    }
+
+    /// Warns of a later policy of the same priority, which another engine may take first.
+    fn tie(&mut self, topic: &'static str, question: &Question, of: &RuleOf) {
+        let ours = of.policy;
+        let rival = self.cluster.policies_of(question.subject).into_iter().find(|theirs| {
+            (theirs.tier, theirs.priority) == (ours.tier, ours.priority)
+                && theirs.order() > ours.order()
+                && theirs.rules(question.direction).is_some()
+        });
+        if let Some(rival) = rival.filter(|_| ours.tier != Tier::Network) {
+            let text = format!(
+                "{} has the same priority. Weir goes by name; the API leaves the order open.",
+                rival.id()
+            );
+            self.say(topic, text, Cite::policy(rival, &rival.place));
+        }
+    }
+
+    fn ignored_rules(&mut self, topic: &'static str, question: &Question) {
+        let direction = question.direction;
+        for policy in self.cluster.policies_of(question.subject).into_iter().take(LISTED) {
+            if let Some(rules) = policy.ignored_rules.as_ref().filter(|it| it.value == direction) {
+                let text = format!(
+                    "The {direction} rules of {} do not count, since its policyTypes omit {}.",
+                    policy.id(),
+                    capitalised(direction.name())
+                );
+                self.say(topic, text, Cite::policy(policy, &rules.place));
+            }
+        }
+    }
+
+    /// `shop/web → shop/db on 5432/tcp`.
+    fn flow_in(&self, question: &Question) -> String {
+        let (subject, peer) = (question.subject.shown(), self.peer(question));
+        match question.direction {
+            Direction::Egress => format!("{subject} → {peer} on {}", port(question)),
+            Direction::Ingress => format!("{peer} → {subject} on {}", port(question)),
+        }
+    }
+
+    fn peer(&self, question: &Question) -> String {
+        match (question.peer_pod, self.cluster.node_at(question.peer)) {
+            (Some(pod), _) => pod.shown().to_string(),
+            (None, Some(node)) => format!("node {}", node.name),
+            (None, None) => self.ip(question.peer),
+        }
+    }
+
+    fn ip(&self, ip: IpAddr) -> String {
+        if self.cluster.is_made_up(ip) { "its made-up address".into() } else { ip.to_string() }
+    }
+
+    fn miss(&self, question: &Question, miss: &Miss) -> String {
+        let (peer, ip) = (self.peer(question), self.ip(question.peer));
+        let pod = question.peer_pod;
+        let home = pod.map(|pod| pod.key.namespace.as_str()).unwrap_or_default();
+        match miss {
+            Miss::Namespace(name) => format!(
+                "with no namespaceSelector it means pods in {name}, and {peer} is in {home}"
+            ),
+            Miss::NamespaceLabel(wanted) => {
+                let has = label(&self.cluster.namespace(home).labels, wanted);
+                format!("it wants a namespace with {wanted}, and {home} has {has}")
+            }
+            Miss::Label(wanted) => {
+                let has = pod.map(|pod| label(&pod.labels, wanted)).unwrap_or_default();
+                format!("it wants a pod with {wanted}, and {peer} has {has}")
+            }
+            Miss::NotAPod if self.cluster.node_at(question.peer).is_some() => {
+                format!("it selects pods; {peer}, hostNetwork pods included, needs an ipBlock")
+            }
+            Miss::NotAPod => format!("it selects pods, and {peer} is not one"),
+            Miss::Excepted(hole) => format!("it excepts {hole}, which holds {ip}"),
+            Miss::Outside(cidr) if !Family::of(question.peer).holds(cidr.addr()) => {
+                format!("{cidr} holds no {} address", Family::of(question.peer))
+            }
+            Miss::Outside(cidr) => format!("{cidr} does not hold {ip}"),
+            Miss::ServiceAddress(cidr) => {
+                format!("{cidr} holds the Service's address, and policy sees the backend's")
+            }
+            Miss::Ports(all) => {
+                format!("it allows {}, not {}", ports(question, all), port(question))
+            }
+            Miss::ServicePort(number) => {
+                format!("{number} is the Service's port, and policy sees the backend's")
+            }
+        }
+    }
+}
+
+fn tier(policy: &Policy) -> &'static str {
+    match policy.tier {
+        Tier::Admin => "Admin",
+        Tier::Network => "NetworkPolicy",
+        Tier::Baseline => "Baseline",
+    }
+}
+
+fn isolator(policy: &Policy, direction: Direction) -> (String, Cite) {
+    let is_bare = policy.rules(direction).is_some_and(<[_]>::is_empty);
+    let remark = match (is_bare, &policy.policy_types) {
+        (false, _) => String::new(),
+        (true, None) => ", which has no policyTypes, and so shuts ingress".into(),
+        (true, Some(_)) => format!(", which has no {direction} rule"),
+    };
+    (format!("{}{remark}", policy.id()), Cite::policy(policy, &policy.place))
+}
+
+fn label(labels: &Labels, wanted: &Requirement) -> String {
+    let key = &wanted.key;
+    labels.get(key).map_or_else(|| format!("no label {key}"), |value| format!("{key}={value}"))
+}
+
+fn port(question: &Question) -> String {
+    let port = question.port.map(|(protocol, number)| format!("{number}/{protocol}"));
+    port.unwrap_or_else(|| "a protocol without ports".into())
+}
+
+/// With what each name comes to on the target.
+fn ports(question: &Question, all: &[Placed<PortMatch>]) -> String {
+    let one = |entry: &Placed<PortMatch>| {
+        let wanted = &entry.value;
+        let PortMatch::Named { name, protocol } = wanted else { return wanted.to_string() };
+        let Some(pod) = question.target() else {
+            return format!("{wanted} (only pods name ports)");
+        };
+        match pod.port_named(name, protocol.unwrap_or_default()) {
+            Some(number) => format!("{wanted} ({number} on {})", pod.shown()),
+            None => format!("{wanted} (which {} lacks)", pod.shown()),
+        }
+    };
+    let mut words: Vec<_> = all.iter().take(LISTED).map(one).collect();
+    words.extend((all.len() > LISTED).then(|| format!("{} more", all.len() - LISTED)));
+    words.join(" and ")
+}
