@@ -7,12 +7,12 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use serde::Serialize;
 use weir_input::{Errors, Problem};
-use weir_model::judge::{Flow, Judgement, judge, resolve};
+use weir_model::judge::{Flow, Judgement, Step, judge, resolve};
 use weir_model::{Cluster, Expectation, FlowTest, Settings};
 
 use crate::args::{Format, InputArgs, OutputArgs, SettingsArgs};
 use crate::lab::{Files, LabArgs, in_lab};
-use crate::output::{self, BAD, GOOD, Pen, clean, count};
+use crate::output::{self, BAD, DOUBTFUL, GOOD, Pen, clean, count};
 use crate::{input, packets, story};
 
 #[derive(clap::Args)]
@@ -146,9 +146,16 @@ fn text(pen: Pen, checks: &[Check], tests: usize) -> String {
         text += &story::steps(pen, &judgement.steps);
         text.push('\n');
     }
+    for Check { expectation, judgement, .. } in checks.iter().filter(|it| it.failures.is_empty()) {
+        let (place, flow) = (&expectation.place, story::heading(&expectation.query));
+        for guess in judgement.steps.iter().filter(|step| step.topic == Step::MADE_UP) {
+            let line = clean(format_args!("{place}: {flow}: {}", guess.text));
+            text += &format!("{} {line}\n", pen.paint(DOUBTFUL, "note"));
+        }
+    }
     let all = format!("{} in {}", count(checks.len(), "flow"), count(tests, "FlowTest"));
     match failed(checks).count() {
-        0 => format!("{}: {all}\n", pen.paint(GOOD, "ok")),
+        0 => format!("{text}{}: {all}\n", pen.paint(GOOD, "ok")),
         failed => format!("{text}{}: {failed} of {all}\n", pen.paint(BAD, "failed")),
     }
 }

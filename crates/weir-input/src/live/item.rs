@@ -65,3 +65,35 @@ pub fn with_json<T>(bytes: &[u8], read: impl FnMut(Value<'_>) -> T) -> Result<T,
     }
     whole.0.ok_or_else(|| Fault::new(Default::default(), "it is empty"))
 }
+
+#[cfg(test)]
+mod tests {
+    use weir_model::Direction;
+
+    use super::*;
+    use crate::decode::KINDS;
+
+    /// Today's API server would store none of these, but a later one may allow more.
+    #[test]
+    fn a_network_policy_that_cannot_be_read_still_isolates() {
+        let row = KINDS.iter().find(|row| row.name == "NetworkPolicy").unwrap();
+        let selector = r#"{"matchExpressions": [{"key": "a", "operator": "Gt"}]}"#;
+        for (spec, ingress, egress) in [
+            (r#""ingress": [{"ports": [{"protocol": "ICMP"}]}, {}]"#.into(), Some(1), None),
+            (format!(r#""podSelector": {selector}, "ingress": [{{}}]"#), Some(0), None),
+            (r#""policyTypes": ["Sideways"]"#.into(), Some(0), Some(0)),
+            (r#""egress": 7"#.into(), Some(0), Some(0)),
+        ] {
+            let json = format!(r#"{{"metadata": {{"name": "p"}}, "spec": {{{spec}}}}}"#);
+            let item = with_json(json.as_bytes(), |value| Item::decode(row, value)).ok().unwrap();
+            let Some(Object::Policy(policy)) = item.object else { panic!("{spec}") };
+            let allowing = |direction| {
+                let rules = policy.rules(direction)?.iter();
+                Some(rules.filter(|rule| rule.peers != Some(Vec::new())).count())
+            };
+            assert!(item.is_bad && policy.subject.pods.is_empty(), "{spec}");
+            let got = (allowing(Direction::Ingress), allowing(Direction::Egress));
+            assert_eq!(got, (ingress, egress), "{spec}");
+        }
+    }
+}

@@ -23,7 +23,7 @@ fn slice(name: &str, port: u32) -> Value {
            "ports": [{"port": port}], "endpoints": [{"addresses": ["10.244.1.5"]}]})
 }
 
-fn node(name: &str) -> Value {
+pub fn node(name: &str) -> Value {
     json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}})
 }
 
@@ -31,7 +31,20 @@ fn slice_port(receiver: &Receiver, name: &str) -> Option<u16> {
     Some(receiver.cluster.slice(&Key::new("default", name))?.ports[0].port)
 }
 
-fn started() -> (ApiServer, Connection) {
+/// Lets the guest list and watch `resources`, and no others.
+pub fn grant(server: &ApiServer, resources: &[&str]) {
+    let rbac = "rbac.authorization.k8s.io/v1";
+    let rule = json!({"apiGroups": ["*"], "resources": resources, "verbs": ["list", "watch"]});
+    let role = json!({"apiVersion": rbac, "kind": "ClusterRole", "metadata": {"name": "weir"},
+                          "rules": [rule]});
+    let binding = json!({"apiVersion": rbac, "kind": "ClusterRoleBinding",
+                             "metadata": {"name": "weir"},
+                             "roleRef": {"kind": "ClusterRole", "name": "weir"},
+                             "subjects": [{"kind": "User", "name": "guest"}]});
+    server.apply(&role).and(server.apply(&binding)).unwrap();
+}
+
+pub fn started() -> (ApiServer, Connection) {
     let server = ApiServer::start_alone().unwrap();
     server.enter().unwrap();
     let connection = Connection { kubeconfig: Some(server.kubeconfig()), context: None };
@@ -111,21 +124,10 @@ async fn only_service_cidrs_may_be_forbidden() {
     assert!(receiver.unreachable.as_ref().unwrap().contains("grant `list` and `watch`"));
     assert_eq!(receiver.synced, 0);
 
-    let grant = |resources: &[&str]| {
-        let rbac = "rbac.authorization.k8s.io/v1";
-        let rule = json!({"apiGroups": ["*"], "resources": resources, "verbs": ["list", "watch"]});
-        let role = json!({"apiVersion": rbac, "kind": "ClusterRole", "metadata": {"name": "weir"},
-                          "rules": [rule]});
-        let binding = json!({"apiVersion": rbac, "kind": "ClusterRoleBinding",
-                             "metadata": {"name": "weir"},
-                             "roleRef": {"kind": "ClusterRole", "name": "weir"},
-                             "subjects": [{"kind": "User", "name": "guest"}]});
-        server.apply(&role).and(server.apply(&binding)).unwrap();
-    };
-    grant(&["services", "endpointslices", "nodes"]);
+    grant(&server, &["services", "endpointslices", "nodes"]);
     receiver.until("a sync", |it| it.synced == 1 && it.unreachable.is_none()).await;
     assert!(receiver.complains("may not list servicecidrs"), "{:?}", receiver.problems);
-    grant(&["*"]);
+    grant(&server, &["*"]);
     let whole = |it: &Receiver| it.cluster.service_cidrs().count() == 1 && it.problems.is_empty();
     receiver.until("the ServiceCIDRs", whole).await;
 }
@@ -137,7 +139,7 @@ fn comparable(objects: Vec<Object>, written: &[Object]) -> BTreeMap<(Kind, Key),
         let id = (object.kind(), object.key());
         let Some(written) = written.iter().find(|it| (it.kind(), it.key()) == id) else { continue };
         match (&mut object, written) {
-            (Object::Pod(pod), _) => pod.created = None,
+            (Object::Pod(pod), _) => (pod.created, pod.uid) = (None, None),
             (Object::Service(service), Object::Service(written)) => {
                 (service.created, service.families) = (None, Vec::new());
                 let health = &mut service.health_check_node_port;

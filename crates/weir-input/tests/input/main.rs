@@ -4,6 +4,8 @@ mod fields;
 mod layouts;
 mod limits;
 mod live;
+mod live_policies;
 mod odd_servers;
+mod policies;
 mod support;
 mod watched;

@@ -73,6 +73,11 @@ pub struct Step {
     pub place: Place,
 }
 
+impl Step {
+    /// The topic of a step that says the answer rests on what [`complete`](crate::complete) chose.
+    pub const MADE_UP: &str = "made up";
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct QueryError(String);

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use ipnet::IpNet;
 
 use crate::policy::{Decision, Ground, Matcher, RuleOf};
-use crate::{Family, Name, Namespaces, Peer, Place, Placed, PortMatch, Requirement};
+use crate::{Direction, Family, Name, Namespaces, Peer, Place, Placed, PortMatch, Requirement};
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Nearest<'a> {
@@ -101,7 +101,7 @@ impl<'a> Scale<'_, 'a> {
     }
 
     fn is_egress(&self) -> bool {
-        self.matcher.question.direction == crate::Direction::Egress
+        self.matcher.question.direction == Direction::Egress
     }
 
     fn ports(&self, all: &'a [Placed<PortMatch>]) -> Option<(usize, Vec<Miss<'a>>, &'a Place)> {

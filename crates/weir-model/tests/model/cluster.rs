@@ -13,7 +13,6 @@ fn an_update_touches_only_what_it_changes() {
         ("a changed Service", put(service("web", "10.96.0.2").into()), "web"),
         ("the same slice", put(slice("s", "web", vec![]).into()), ""),
         ("a slice that changes hands", put(slice("s", "db", vec![]).into()), "db web"),
-        ("a pod", put(pod("web-a", "a", "10.244.1.10").into()), ""),
         ("a deleted slice", Update::Delete(Kind::EndpointSlice, key("s")), "web"),
         ("deleting what is not there", Update::Delete(Kind::Service, key("db")), ""),
         (
@@ -67,4 +66,31 @@ fn a_reused_address_belongs_to_the_pod_that_lives() {
         let cluster: Cluster = [at("first", 1).into(), other.into()].into_iter().collect();
         assert_eq!(cluster.pod_at(ip("10.0.0.1")).unwrap().key, key(want), "{case}");
     }
+}
+
+#[test]
+fn pods_namespaces_and_policies_are_touched_only_when_they_change() {
+    let policy = |kind| Policy { kind, key: Key::cluster_scoped("same"), ..Policy::default() };
+    let objects: [Object; 4] = [
+        pod("web", "a", "").into(),
+        Namespace::implied("ns").into(),
+        policy(PolicyKind::Admin).into(),
+        policy(PolicyKind::Cluster).into(),
+    ];
+    let mut cluster: Cluster = objects.into_iter().collect();
+    let mut touched = Touched::default();
+    for update in cluster.clone().into_updates() {
+        cluster.apply(update, &mut touched);
+    }
+    assert!(touched.is_empty(), "{touched:?}");
+
+    let audited = Namespace { audit: true, ..Namespace::implied("ns") };
+    cluster.apply(Update::Put(audited.into()), &mut touched);
+    cluster.apply(Update::Replace(Kind::Pod, vec![pod("db", "a", "").into()]), &mut touched);
+    cluster.apply(Update::Replace(Kind::AdminNetworkPolicy, Vec::new()), &mut touched);
+    assert_eq!(touched.namespaces, ["ns".into()].into());
+    assert_eq!(touched.pods, [key("db"), key("web")].into());
+    assert!(touched.services.is_empty() && !touched.nodes);
+    assert_eq!(touched.policies, [policy(PolicyKind::Admin).id()].into());
+    assert_eq!(Vec::from_iter(cluster.policies()), [&policy(PolicyKind::Cluster)]);
 }

@@ -2,6 +2,7 @@
 
 mod explain;
 mod live;
+mod policy;
 mod terminal;
 mod test;
 

@@ -103,7 +103,7 @@ impl Teller<'_> {
     }
 
     fn guess(&mut self, text: impl Into<String>) {
-        self.say("made up", text, Cite::default());
+        self.say(Step::MADE_UP, text, Cite::default());
     }
 
     /// Tells the first few of `all`, and how many more there are.

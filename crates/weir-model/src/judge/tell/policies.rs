@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use super::{Cite, LISTED, Teller, capitalised};
+use crate::judge::Step;
 use crate::judge::facts::{Finding, Ruling, Seen};
 use crate::judge::nearest::Miss;
 use crate::policy::{Ground, Question, RuleOf};
@@ -48,7 +49,7 @@ impl Teller<'_> {
                 "The input gives {peer} no address, so weir chose one. With another, a block in \
                  {rule} would change the answer."
             );
-            self.say("made up", text, Cite::rule(&rule));
+            self.say(Step::MADE_UP, text, Cite::rule(&rule));
         }
     }
 
