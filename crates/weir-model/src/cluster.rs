@@ -4,6 +4,9 @@ use std::borrow::{Borrow, Cow};
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
 
 use crate::{
     EndpointSlice, Interner, Key, Kind, Name, Namespace, Node, Object, Pod, Policy, PolicyId,
@@ -27,6 +30,8 @@ pub struct Touched {
     pub nodes: bool,
     pub service_cidrs: bool,
     pub pods: BTreeSet<Key>,
+    /// Those that the touched pods have or had.
+    pub addresses: BTreeSet<IpAddr>,
     pub namespaces: BTreeSet<Name>,
     pub policies: BTreeSet<PolicyId>,
 }
@@ -41,6 +46,8 @@ impl Touched {
 pub struct Cluster {
     nodes: BTreeMap<Key, Box<Node>>,
     pods: BTreeSet<ByKey>,
+    /// Each address that a selectable pod claims.
+    claims: BTreeSet<(IpAddr, Option<ByKey>)>,
     services: BTreeMap<Key, Box<Service>>,
     slices: BTreeMap<Key, Box<EndpointSlice>>,
     service_cidrs: BTreeMap<Key, Box<ServiceCidr>>,
@@ -54,7 +61,7 @@ pub struct Cluster {
 
 /// A pod that is its own key in a set. A map would hold every key twice.
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct ByKey(Box<Pod>);
+struct ByKey(Arc<Pod>);
 
 impl Borrow<Key> for ByKey {
     fn borrow(&self) -> &Key {
@@ -120,7 +127,12 @@ impl Cluster {
             Object::Pod(mut pod) => {
                 if self.pod(&key) != Some(&pod) {
                     self.interner.share(&mut pod);
-                    self.pods.replace(ByKey(pod));
+                    self.delete(Kind::Pod, &key, touched);
+                    let pod = ByKey(Arc::from(pod));
+                    touched.addresses.extend(&pod.0.ips);
+                    let claimed = pod.0.ips.iter().filter(|_| pod.0.is_selectable());
+                    self.claims.extend(claimed.map(|&ip| (ip, Some(pod.clone()))));
+                    self.pods.insert(pod);
                     touched.pods.insert(key);
                 }
             }
@@ -156,7 +168,15 @@ impl Cluster {
         match kind {
             Kind::Node => touched.nodes |= self.nodes.remove(key).is_some(),
             Kind::ServiceCidr => touched.service_cidrs |= self.service_cidrs.remove(key).is_some(),
-            Kind::Pod => touched.pods.extend(self.pods.take(key).map(|pod| pod.0.key)),
+            Kind::Pod => {
+                if let Some(pod) = self.pods.take(key) {
+                    for &ip in &pod.0.ips {
+                        self.claims.remove(&(ip, Some(pod.clone())));
+                        touched.addresses.insert(ip);
+                    }
+                    touched.pods.insert(key.clone());
+                }
+            }
             Kind::Namespace => {
                 touched.namespaces.extend(self.namespaces.remove(&key.name).map(|gone| gone.name))
             }
@@ -198,9 +218,11 @@ impl Cluster {
     }
 
     /// The updates that turn any cluster into this one: a whole list of each kind.
-    pub fn into_updates(self) -> Vec<Update> {
+    pub fn into_updates(mut self) -> Vec<Update> {
+        // They share the pods, which could then only be copied.
+        self.claims.clear();
         let objects = (self.nodes.into_values().map(Object::Node))
-            .chain(self.pods.into_iter().map(|pod| Object::Pod(pod.0)))
+            .chain(self.pods.into_iter().map(|pod| Arc::unwrap_or_clone(pod.0).into()))
             .chain(self.services.into_values().map(Object::Service))
             .chain(self.slices.into_values().map(Object::EndpointSlice))
             .chain(self.service_cidrs.into_values().map(Object::ServiceCidr))
@@ -321,9 +343,16 @@ impl Cluster {
     /// The pod that owns `address`. A node's address is never a pod's, hostNetwork or not.
     /// Of two that claim it, the one that is not being deleted wins, then the newer.
     pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
-        self.pods()
-            .filter(|pod| pod.is_selectable() && pod.ips.contains(&address))
-            .max_by_key(|pod| pod.claim())
+        let claims = self.claims.range((address, None)..).take_while(|(ip, _)| *ip == address);
+        claims.filter_map(|(_, pod)| Some(pod.as_ref()?.0.as_ref())).max_by_key(|pod| pod.claim())
+    }
+
+    /// The addresses in `range` that some pod owns.
+    pub fn pod_addresses_in(&self, range: IpNet) -> impl Iterator<Item = IpAddr> {
+        self.claims
+            .range((range.network(), None)..)
+            .map(|(ip, _)| *ip)
+            .take_while(move |ip| range.contains(ip))
     }
 
     /// The first node, by name, that holds `address`.

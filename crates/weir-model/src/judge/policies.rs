@@ -1,6 +1,6 @@
 //! The policy stage: whom each direction takes for the peer, and what it makes of each backend.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
@@ -31,7 +31,6 @@ impl<'a> Case<'a> {
 
     pub(super) fn police_egress(&mut self, landings: &mut [Landing]) {
         let Some(subject) = self.client_pod().filter(|_| self.has_policies()) else { return };
-        let owners = self.owners(landings);
         let mut rulings = Vec::new();
         for landing in landings {
             let peer = landing.address.ip();
@@ -39,7 +38,7 @@ impl<'a> Case<'a> {
                 subject,
                 direction: Direction::Egress,
                 peer,
-                peer_pod: owners.get(&peer).copied(),
+                peer_pod: self.cluster.pod_at(peer),
                 port: Some((self.flow.protocol, landing.address.port())),
             };
             let ruling = self.rule(question, Seen::AsItIs);
@@ -57,11 +56,11 @@ impl<'a> Case<'a> {
         if !self.has_policies() {
             return;
         }
-        let owners = self.owners(landings);
         let client = self.cluster.pod_at(self.flow.source);
         let (mut rulings, mut placement_decides) = (Vec::new(), false);
         for landing in landings {
-            let Some(&subject) = owners.get(&landing.address.ip()) else { continue };
+            // A slice's `targetRef` has no say: policy goes by who holds the address now.
+            let Some(subject) = self.cluster.pod_at(landing.address.ip()) else { continue };
             let view = |is_local| self.ingress_view(subject, client, translator, landing, is_local);
             let is_local = subject.node.as_deref() == Some(translator);
             let (question, seen) = view(is_local);
@@ -105,20 +104,6 @@ impl<'a> Case<'a> {
         };
         let port = Some((flow.protocol, landing.address.port()));
         (Question { subject, direction: Direction::Ingress, peer, peer_pod, port }, seen)
-    }
-
-    /// [`Cluster::pod_at`](crate::Cluster::pod_at) for each landing, in one pass. A slice's
-    /// `targetRef` has no say: policy goes by who holds the address now.
-    fn owners(&self, landings: &[Landing]) -> HashMap<IpAddr, &'a Pod> {
-        let wanted: BTreeSet<IpAddr> = landings.iter().map(|it| it.address.ip()).collect();
-        let mut owners = HashMap::new();
-        for pod in self.cluster.pods().filter(|pod| pod.is_selectable()) {
-            for &ip in pod.ips.iter().filter(|ip| wanted.contains(ip)) {
-                let owner = owners.entry(ip).or_insert(pod);
-                *owner = std::cmp::max_by_key(*owner, pod, |pod| pod.claim());
-            }
-        }
-        owners
     }
 
     fn rule(&self, question: Question<'a>, seen: Seen<'a>) -> Ruling<'a> {

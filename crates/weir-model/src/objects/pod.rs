@@ -1,4 +1,3 @@
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -65,16 +64,23 @@ impl Pod {
     }
 }
 
-/// A digest of a uid, to tell a pod from an earlier one of its name. It means nothing to another
-/// build of weir, so it must not be stored.
+/// A digest of a uid, to tell a pod from an earlier one of its name. It is kept in pinned maps, so
+/// every release must compute the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Uid(NonZeroU64);
 
 impl Uid {
     pub fn of(text: &str) -> Self {
-        let mut hasher = DefaultHasher::new();
-        text.hash(&mut hasher);
-        Self(NonZeroU64::MIN | hasher.finish())
+        // FNV-1a. The API server chooses uids, so nobody can aim for a collision.
+        let digest = text.bytes().fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
+            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+        });
+        Self(NonZeroU64::MIN | digest << 1)
+    }
+
+    /// Never zero.
+    pub fn short(self) -> u32 {
+        (self.0.get() >> 32) as u32 ^ (self.0.get() as u32) << 1 | 1
     }
 }
 

@@ -48,11 +48,10 @@ impl Policy {
     /// Whether a node must know the pods of other nodes to enforce it: to select peers, or to look
     /// up the ports that they name.
     pub fn needs_all_pods(&self) -> bool {
-        let (ingress, egress) = (self.ingress.iter().flatten(), self.egress.iter().flatten());
-        let mut peers = ingress.chain(egress.clone()).flat_map(|rule| rule.peers.iter().flatten());
-        let mut ports = egress.flat_map(|rule| rule.ports.iter().flatten());
-        peers.any(|peer| matches!(peer.value, Peer::Pods(_)))
-            || ports.any(|port| matches!(port.value, PortMatch::Named { .. }))
+        let needs = |direction| {
+            self.rules(direction).into_iter().flatten().any(|rule| rule.needs_pods(direction))
+        };
+        Direction::ALL.into_iter().any(needs)
     }
 
     /// Sorts policies into the order in which they are evaluated. No two are equal in it.
@@ -136,6 +135,13 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// Whether its answer depends on which pod a peer is.
+    pub fn needs_pods(&self, direction: Direction) -> bool {
+        let mut names = self.ports.iter().flatten().filter(|_| direction == Direction::Egress);
+        self.peers.iter().flatten().any(|peer| matches!(peer.value, Peer::Pods(_)))
+            || names.any(|port| matches!(port.value, PortMatch::Named { .. }))
+    }
+
     /// What stands for a rule that weir cannot follow: one that allows matches nothing, and any other
     /// denies everything.
     pub fn fail_closed(self) -> Self {
