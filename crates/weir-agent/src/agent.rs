@@ -1,14 +1,14 @@
 //! The agent's state, and what each piece of news does to it. There is no waiting here.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use weir_input::Event;
-use weir_model::{Cluster, Family, Key, Kind, Name, Object, Touched, Update};
+use weir_model::{Cluster, Family, Key, Kind, Name, Object, PolicyId, Touched, Update};
 use weir_plan::{Datapath, NodeFacts, Planner};
 
 use crate::health::Health;
@@ -32,6 +32,10 @@ pub struct Agent {
     phase: Phase,
     pending: Pending,
     generation: u64,
+    /// The cluster has every node's pods, and not only this one's.
+    all_pods: bool,
+    /// The policies that cannot be enforced without them.
+    need_all_pods: BTreeSet<PolicyId>,
     /// The set of HTTP ports may have changed.
     pub sites_changed: bool,
     pub health: Health,
@@ -62,13 +66,20 @@ impl Agent {
         Self {
             node_name: config.node_name.clone(),
             cluster: Cluster::default(),
-            planner: Planner::new(config.node_name.clone(), config.settings.clone()),
+            planner: Planner::new(
+                config.node_name.clone(),
+                config.settings.clone(),
+                config.policy.clone(),
+                datapath.veth_addresses(),
+            ),
             datapath,
             snapshot,
             facts: NodeFacts::default(),
             phase: Phase::Listing,
             pending: Pending { devices: true, ..Pending::default() },
             generation: 0,
+            all_pods: false,
+            need_all_pods: BTreeSet::new(),
             sites_changed: true,
             health: Health::default(),
             metrics: Metrics::new(),
@@ -84,8 +95,8 @@ impl Agent {
                 self.pending.updates = true;
                 self.health.last_queued = Some(SystemTime::now());
             }
-            Event::AllPods(_) => {}
             Event::Synced => self.phase = Phase::Listed,
+            Event::AllPods(all) => self.all_pods = all,
             Event::Problems { subject, problems } => {
                 self.problems.set(&subject, problems.iter().map(ToString::to_string))
             }
@@ -134,15 +145,11 @@ impl Agent {
         }
         let (started, first) = (Instant::now(), self.phase == Phase::Listed);
         self.phase = Phase::Running;
-        let Pending { updates, mut devices, mut touched, triggers } =
-            std::mem::take(&mut self.pending);
+        let Pending { updates, devices, touched, triggers } = std::mem::take(&mut self.pending);
 
         if devices || touched.nodes {
             let node = self.cluster.node(&self.node_name);
-            let facts = node::facts(&self.snapshot, node);
-            touched.nodes |= facts.addresses != self.facts.addresses;
-            devices |= facts.devices != self.facts.devices;
-            self.facts = facts;
+            self.facts = node::facts(&self.snapshot, node);
             let missing = || {
                 format!(
                     "there is no Node `{}`, so /healthz fails; check --node-name",
@@ -152,13 +159,25 @@ impl Agent {
             self.problems.set("this Node", node.is_none().then(missing));
         }
 
-        let changes = self.planner.update(&self.cluster, touched, &self.facts.addresses);
+        for id in &touched.policies {
+            self.need_all_pods.remove(id);
+            self.need_all_pods.extend(
+                self.cluster
+                    .policy(id)
+                    .filter(|policy| policy.needs_all_pods())
+                    .map(|_| id.clone()),
+            );
+        }
+
+        let changes = self.planner.update(&self.cluster, touched, &self.facts, self.all_pods);
+        // Served again after every scan, which is when another program on a veth is noticed.
+        let devices = devices || changes.devices;
         self.sites_changed |= changes.health_ports || changes.node.is_some();
         if !changes.is_empty() {
             self.datapath.apply(changes);
         }
         if devices {
-            self.datapath.serve(&self.facts.devices).map_err(anyhow::Error::from_boxed)?;
+            self.datapath.serve(self.planner.devices()).map_err(anyhow::Error::from_boxed)?;
         }
         self.check_datapath();
 
@@ -173,7 +192,7 @@ impl Agent {
                 self.health.stuck_since.map_or(Some(now), |_| self.health.last_updated);
         }
         if first {
-            let totals = self.planner.totals();
+            let totals = self.planner.services().totals();
             tracing::info!(
                 "serving {} Services with {} backends on {}",
                 totals.services,
@@ -202,18 +221,26 @@ impl Agent {
             stuck.then(|| self.health.stuck_since.unwrap_or_else(SystemTime::now));
     }
 
+    pub fn wants_all_pods(&self) -> bool {
+        !self.need_all_pods.is_empty()
+    }
+
     pub fn is_node_eligible(&self) -> bool {
         self.cluster.node(&self.node_name).is_some_and(|node| !node.leaving)
     }
 
     pub fn local_endpoints(&self, service: &Key) -> usize {
-        self.planner.health_checks().get(service).map_or(0, |check| check.local_endpoints)
+        self.planner
+            .services()
+            .health_checks()
+            .get(service)
+            .map_or(0, |check| check.local_endpoints)
     }
 
     /// Where the Services' health ports must listen.
     pub fn health_sites(&self) -> BTreeMap<SocketAddr, Site> {
-        let addresses = || self.planner.node_plan().node_port_addresses();
-        let checks = self.planner.health_checks().iter().rev();
+        let addresses = || self.planner.services().node_plan().node_port_addresses();
+        let checks = self.planner.services().health_checks().iter().rev();
         checks
             .flat_map(|(key, check)| {
                 addresses().map(|ip| (SocketAddr::new(ip, check.port), Site::Service(key.clone())))
@@ -222,23 +249,28 @@ impl Agent {
     }
 
     pub fn status(&self, with_services: bool) -> Status {
-        let totals = self.planner.totals();
+        let totals = self.planner.services().totals();
         Status {
             node: self.node_name.to_string(),
             ready: self.health.ready,
             generation: self.generation,
+            all_pods: self.all_pods,
             services: totals.services,
             frontends: totals.frontends,
             backends: totals.backends,
             datapath: self.datapath.report(),
             problems: self.problems.list(),
             service_ports: with_services.then(|| {
-                self.planner.ports().map(|(key, plan)| ServicePort::new(key, plan)).collect()
+                self.planner
+                    .services()
+                    .ports()
+                    .map(|(key, plan)| ServicePort::new(key, plan))
+                    .collect()
             }),
         }
     }
 
     pub fn metrics_page(&self) -> String {
-        self.metrics.page(&self.health, &self.planner.totals(), &self.status(false))
+        self.metrics.page(&self.health, &self.planner.services().totals(), &self.status(false))
     }
 }

@@ -15,3 +15,4 @@ mod run;
 pub mod status;
 
 pub use run::{Config, run};
+pub use weir_plan::policy::PolicyOptions;

@@ -255,6 +255,12 @@ impl Page {
             "reason",
             &counters.rejected,
         );
+        self.counters(
+            "weir_audited_flows",
+            "Flows that audited policy would decide otherwise",
+            "verdict",
+            &counters.audited,
+        );
         for (name, help, value) in [
             ("weir_flows_opened", "Flows entered in the flow table", counters.flows_opened),
             ("weir_flows_short_cut", "Flows that skip the node's stack", counters.flows_short_cut),

@@ -14,6 +14,7 @@ use tokio::time::{MissedTickBehavior, interval};
 use weir_input::Feed;
 use weir_model::{Key, Name, Settings};
 use weir_plan::Datapath;
+use weir_plan::policy::PolicyOptions;
 
 use crate::agent::{Agent, Shared};
 use crate::control::Control;
@@ -26,6 +27,8 @@ const TICK: Duration = Duration::from_secs(1);
 pub struct Config {
     pub node_name: Name,
     pub settings: Settings,
+    /// `None` leaves policy to another engine.
+    pub policy: Option<PolicyOptions>,
     pub run_dir: PathBuf,
     pub healthz: Option<SocketAddr>,
     pub metrics: Option<SocketAddr>,
@@ -88,6 +91,7 @@ async fn follow(config: &Config, mut feed: Feed, datapath: Box<dyn Datapath>) ->
             }
         }
         agent.borrow_mut().sync()?;
+        feed.want_all_pods(agent.borrow().wants_all_pods());
         if std::mem::take(&mut agent.borrow_mut().sites_changed) || retry {
             ports.open(config, &agent, &feed).await;
         }

@@ -14,6 +14,8 @@ pub struct Status {
     pub ready: bool,
     /// Rises with each change of the objects that has been applied.
     pub generation: u64,
+    /// Other nodes' pods are followed too, as some policy needs them.
+    pub all_pods: bool,
     pub services: usize,
     pub frontends: usize,
     pub backends: usize,

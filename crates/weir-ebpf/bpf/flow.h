@@ -31,6 +31,7 @@ struct scratch {
 	struct match match;
 	/* A flow under construction. */
 	struct flow draft;
+	struct ruling ruling;
 	/* Another flow that may be in the way. */
 	struct match other;
 	struct tuple other_answer;

@@ -35,6 +35,9 @@ enum setting {
 	MASQUERADE_ALL = 1 << 4,
 	PODS_KNOWN_V4 = 1 << 5,
 	PODS_KNOWN_V6 = 1 << 6,
+	POLICED = 1 << 7,
+	AUDIT_ONLY = 1 << 8,
+	MONITORED = 1 << 9,
 };
 
 struct settings {
@@ -65,6 +68,9 @@ struct device {
 	__u8 l3_offset;
 	__u8 bridged;
 	__u8 short_cut;
+	/* The id that the node has for a pod's network namespace. */
+	__u32 peer_netns;
+	__u32 pad;
 };
 
 /* A node port has the family's unspecified address. */
@@ -143,12 +149,70 @@ struct affinity_key {
 struct affinity {
 	struct backend backend;
 	__u64 used;
+	/* Of the client's address, as in `struct peer`. */
+	__u64 owner;
 };
 
-/* Kept with a socket that was translated. */
+/* Kept with a socket whose backend was chosen at `connect`. */
 struct dialled {
 	struct backend frontend;
 	struct backend backend;
+};
+
+/* weir-plan's `policy::tables` explains subjects, classes and regions. A zero id is none. */
+struct peer {
+	struct id class;
+	__u64 owner;
+};
+
+enum veth_flag {
+	CHECK_SOURCE = 1 << 0,
+	RESTRICTS_EGRESS = 1 << 1,
+	RESTRICTS_INGRESS = 1 << 2,
+	/* It has a subject in some direction, be that only for audit. */
+	HAS_RULES = 1 << 3,
+};
+
+struct subjects {
+	struct id egress;
+	struct id ingress;
+	__u64 flags;
+};
+
+#define VERSIONS(name, type)                                                                       \
+	struct name {                                                                              \
+		struct type before;                                                                \
+		struct type after;                                                                 \
+		__u64 since;                                                                       \
+	}
+
+VERSIONS(peer_versions, peer);
+VERSIONS(region_versions, id);
+VERSIONS(subject_versions, subjects);
+
+/* A prefix of it covers a range of ports, or every protocol. */
+struct rule_key {
+	__u32 prefix_length;
+	__u32 subject[4];
+	__u32 class[4];
+	__u8 protocol;
+	__u8 pad;
+	__be16 port;
+};
+
+enum allowed {
+	ALLOWED_ENFORCED = 1 << 0,
+	ALLOWED_AUDITED = 1 << 1,
+};
+
+struct observation {
+	struct tuple client;
+	struct tuple server;
+	__u32 client_device;
+	__u32 server_device;
+	/* Events: what was done, and what would have been with the audited policies. */
+	__u32 enforced;
+	__u32 audited;
 };
 
 enum stage {
@@ -180,6 +244,11 @@ struct flow {
 	__u32 server_isn;
 	__u32 epoch;
 	__u32 seed;
+	/* The pods that had the two addresses, as of a generation of policy. */
+	__u32 client_owner;
+	__u32 server_owner;
+	__u32 generation;
+	__u32 pad;
 	/* Its index in `seats` plus one, or zero. */
 	__u32 seat;
 	/* Whether sorting put the server first in the key. */
@@ -204,6 +273,7 @@ enum event {
 	UNTOUCHED,
 	TRACKED,
 	RETRY,
+	FLOODED,
 	REJECT_NO_ENDPOINTS,
 	REJECT_NO_SUCH_PORT,
 	REJECT_NO_LISTENER,
@@ -214,6 +284,9 @@ enum event {
 	DROP_NO_ROUTE,
 	DROP_TABLE_FULL,
 	DROP_NO_PORT_FREE,
+	DROP_EGRESS_POLICY,
+	DROP_INGRESS_POLICY,
+	DROP_FORGED_SOURCE,
 	FLOW_OPENED,
 	FLOW_SHORT_CUT,
 	FLOW_EVICTED,
@@ -222,5 +295,7 @@ enum event {
 	STALE_UDP_V4,
 	STALE_UDP_V6,
 	SOCKET_TRANSLATED,
-	EVENTS,
+	WOULD_DROP,
+	WOULD_ALLOW,
+	OBSERVATION_LOST,
 };

@@ -43,6 +43,12 @@ struct fragment {
 	__u16 through_stack;
 };
 
+/* TRACKED, or the reason to drop: as enforced, and with the audited policies in force as well. */
+struct ruling {
+	__u8 enforced;
+	__u8 audited;
+};
+
 struct allowance {
 	__u64 renewed;
 	__u64 used;
@@ -57,6 +63,11 @@ MAP(frontends, HASH, struct frontend_key, struct frontend, 1, BPF_F_NO_PREALLOC)
 MAP(backends, HASH, struct slot_key, struct backend, 1, BPF_F_NO_PREALLOC);
 MAP(members, HASH, struct member_key, __u32, 1, BPF_F_NO_PREALLOC);
 MAP(ranges, LPM_TRIE, struct range_key, __u32, 1, BPF_F_NO_PREALLOC);
+MAP(generation, ARRAY, __u32, __u64, 1, 0);
+MAP(subjects, HASH, __u32, struct subject_versions, 16384, BPF_F_NO_PREALLOC);
+MAP(peers, HASH, struct addr, struct peer_versions, 1, BPF_F_NO_PREALLOC);
+MAP(regions, LPM_TRIE, struct range_key, struct region_versions, 1, BPF_F_NO_PREALLOC);
+MAP(rules, LPM_TRIE, struct rule_key, __u32, 1, BPF_F_NO_PREALLOC);
 
 /* Written by the programs. */
 MAP(flows, HASH, struct tuple, struct flow, 1, BPF_F_NO_PREALLOC);
@@ -70,6 +81,14 @@ MAP(dialled, SK_STORAGE, int, struct dialled, 0, BPF_F_NO_PREALLOC);
 MAP(events, PERCPU_ARRAY, __u32, __u64, 64, 0);
 MAP(icmp_allowance, PERCPU_ARRAY, __u32, struct allowance, 1, 0);
 
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 256 * 1024);
+} observations SEC(".maps");
+
+/* How often a lookup is tried while the agent keeps changing what it reads. */
+#define UPDATE_RACES 4
+
 static __always_inline void *lookup_number(void *map, __u32 key)
 {
 	return bpf_map_lookup_elem(map, &key);
@@ -79,6 +98,12 @@ static __always_inline __u32 value_or_zero(void *map, const void *key)
 {
 	__u32 *value = bpf_map_lookup_elem(map, key);
 	return value ? *value : 0;
+}
+
+static __always_inline bool is_set(enum setting flag)
+{
+	struct settings *all = lookup_number(&settings, 0);
+	return all && (all->flags & flag);
 }
 
 static __always_inline void count(enum event event)

@@ -1,60 +1,9 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
-/* What happens to a packet that has no flow, or whose flow must be looked at again. */
+/* Enters a decided flow in the table. */
 #pragma once
 
-#include "ports.h"
+#include "decide.h"
 #include "route.h"
-#include "service.h"
-
-static __always_inline enum client client_at(const struct __sk_buff *skb, const struct packet *p,
-					     const struct device *device)
-{
-	if (p->leaving && !skb->ingress_ifindex)
-		return CLIENT_NODE;
-	return device->role == ROLE_POD && !p->leaving ? CLIENT_VETH : CLIENT_UPLINK;
-}
-
-/* The quick test on every packet of a known flow. */
-static __always_inline bool needs_review(const struct flow *flow, const struct packet *p,
-					 const struct match *m, const struct settings *all)
-{
-	if (flow->expires < p->now)
-		return true;
-	if (is_syn(p))
-		return m->reply || p->seq != flow->client_isn || flow->stage == STAGE_ESTABLISHED ||
-		       is_closed(flow);
-	return flow->epoch != all->epoch && flow->client.protocol == IPPROTO_UDP && !m->reply &&
-	       !p->quoted_l3 && p->leaving == flow->from_node;
-}
-
-/* TRACKED if the packet's flow stands, UNTOUCHED if it has none any more, and RETRY for a SYN
- * within an established connection. That must be admitted like any other SYN, but may well be
- * forged, and so does not end the connection. */
-VERIFIED_ONCE int review(struct flow *flow, const struct packet *p, const struct match *m,
-			 __u32 client)
-{
-	struct settings *all = lookup_number(&settings, 0);
-
-	if (!flow || !p || !m || !all)
-		return UNTOUCHED;
-	if (flow->expires >= p->now) {
-		/* Read first: a change during the check must bring on another. */
-		__u32 epoch = *(volatile __u32 *)&all->epoch;
-
-		if (flow->client.protocol == IPPROTO_TCP) {
-			if (flow->stage == STAGE_ESTABLISHED &&
-			    !(flow->reset | flow->client_fin | flow->server_fin))
-				return RETRY;
-		} else if (still_right(flow, client)) {
-			flow->epoch = epoch;
-			return TRACKED;
-		} else {
-			count(p->ip.v6 ? STALE_UDP_V6 : STALE_UDP_V4);
-		}
-	}
-	retire(&m->inner);
-	return UNTOUCHED;
-}
 
 /* Whether both directions of a new flow may skip the node's stack. Between pods, and where weir
  * translates for the outside, netfilter has no NAT to do. */
@@ -74,8 +23,18 @@ VERIFIED_ONCE int may_cut_short(struct __sk_buff *skb, const struct packet *p,
 		return false;
 	}
 
-	struct hop hop = {.ifindex = flow->server_device};
+	struct hop hop = {};
 
+	/* Where the answers would go another way, let the stack and its rp_filter decide. */
+	if (!flow->client_device) {
+		struct tuple answer;
+
+		reverse(&answer, &flow->client);
+		find_hop(skb, p, &answer, skb->ifindex, &hop);
+		if (hop.ifindex != skb->ifindex)
+			return false;
+	}
+	hop.ifindex = flow->server_device;
 	if (!hop.ifindex)
 		find_hop(skb, p, &flow->server, skb->ifindex, &hop);
 
@@ -127,7 +86,7 @@ VERIFIED_ONCE int try_inner(struct __sk_buff *skb, struct flow *flow, __u64 now)
 	/* A direct connection from the outside to the node is in no table but the node's own. */
 	if (flow->translated && inner->protocol == IPPROTO_TCP &&
 	    (value_or_zero(&addresses, &inner->dst) & ADDRESS_OF_NODE) &&
-	    node_socket_state(skb, inner) == BPF_TCP_ESTABLISHED)
+	    socket_state(skb, inner, BPF_F_CURRENT_NETNS) == BPF_TCP_ESTABLISHED)
 		return RETRY;
 
 	int event = insert(flow, inner, now);
@@ -172,8 +131,6 @@ VERIFIED_ONCE int insert_arriving(struct __sk_buff *skb, struct flow *flow, __u6
 static __always_inline int open_arriving(struct __sk_buff *skb, const struct packet *p,
 					 struct flow *flow, const struct device *device)
 {
-	flow->client_device = device->role == ROLE_POD ? skb->ifindex : 0;
-	flow->server_device = value_or_zero(&pods, &flow->server.dst);
 	if (!flow->translated && !flow->client_device && !flow->server_device &&
 	    inner_is_free(&flow->server, p->now))
 		return UNTOUCHED;
@@ -207,15 +164,14 @@ static __always_inline int open_leaving(struct __sk_buff *skb, const struct pack
 		bool to_node = value_or_zero(&addresses, &flow->server.dst) & ADDRESS_OF_NODE;
 
 		/* The kernel sends no reset for a packet that `to_node` brings. */
-		if (to_node && is_syn(p) && !node_socket_state(skb, &flow->server))
+		if (to_node && is_syn(p) && !socket_state(skb, &flow->server, BPF_F_CURRENT_NETNS))
 			return REJECT_NO_LISTENER;
 		/* The client's port may be in use for a direct connection to the same backend. */
 		if (to_node || flow->snat == SNAT_NONE)
 			flow->snat = SNAT_PORT;
 	} else {
-		if (device->role == ROLE_POD)
-			flow->server_device = skb->ifindex;
-		else if (device->role == ROLE_LOOPBACK || !must_be_noted(p, flow, all))
+		if (device->role == ROLE_LOOPBACK ||
+		    (device->role != ROLE_POD && !must_be_noted(p, flow, all)))
 			return UNTOUCHED;
 		if (has_ports(flow->client.protocol) &&
 		    !answers_are_free(&flow->client, p->now, true))
@@ -227,68 +183,48 @@ static __always_inline int open_leaving(struct __sk_buff *skb, const struct pack
 	return event == RETRY ? TRACKED : event;
 }
 
-VERIFIED_ONCE int draft_flow(const struct packet *p, __u32 client, struct flow *flow)
+/* Acts on what `decide` found. TRACKED if the packet now has a flow, UNTOUCHED if it needs none,
+ * else why it is refused. With `admit_only` it has a flow already, and nothing is stored. */
+VERIFIED_ONCE int open_flow(struct __sk_buff *skb, struct scratch *s, const struct device *device,
+			    __u32 admit_only)
 {
 	struct settings *all = lookup_number(&settings, 0);
 
-	if (!p || !flow || !all)
+	if (!device || !s || !all)
 		return DROP_TABLE_FULL;
 
-	const struct tuple *t = &p->ip.tuple;
-	struct choice choice = {.now = p->now,
-				.client = client,
-				.midstream = t->protocol == IPPROTO_TCP && !is_syn(p)};
-
-	__builtin_memset(flow, 0, sizeof(*flow));
-	flow->client = flow->server = *t;
-	flow->opened = p->now;
-	flow->expires = p->now + DATAGRAM_OPENING_TIMEOUT;
-	flow->client_isn = p->seq;
-	flow->epoch = all->epoch;
-	flow->seed = bpf_get_prandom_u32();
-	flow->from_node = client == CLIENT_NODE;
-	flow->midstream = choice.midstream;
-
-	/* What the node only forwards met the frontends on its way in. */
-	int event = p->leaving && !flow->from_node ? UNTOUCHED : choose(t, &choice);
-
-	if (event != TRACKED)
-		return event;
-	flow->translated = true;
-	flow->server.dst = choice.backend.addr;
-	flow->server.dport = choice.backend.port;
-	/* A pod would refuse a packet from its own address. */
-	flow->snat = same_addr(&t->src, &choice.backend.addr) ? SNAT_ALWAYS : choice.snat;
-	return TRACKED;
-}
-
-/* Decides a packet that starts a flow. TRACKED if it now has one, UNTOUCHED if it needs none, else
- * why it is refused. With `admit_only` it has a flow already, and nothing is stored. */
-VERIFIED_ONCE int open_flow(struct __sk_buff *skb, const struct packet *p,
-			    const struct device *device, __u32 admit_only)
-{
-	struct settings *all = lookup_number(&settings, 0);
-	struct scratch *s = lookup_number(&scratch, 0);
-
-	if (!p || !device || !s || !all)
-		return DROP_TABLE_FULL;
-	if (p->quoted_l3)
-		return UNTOUCHED;
-
+	const struct packet *p = &s->packet;
 	struct flow *flow = &s->draft;
-	int event = draft_flow(p, client_at(skb, p, device), flow);
+	int event = s->ruling.enforced;
 
-	if (event != TRACKED && event != UNTOUCHED)
-		return event;
-	if (admit_only)
+	if (event == TRACKED && admit_only)
 		return TRACKED;
-	event = p->leaving ? open_leaving(skb, p, flow, device, all)
-			   : open_arriving(skb, p, flow, device);
-	/* A full table need not stop what would have passed unchanged. */
-	if (event == DROP_TABLE_FULL && !flow->translated && !flow->snat &&
-	    same_tuple(&flow->client, &flow->server)) {
-		count(FLOW_UNTRACKED);
+	if (event == TRACKED && is_icmp(&p->ip) && is_icmp_error(p->ip.v6, p->icmp_type))
 		return UNTOUCHED;
+	if (event == TRACKED) {
+		event = p->leaving ? open_leaving(skb, p, flow, device, all)
+				   : open_arriving(skb, p, flow, device);
+		/* A full table need not stop what would have passed unchanged. */
+		if (event == DROP_TABLE_FULL && !flow->translated && !flow->snat &&
+		    same_tuple(&flow->client, &flow->server)) {
+			count(FLOW_UNTRACKED);
+			return UNTOUCHED;
+		}
+		if (event == UNTOUCHED ||
+		    (event == TRACKED &&
+		     !(flow->translated | flow->client_device | flow->server_device)))
+			return event;
+		if (event != TRACKED)
+			s->ruling.enforced = s->ruling.audited = event;
 	}
+	if ((all->flags & MONITORED) && flow->client_device && !flow->translated) {
+		struct dialled *chosen = choice_of_socket(skb);
+
+		if (chosen && goes_to(&flow->client, &chosen->backend)) {
+			flow->client.dst = chosen->frontend.addr;
+			flow->client.dport = chosen->frontend.port;
+		}
+	}
+	observe(flow, p, &s->ruling);
 	return event;
 }

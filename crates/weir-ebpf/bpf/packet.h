@@ -232,6 +232,13 @@ VERIFIED_ONCE int parse_icmp(struct __sk_buff *skb, struct packet *p)
 	return PARSED;
 }
 
+/* An error about no known flow is an ICMP packet like any other. Zero on success. */
+static __always_inline int forget_quote(struct __sk_buff *skb, struct packet *p)
+{
+	p->quoted_l3 = p->ip.tuple.sport = p->ip.tuple.dport = 0;
+	return parse_header(skb, &p->ip) != PARSED;
+}
+
 /* Only the first fragment has ports. It leaves them here, and the later ones pick them up. */
 VERIFIED_ONCE int follow_fragment(struct packet *p)
 {

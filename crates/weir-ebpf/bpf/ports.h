@@ -55,24 +55,13 @@ VERIFIED_ONCE int inner_is_free(const struct tuple *t, __u64 now)
 	return gives_way(flow_inside(&s->other), &s->other, now, true);
 }
 
-/* The state of the node's TCP socket that would get `t`, or zero. */
-VERIFIED_ONCE int node_socket_state(struct __sk_buff *skb, const struct tuple *t)
+/* The state of the TCP socket in a network namespace that would get `t`, or zero. */
+VERIFIED_ONCE int socket_state(struct __sk_buff *skb, const struct tuple *t, __s64 netns)
 {
 	struct bpf_sock_tuple key = {};
-	struct bpf_sock *socket;
+	struct bpf_sock *socket =
+		t ? bpf_skc_lookup_tcp(skb, &key, socket_key(&key, t), netns, 0) : NULL;
 
-	if (!t)
-		return 0;
-	if (is_v4(&t->dst)) {
-		key.ipv4.saddr = t->src.word[3];
-		key.ipv4.daddr = t->dst.word[3];
-		key.ipv4.sport = t->sport;
-		key.ipv4.dport = t->dport;
-		socket = bpf_skc_lookup_tcp(skb, &key, sizeof(key.ipv4), BPF_F_CURRENT_NETNS, 0);
-	} else {
-		__builtin_memcpy(&key.ipv6, t, sizeof(key.ipv6));
-		socket = bpf_skc_lookup_tcp(skb, &key, sizeof(key.ipv6), BPF_F_CURRENT_NETNS, 0);
-	}
 	if (!socket)
 		return 0;
 

@@ -2,7 +2,7 @@
 /* Decides the first packet of a connection: frontend, source ranges, set, affinity and backend. */
 #pragma once
 
-#include "tuple.h"
+#include "policy.h"
 
 enum client {
 	/* Made by the node's own network: it came in by no device. */
@@ -24,14 +24,6 @@ struct choice {
 	__u8 snat;
 	struct backend backend;
 };
-
-#define UPDATE_RACES 4
-
-static __always_inline bool is_set(enum setting flag)
-{
-	struct settings *all = lookup_number(&settings, 0);
-	return all && (all->flags & flag);
-}
 
 /* One lookup, however many ranges there are: the list leads the key, so one trie holds them all. */
 static __always_inline bool listed(const struct id *list, const struct addr *addr)
@@ -116,7 +108,8 @@ VERIFIED_ONCE int pick_backend(const struct frontend *frontend, __u32 set,
 	struct affinity *known =
 		frontend->affinity_seconds ? bpf_map_lookup_elem(&affinity, &key) : NULL;
 
-	if (known && known->used + frontend->affinity_seconds * SECOND > choice->now) {
+	if (known && known->used + frontend->affinity_seconds * SECOND > choice->now &&
+	    !changed_hands(known->owner, client)) {
 		struct member_key member = {frontend->port, known->backend};
 
 		if (value_or_zero(&members, &member) & (1 << set)) {
@@ -137,7 +130,7 @@ VERIFIED_ONCE int pick_backend(const struct frontend *frontend, __u32 set,
 	if (bpf_map_lookup_elem(&backends, &slot) != backend)
 		return RETRY;
 	if (frontend->affinity_seconds) {
-		struct affinity chosen = {choice->backend, choice->now};
+		struct affinity chosen = {choice->backend, choice->now, owner_of(client)};
 
 		bpf_map_update_elem(&affinity, &key, &chosen, BPF_ANY);
 	}

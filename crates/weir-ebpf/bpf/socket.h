@@ -44,6 +44,21 @@ static __always_inline bool is_bound(const struct bpf_sock *sk, bool v6)
 		   : sk->src_ip4);
 }
 
+/* Whether the backend may be the calling pod itself, and has policy that such a call would escape.
+ */
+VERIFIED_ONCE int may_be_policed_self(struct bpf_sock_addr *ctx, const struct tuple *t)
+{
+	struct bpf_sock_tuple key = {};
+	struct bpf_sock *listener;
+
+	if (!t || !(veth_flags(value_or_zero(&pods, &t->dst)) & HAS_RULES))
+		return false;
+	listener = bpf_skc_lookup_tcp(ctx, &key, socket_key(&key, t), BPF_F_CURRENT_NETNS, 0);
+	if (listener)
+		bpf_sk_release(listener);
+	return listener != NULL;
+}
+
 static __always_inline void translate(struct bpf_sock_addr *ctx, bool v6)
 {
 	struct settings *all = lookup_number(&settings, 0);
@@ -79,6 +94,8 @@ static __always_inline void translate(struct bpf_sock_addr *ctx, bool v6)
 		return;
 	note->frontend = frontend;
 	note->backend = choice.backend;
+	if (!node && may_be_policed_self(ctx, &t))
+		return;
 	store_peer(ctx, v6, &choice.backend);
 	count(SOCKET_TRANSLATED);
 }

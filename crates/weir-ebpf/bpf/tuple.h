@@ -76,3 +76,17 @@ static __always_inline bool sort_ends(struct tuple *key, const struct tuple *t)
 	*key = *t;
 	return false;
 }
+
+/* Fills in the key by which to look up the socket that would get `t`, and gives its size. */
+static __always_inline __u32 socket_key(struct bpf_sock_tuple *key, const struct tuple *t)
+{
+	if (!is_v4(&t->dst)) {
+		__builtin_memcpy(&key->ipv6, t, sizeof(key->ipv6));
+		return sizeof(key->ipv6);
+	}
+	key->ipv4.saddr = t->src.word[3];
+	key->ipv4.daddr = t->dst.word[3];
+	key->ipv4.sport = t->sport;
+	key->ipv4.dport = t->dport;
+	return sizeof(key->ipv4);
+}

@@ -22,6 +22,8 @@ VERIFIED_ONCE int conclude(struct __sk_buff *skb, const struct packet *p,
 		return TC_ACT_SHOT;
 	if (event == UNTOUCHED)
 		return PASS;
+	if (event == FLOODED)
+		return TC_ACT_SHOT;
 	count(event);
 	if (event > REJECT_NO_LISTENER || p->ip.piece == LATER_FRAGMENT ||
 	    (is_icmp(&p->ip) && is_icmp_error(p->ip.v6, p->icmp_type)))
@@ -186,10 +188,13 @@ static __always_inline int handle(struct __sk_buff *skb, const struct device *de
 	p->leaving = leaving;
 
 	int parsed = parse(skb, p);
+	bool veth = device->role == ROLE_POD;
 
 	if (parsed == MALFORMED)
 		return drop(DROP_MALFORMED);
 	if (parsed != PARSED)
+		return veth ? conclude(skb, p, device, police_unparsed(skb, p, parsed)) : PASS;
+	if (p->icmp_type && is_discovery(p))
 		return PASS;
 	if (leaving && device->role == ROLE_LOOPBACK) {
 		int action = answer_on_loopback(skb, p, m);
@@ -201,10 +206,21 @@ static __always_inline int handle(struct __sk_buff *skb, const struct device *de
 	struct flow *flow = find_flow(p, m, leaving);
 	int event = flow ? TRACKED : UNTOUCHED;
 
-	if (flow && needs_review(flow, p, m, all))
+	if (!flow && p->quoted_l3 && forget_quote(skb, p))
+		return drop(DROP_MALFORMED);
+	if (veth && (!flow || *end_at_veth(flow, p, m) != skb->ifindex)) {
+		event = check_veth(skb, p, flow, m, device);
+		if (event > TRACKED)
+			return conclude(skb, p, device, event);
+	}
+	if (flow && event == TRACKED && needs_review(flow, p, m, all))
 		event = review(flow, p, m, client_at(skb, p, device));
 	if (event != TRACKED) {
-		event = open_flow(skb, p, device, event == RETRY);
+		/* An error about a flow that has just ended. */
+		if (p->quoted_l3)
+			return TC_ACT_SHOT;
+		decide(skb, s, device);
+		event = open_flow(skb, s, device, event == RETRY);
 		if (event != TRACKED)
 			return conclude(skb, p, device, event);
 		flow = find_flow(p, m, leaving);

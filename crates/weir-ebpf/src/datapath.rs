@@ -1,12 +1,15 @@
 //! The datapath as the agent sees it: load, then apply and serve.
 
+use std::collections::BTreeMap;
 use std::fs::File;
+use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::time::Instant;
 
+use aya::maps::{MapData, RingBuf};
 use weir_model::{Family, Protocol};
-use weir_plan::{Changes, Datapath, Device, Fault, Report};
+use weir_plan::{Changes, Datapath, Device, Fault, Observed, Report};
 
 use crate::devices::{self, Devices};
 use crate::error::{Doing, Error};
@@ -14,8 +17,10 @@ use crate::flows::Flows;
 use crate::layout::*;
 use crate::links::{Links, Target};
 use crate::maps::Maps;
-use crate::options::Options;
+use crate::observe;
+use crate::options::{Options, Policing};
 use crate::pins::PinDir;
+use crate::policy::PolicyWriter;
 use crate::preflight;
 use crate::sys::{self, Hook};
 use crate::table::Table;
@@ -31,12 +36,15 @@ pub struct Ebpf {
     settings: Table<u32, Settings>,
     current: Settings,
     pub(crate) writer: Writer,
+    pub(crate) policy: PolicyWriter,
+    observations: RingBuf<MapData>,
+    watched: bool,
     pub(crate) devices: Devices,
     pub(crate) flows: Flows,
     links: Links,
     served: Vec<Device>,
     /// What went wrong at the last attempt to write the plan, to attach, and to sweep.
-    write_error: Option<Error>,
+    write_errors: Vec<Error>,
     attach_error: Option<Error>,
     sweep_error: Option<Error>,
     /// Nothing was pinned before, and the first `serve` has not yet succeeded.
@@ -65,7 +73,7 @@ impl Ebpf {
             hooks.extend(SOCKET_HOOKS);
         }
 
-        let maps = Maps::load(&dir, &options.limits, &hooks)?;
+        let mut maps = Maps::load(&dir, &options.limits, &hooks)?;
         let settings: Table<u32, Settings> = maps.table("settings")?;
         let before = settings.get(&0)?.unwrap_or_default();
         let node_cookie = sys::netns_cookie().doing(|| "identify the network namespace".into())?;
@@ -82,11 +90,14 @@ impl Ebpf {
         };
         Ok(Self {
             writer: Writer::new(&maps)?,
+            policy: PolicyWriter::new(&maps)?,
+            observations: maps.take_observations()?,
+            watched: false,
             devices: Devices::new(&maps)?,
             flows: Flows::new(&maps)?,
             links: Links::new(pins.links()),
             served: Vec::new(),
-            write_error: None,
+            write_errors: Vec::new(),
             attach_error: None,
             sweep_error: None,
             next_resync: Instant::now(),
@@ -108,6 +119,9 @@ impl Ebpf {
             | flag(options.services.others, SERVE_OTHERS)
             | flag(options.sockets.pods, SOCKETS_OF_PODS)
             | flag(options.sockets.others, SOCKETS_OF_NODE)
+            | flag(options.policing != Policing::Off, POLICED)
+            | flag(options.policing == Policing::Audit, AUDIT_ONLY)
+            | flag(self.watched, MONITORED)
             | flag(node.masquerade_all, MASQUERADE_ALL)
             | flag(pods_known(Family::V4), PODS_KNOWN_V4)
             | flag(pods_known(Family::V6), PODS_KNOWN_V6);
@@ -151,13 +165,15 @@ impl Ebpf {
 }
 
 impl Datapath for Ebpf {
-    fn apply(&mut self, changes: Changes) {
+    fn apply(&mut self, mut changes: Changes) {
         let about_udp = changes.ports.iter().any(|(key, _)| key.protocol == Protocol::Udp);
-        let udp_may_be_stale = about_udp || changes.node.is_some() || self.write_error.is_some();
+        let udp_may_be_stale = about_udp || changes.node.is_some() || !self.write_errors.is_empty();
         let started = Instant::now();
+        let policed = self.policy.apply(std::mem::take(&mut changes.policy));
         let written = self.writer.apply(changes);
         self.next_resync = Instant::now() + 10 * started.elapsed();
-        self.write_error = self.write_settings(udp_may_be_stale).and(written).err();
+        let set = self.write_settings(udp_may_be_stale);
+        self.write_errors = [policed, written, set].into_iter().filter_map(Result::err).collect();
     }
 
     fn serve(
@@ -177,7 +193,7 @@ impl Datapath for Ebpf {
 
     fn maintain(&mut self) {
         self.sweep_error = self.flows.sweep().err();
-        if self.write_error.is_some() && self.next_resync <= Instant::now() {
+        if !self.write_errors.is_empty() && self.next_resync <= Instant::now() {
             self.apply(Changes::default());
         }
         if self.attach_error.is_some() {
@@ -186,16 +202,34 @@ impl Datapath for Ebpf {
     }
 
     fn faults(&self) -> Vec<Fault> {
-        [&self.write_error, &self.attach_error, &self.sweep_error]
-            .into_iter()
-            .flatten()
+        self.write_errors
+            .iter()
+            .chain(&self.attach_error)
+            .chain(&self.sweep_error)
             .map(Error::fault)
             .collect()
     }
 
+    fn veth_addresses(&self) -> BTreeMap<u32, Vec<IpAddr>> {
+        self.devices.veth_addresses()
+    }
+
+    fn watch(&mut self, on: bool) {
+        // Before the first `apply` the settings are an earlier agent's, and must stay so.
+        if std::mem::replace(&mut self.watched, on) != on && !self.served.is_empty() {
+            let outcome = self.write_settings(false);
+            self.write_errors.extend(outcome.err());
+        }
+    }
+
+    fn observed(&mut self, most: usize) -> Vec<Observed> {
+        observe::drain(&mut self.observations, most)
+    }
+
     fn report(&self) -> Report {
         Report {
-            maps: self.writer.report().chain([self.flows.report()]).collect(),
+            maps: [&self.writer.report()[..], &self.policy.report(), &[self.flows.report()]]
+                .concat(),
             devices: self.devices.report.clone(),
             counters: self.flows.counters(),
         }

@@ -1,6 +1,7 @@
 //! Describes the node's devices to the programs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::net::{IpAddr, Ipv6Addr};
 
 use weir_model::Family;
 use weir_plan::{Device, DeviceReport, Role};
@@ -37,6 +38,14 @@ impl Devices {
         Ok(Self { devices: maps.table("devices")?, pods: maps.table("pods")?, report: Vec::new() })
     }
 
+    pub fn veth_addresses(&self) -> BTreeMap<u32, Vec<IpAddr>> {
+        let mut veths = BTreeMap::<u32, Vec<IpAddr>>::new();
+        for (address, index) in BTreeMap::from_iter(self.pods.read_all().unwrap_or_default()) {
+            veths.entry(index).or_default().push(Ipv6Addr::from(address).to_canonical());
+        }
+        veths
+    }
+
     pub fn write(
         &mut self,
         devices: &[Device],
@@ -45,11 +54,15 @@ impl Devices {
         let (mut rows, mut pods) = (HashMap::new(), HashMap::new());
         self.report.clear();
         for device in devices {
-            let (role, word, addresses, peer_mac) = match &device.role {
-                Role::Pod { addresses, mac } => (ROLE_POD, "pod", addresses.as_slice(), *mac),
-                Role::Uplink => (ROLE_UPLINK, "uplink", &[][..], [0; 6]),
-                Role::Loopback => (ROLE_LOOPBACK, "loopback", &[][..], [0; 6]),
-                Role::Bridge => (ROLE_BRIDGE, "bridge", &[][..], [0; 6]),
+            let (role, word) = match device.role {
+                Role::Pod { .. } => (ROLE_POD, "pod"),
+                Role::Uplink => (ROLE_UPLINK, "uplink"),
+                Role::Loopback => (ROLE_LOOPBACK, "loopback"),
+                Role::Bridge => (ROLE_BRIDGE, "bridge"),
+            };
+            let (addresses, peer_mac, peer_netns) = match &device.role {
+                Role::Pod { addresses, mac, netns } => (addresses.as_slice(), *mac, *netns),
+                _ => Default::default(),
             };
             let snat = |family: Family| {
                 family.first(device.snat_addresses.iter().copied()).map(addr).unwrap_or_default()
@@ -64,12 +77,12 @@ impl Devices {
                 l3_offset: device.mac.map_or(0, |_| ETHERNET_HEADER),
                 bridged: device.bridged.into(),
                 short_cut: short_cut.into(),
+                peer_netns,
+                pad: 0,
             };
             rows.insert(device.index, row);
-            for &address in addresses {
-                // Where two veths have one address, only the routes know which is meant.
-                pods.entry(addr(address)).and_modify(|index| *index = 0).or_insert(device.index);
-            }
+            // Of two veths with one address the newer has it, and it comes later.
+            pods.extend(addresses.iter().map(|&address| (addr(address), device.index)));
             if role != ROLE_BRIDGE {
                 self.report.push(DeviceReport {
                     name: device.name.clone(),
@@ -79,7 +92,6 @@ impl Devices {
                 });
             }
         }
-        pods.retain(|_, index| *index != 0);
 
         let (old_rows, old_pods) = (self.devices.read_all()?, self.pods.read_all()?);
         let missing = self.devices.write_changed(&old_rows, &rows)?.len()
@@ -88,12 +100,7 @@ impl Devices {
         self.devices.delete_gone(&old_rows, &rows)?;
         match missing {
             0 => Ok(()),
-            _ => Err(Error::Full {
-                map: "devices",
-                limit: self.devices.limit(),
-                missing,
-                flag: "the number of nodes",
-            }),
+            _ => Err(Error::full(&self.devices.report(rows.len(), missing), "the number of nodes")),
         }
     }
 }

@@ -1,7 +1,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use weir_plan::Fault;
+use weir_plan::{Fault, TableReport};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -36,7 +36,7 @@ pub enum Error {
     )]
     OtherNamespace(PathBuf),
     #[error("the map `{map}` is full at {limit} entries, so {missing} are left out; raise {flag}")]
-    Full { map: &'static str, limit: u32, missing: usize, flag: &'static str },
+    Full { map: String, limit: u64, missing: u64, flag: &'static str },
     #[error(
         "the kernel refused weir's programs; it must be Linux 6.6 or later, with CONFIG_CGROUP_BPF"
     )]
@@ -46,6 +46,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn full(table: &TableReport, flag: &'static str) -> Self {
+        Self::Full { map: table.name.clone(), limit: table.limit, missing: table.missing, flag }
+    }
+
     pub(crate) fn fault(&self) -> Fault {
         Fault { message: self.to_string(), out_of_room: matches!(self, Self::Full { .. }) }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use nix::time::{ClockId, clock_gettime};
-use weir_model::{Family, Reason};
+use weir_model::{Family, Reason, Verdict};
 use weir_plan::{Counters, TableReport};
 
 use crate::error::{Doing, Error};
@@ -87,12 +87,7 @@ impl Flows {
     }
 
     pub fn report(&self) -> TableReport {
-        TableReport {
-            name: self.flows.name.into(),
-            entries: self.counted,
-            limit: self.flows.limit().into(),
-            missing: 0,
-        }
+        self.flows.report(self.counted as usize, 0)
     }
 
     pub fn counters(&self) -> Counters {
@@ -106,21 +101,19 @@ impl Flows {
         let named = |events: &[(&str, u32)]| -> BTreeMap<String, u64> {
             events.iter().map(|&(name, event)| (name.into(), total(event))).collect()
         };
+        let refused = |verdict| {
+            let events = (REJECT_NO_ENDPOINTS..FLOW_OPENED)
+                .filter_map(|event| Some((refusal(event)?, event)));
+            events
+                .filter(|((its, _), _)| *its == verdict)
+                .map(|((_, reason), event)| (reason.into(), total(event)))
+                .collect()
+        };
         Counters {
-            dropped: named(&[
-                (Reason::SourceRange.word(), DROP_SOURCE_RANGE),
-                (Reason::NoLocalEndpoints.word(), DROP_NO_LOCAL_ENDPOINTS),
-                (Reason::NoSuchService.word(), DROP_NO_SUCH_SERVICE),
-                ("malformed", DROP_MALFORMED),
-                ("no-route", DROP_NO_ROUTE),
-                ("table-full", DROP_TABLE_FULL),
-                ("no-port-free", DROP_NO_PORT_FREE),
-            ]),
-            rejected: named(&[
-                (Reason::NoEndpoints.word(), REJECT_NO_ENDPOINTS),
-                (Reason::NoSuchPort.word(), REJECT_NO_SUCH_PORT),
-                ("no-listener", REJECT_NO_LISTENER),
-            ]),
+            dropped: refused(Verdict::Drop),
+            rejected: refused(Verdict::Reject),
+            audited: named(&[("would-drop", WOULD_DROP), ("would-allow", WOULD_ALLOW)]),
+            verdicts_skipped: total(OBSERVATION_LOST),
             flows_opened: total(FLOW_OPENED),
             flows_short_cut: total(FLOW_SHORT_CUT),
             flows_evicted: total(FLOW_EVICTED),
@@ -133,4 +126,24 @@ impl Flows {
             sockets_translated: total(SOCKET_TRANSLATED),
         }
     }
+}
+
+/// The verdict and the reason of an event that refuses a packet.
+pub fn refusal(event: u32) -> Option<(Verdict, &'static str)> {
+    Some(match event {
+        REJECT_NO_ENDPOINTS => (Verdict::Reject, Reason::NoEndpoints.word()),
+        REJECT_NO_SUCH_PORT => (Verdict::Reject, Reason::NoSuchPort.word()),
+        REJECT_NO_LISTENER => (Verdict::Reject, "no-listener"),
+        DROP_SOURCE_RANGE => (Verdict::Drop, Reason::SourceRange.word()),
+        DROP_NO_LOCAL_ENDPOINTS => (Verdict::Drop, Reason::NoLocalEndpoints.word()),
+        DROP_NO_SUCH_SERVICE => (Verdict::Drop, Reason::NoSuchService.word()),
+        DROP_EGRESS_POLICY => (Verdict::Drop, Reason::EgressPolicy.word()),
+        DROP_INGRESS_POLICY => (Verdict::Drop, Reason::IngressPolicy.word()),
+        DROP_FORGED_SOURCE => (Verdict::Drop, "forged-source"),
+        DROP_MALFORMED => (Verdict::Drop, "malformed"),
+        DROP_NO_ROUTE => (Verdict::Drop, "no-route"),
+        DROP_TABLE_FULL => (Verdict::Drop, "table-full"),
+        DROP_NO_PORT_FREE => (Verdict::Drop, "no-port-free"),
+        _ => return None,
+    })
 }

@@ -43,7 +43,7 @@ macro_rules! constants {
 }
 
 pub type Addr = [u8; 16];
-pub type Id = [u8; 16];
+pub use weir_plan::Id;
 /// In network byte order.
 pub type Port = [u8; 2];
 
@@ -52,7 +52,7 @@ structs! {
     Settings = settings { node_cookie: u64, flags: u32, epoch: u32, seats: u32, first_snat_port: u16, snat_ports: u16 }
     Device = device {
         snat_v4: Addr, snat_v6: Addr, peer_mac: [u8; 6], mac: [u8; 6],
-        role: u8, l3_offset: u8, bridged: u8, short_cut: u8,
+        role: u8, l3_offset: u8, bridged: u8, short_cut: u8, peer_netns: u32, pad: u32,
     }
     FrontendKey = frontend_key { addr: Addr, port: Port, protocol: u16, pad: u32 }
     Frontend = frontend { port: Id, sources: Id, backends: [u32; 2], affinity_seconds: u32, flags: u32 }
@@ -60,12 +60,26 @@ structs! {
     Backend = backend { addr: Addr, port: Port, pad: [u16; 3] }
     MemberKey = member_key { port: Id, backend: Backend }
     RangeKey = range_key { prefix_length: u32, list: Id, addr: Addr }
+    Peer = peer { class: Id, owner: u64 }
+    Subjects = subjects { egress: Id, ingress: Id, flags: u64 }
+    RuleKey = rule_key { prefix_length: u32, subject: Id, class: Id, protocol: u8, pad: u8, port: Port }
+    Observation = observation { client: Tuple, server: Tuple, client_device: u32, server_device: u32, enforced: u32, audited: u32 }
     Flow = flow {
         client: Tuple, server: Tuple, opened: u64, expires: u64,
-        client_device: u32, server_device: u32, client_isn: u32, server_isn: u32, epoch: u32, seed: u32, seat: u32,
+        client_device: u32, server_device: u32, client_isn: u32, server_isn: u32, epoch: u32, seed: u32,
+        client_owner: u32, server_owner: u32, generation: u32, pad: u32, seat: u32,
         flipped: u8, translated: u8, from_node: u8, midstream: u8, short_cut: u8, snat: u8,
         stage: u8, client_fin: u8, server_fin: u8, reset: u8, turns: u8, server_spoke_last: u8,
     }
+}
+
+/// The C side has one such struct for each `T`.
+#[repr(C, packed)]
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+pub struct Versions<T: Copy> {
+    pub before: T,
+    pub after: T,
+    pub since: u64,
 }
 
 constants! {
@@ -76,6 +90,16 @@ constants! {
     MASQUERADE_ALL: u32 = 1 << 4;
     PODS_KNOWN_V4: u32 = 1 << 5;
     PODS_KNOWN_V6: u32 = 1 << 6;
+    POLICED: u32 = 1 << 7;
+    AUDIT_ONLY: u32 = 1 << 8;
+    MONITORED: u32 = 1 << 9;
+
+    CHECK_SOURCE: u32 = 1 << 0;
+    RESTRICTS_EGRESS: u32 = 1 << 1;
+    RESTRICTS_INGRESS: u32 = 1 << 2;
+    HAS_RULES: u32 = 1 << 3;
+    ALLOWED_ENFORCED: u32 = 1 << 0;
+    ALLOWED_AUDITED: u32 = 1 << 1;
 
     ROLE_POD: u8 = 1;
     ROLE_UPLINK: u8 = 2;
@@ -96,24 +120,30 @@ constants! {
     ADDRESS_LOCALHOST: u32 = 1 << 3;
     ADDRESS_FOREIGN: u32 = 1 << 4;
 
-    REJECT_NO_ENDPOINTS: u32 = 3;
-    REJECT_NO_SUCH_PORT: u32 = 4;
-    REJECT_NO_LISTENER: u32 = 5;
-    DROP_SOURCE_RANGE: u32 = 6;
-    DROP_NO_LOCAL_ENDPOINTS: u32 = 7;
-    DROP_NO_SUCH_SERVICE: u32 = 8;
-    DROP_MALFORMED: u32 = 9;
-    DROP_NO_ROUTE: u32 = 10;
-    DROP_TABLE_FULL: u32 = 11;
-    DROP_NO_PORT_FREE: u32 = 12;
-    FLOW_OPENED: u32 = 13;
-    FLOW_SHORT_CUT: u32 = 14;
-    FLOW_EVICTED: u32 = 15;
-    FLOW_UNTRACKED: u32 = 16;
-    PORT_COLLISION: u32 = 17;
-    STALE_UDP_V4: u32 = 18;
-    STALE_UDP_V6: u32 = 19;
-    SOCKET_TRANSLATED: u32 = 20;
+    REJECT_NO_ENDPOINTS: u32 = 4;
+    REJECT_NO_SUCH_PORT: u32 = 5;
+    REJECT_NO_LISTENER: u32 = 6;
+    DROP_SOURCE_RANGE: u32 = 7;
+    DROP_NO_LOCAL_ENDPOINTS: u32 = 8;
+    DROP_NO_SUCH_SERVICE: u32 = 9;
+    DROP_MALFORMED: u32 = 10;
+    DROP_NO_ROUTE: u32 = 11;
+    DROP_TABLE_FULL: u32 = 12;
+    DROP_NO_PORT_FREE: u32 = 13;
+    DROP_EGRESS_POLICY: u32 = 14;
+    DROP_INGRESS_POLICY: u32 = 15;
+    DROP_FORGED_SOURCE: u32 = 16;
+    FLOW_OPENED: u32 = 17;
+    FLOW_SHORT_CUT: u32 = 18;
+    FLOW_EVICTED: u32 = 19;
+    FLOW_UNTRACKED: u32 = 20;
+    PORT_COLLISION: u32 = 21;
+    STALE_UDP_V4: u32 = 22;
+    STALE_UDP_V6: u32 = 23;
+    SOCKET_TRANSLATED: u32 = 24;
+    WOULD_DROP: u32 = 25;
+    WOULD_ALLOW: u32 = 26;
+    OBSERVATION_LOST: u32 = 27;
 }
 
 pub fn addr(address: IpAddr) -> Addr {
@@ -140,6 +170,16 @@ impl RangeKey {
         let mapped = Ipv6Addr::BITS - u32::from(range.max_prefix_len());
         let prefix_length = 8 * size_of::<Id>() as u32 + mapped + u32::from(range.prefix_len());
         Self { prefix_length, list, addr: addr(range.network()) }
+    }
+
+    /// The prefix of a key of `regions`, where the list is the family's number.
+    pub fn prefix(&self) -> IpNet {
+        let length = self.prefix_length.saturating_sub(8 * size_of::<Id>() as u32) as u8;
+        let address = Ipv6Addr::from(self.addr);
+        let v4 = address.to_ipv4_mapped().filter(|_| self.list[0] == 4).zip(length.checked_sub(96));
+        let (address, length) = v4
+            .map_or((address.into(), length), |(address, length)| (IpAddr::from(address), length));
+        IpNet::new(address, length).unwrap_or_default()
     }
 
     /// In one of the lists that have a number.

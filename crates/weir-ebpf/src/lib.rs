@@ -10,8 +10,10 @@ mod flows;
 mod layout;
 mod links;
 mod maps;
+mod observe;
 mod options;
 mod pins;
+mod policy;
 mod preflight;
 mod rows;
 #[allow(unsafe_code)]
@@ -23,5 +25,5 @@ mod writer;
 
 pub use datapath::Ebpf;
 pub use error::Error;
-pub use options::{Clients, Limits, Options};
+pub use options::{Clients, Limits, Options, Policing};
 pub use pins::cleanup;

@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
-use aya::maps::{Map, MapData};
+use aya::maps::{Map, MapData, RingBuf};
 use aya::programs::Program;
 use aya::{EbpfLoader, VerifierLogLevel};
 use bytemuck::Pod;
@@ -19,7 +19,7 @@ use crate::table::Table;
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/weir.o"));
 
 /// The maps that outlive the agent, and the size of each whose size can be chosen.
-fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 15] {
+fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 20] {
     [
         ("settings", None),
         ("devices", None),
@@ -29,6 +29,11 @@ fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 15] {
         ("backends", Some(limits.backends)),
         ("members", Some(limits.backends)),
         ("ranges", Some(limits.ranges)),
+        ("generation", None),
+        ("subjects", None),
+        ("peers", Some(limits.policy_peers)),
+        ("regions", Some(limits.policy_peers)),
+        ("rules", Some(limits.policy_rules)),
         ("flows", Some(limits.flows)),
         ("aliases", Some(limits.flows.saturating_mul(2))),
         ("seats", Some(limits.seats())),
@@ -118,6 +123,13 @@ impl Maps {
             _ => Err(io::ErrorKind::NotFound.into()),
         };
         open().doing(|| format!("open the map `{name}`"))
+    }
+
+    pub fn take_observations(&mut self) -> Result<RingBuf<MapData>, Error> {
+        let map =
+            self.object.take_map("observations").ok_or(io::Error::from(io::ErrorKind::NotFound));
+        map.and_then(|map| RingBuf::try_from(map).map_err(io::Error::other))
+            .doing(|| "open the map `observations`".into())
     }
 
     pub fn table<K: Pod + Eq + Hash, V: Pod + PartialEq>(

@@ -4,10 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use sha2::{Digest, Sha256};
 use weir_model::frontends::FrontendKind;
 use weir_model::{Family, Protocol, TrafficPolicy};
-use weir_plan::{AddressUse, ClusterIp, NodePlan, PortKey, PortPlan, Spot};
+use weir_plan::{AddressUse, ClusterIp, NodePlan, PortKey, PortPlan, Spot, id_of_bytes};
 
 use crate::layout::*;
 
@@ -58,21 +57,11 @@ fn keep_slots(old: &[SocketAddr], new: &[SocketAddr]) -> Vec<SocketAddr> {
     (0..new.len()).filter_map(|index| stays(index).or_else(|| moving.next())).copied().collect()
 }
 
-/// Tenants choose the names, so it must be out of their reach to make two ids the same.
-fn finish(hash: Sha256) -> Id {
-    let digest = hash.finalize();
-    std::array::from_fn(|i| digest[i])
-}
-
+/// Affinity entries hold it, so every release must compute the same.
 pub fn port_id(key: &PortKey) -> Id {
-    let mut hash = Sha256::new();
-    for name in [&key.service.namespace, &key.service.name] {
-        hash.update((name.len() as u64).to_le_bytes());
-        hash.update(name.as_bytes());
-    }
-    hash.update([u8::from(key.family == Family::V6), key.protocol.number()]);
-    hash.update(key.port.to_be_bytes());
-    finish(hash)
+    let (family, port) =
+        ([u8::from(key.family == Family::V6), key.protocol.number()], key.port.to_be_bytes());
+    id_of_bytes([key.service.namespace.as_bytes(), key.service.name.as_bytes(), &family, &port])
 }
 
 fn frontend_key(spot: Spot) -> FrontendKey {
@@ -114,9 +103,7 @@ impl Rows {
         // switches from one to the other in a single write.
         let sources = plan.sources.as_ref().map(|sources| {
             let keys = |list| sources.iter().map(move |&range| RangeKey::new(list, range));
-            let list = finish(keys(id).fold(Sha256::new_with_prefix(id), |hash, key| {
-                hash.chain_update(bytemuck::bytes_of(&key))
-            }));
+            let list = id_of_bytes([bytemuck::cast_slice(&keys(id).collect::<Vec<_>>())]);
             self.ranges.extend(keys(list).map(|key| (key, 1)));
             list
         });

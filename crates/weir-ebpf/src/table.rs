@@ -7,12 +7,14 @@ use std::marker::PhantomData;
 
 use bytemuck::{Pod, bytes_of, cast_slice, pod_read_unaligned};
 
+use weir_plan::TableReport;
+
 use crate::error::{Doing, Error};
 use crate::sys::{Cursor, RawMap};
 
 #[derive(Debug)]
 pub struct Table<K, V> {
-    pub name: &'static str,
+    name: &'static str,
     map: RawMap,
     types: PhantomData<(K, V)>,
 }
@@ -27,8 +29,18 @@ impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Table<K, V> {
         Ok(Self { name, map, types: PhantomData })
     }
 
-    pub fn limit(&self) -> u32 {
+    fn limit(&self) -> u32 {
         self.map.limit
+    }
+
+    pub fn report(&self, wanted: usize, missing: usize) -> TableReport {
+        let entries = wanted.saturating_sub(missing) as u64;
+        TableReport {
+            name: self.name.into(),
+            entries,
+            limit: self.limit().into(),
+            missing: missing as u64,
+        }
     }
 
     pub fn get(&self, key: &K) -> Result<Option<V>, Error> {

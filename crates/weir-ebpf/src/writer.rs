@@ -148,8 +148,8 @@ impl Writer {
         }
         self.usage =
             std::array::from_fn(|i| Usage { wanted: wanted.sizes()[i], missing: missing[i] });
-        match self.tables.described().into_iter().zip(missing).find(|(_, missing)| *missing > 0) {
-            Some(((map, limit, flag), missing)) => Err(Error::Full { map, limit, missing, flag }),
+        match self.described().into_iter().find(|(report, _)| report.missing > 0) {
+            Some((report, flag)) => Err(Error::full(&report, flag)),
             None => {
                 self.in_step = true;
                 Ok(())
@@ -168,30 +168,25 @@ impl Writer {
         })
     }
 
-    pub fn report(&self) -> impl Iterator<Item = TableReport> {
-        self.tables.described().into_iter().zip(self.usage).map(|((name, limit, _), usage)| {
-            TableReport {
-                name: name.into(),
-                entries: (usage.wanted - usage.missing) as u64,
-                limit: limit.into(),
-                missing: usage.missing as u64,
-            }
-        })
+    /// Each table, with the flag that sets its limit.
+    fn described(&self) -> [(TableReport, &'static str); 5] {
+        let (tables, [frontends, backends, members, ranges, addresses]) =
+            (&self.tables, self.usage);
+        [
+            (tables.frontends.report(frontends.wanted, frontends.missing), "--max-frontends"),
+            (tables.backends.report(backends.wanted, backends.missing), "--max-backends"),
+            (tables.members.report(members.wanted, members.missing), "--max-backends"),
+            (tables.ranges.report(ranges.wanted, ranges.missing), "--max-ranges"),
+            (tables.addresses.report(addresses.wanted, addresses.missing), "--max-frontends"),
+        ]
+    }
+
+    pub fn report(&self) -> [TableReport; 5] {
+        self.described().map(|(report, _)| report)
     }
 }
 
 impl Tables {
-    /// The name and limit of each, and the flag that sets the limit.
-    fn described(&self) -> [(&'static str, u32, &'static str); 5] {
-        [
-            (self.frontends.name, self.frontends.limit(), "--max-frontends"),
-            (self.backends.name, self.backends.limit(), "--max-backends"),
-            (self.members.name, self.members.limit(), "--max-backends"),
-            (self.ranges.name, self.ranges.limit(), "--max-ranges"),
-            (self.addresses.name, self.addresses.limit(), "--max-frontends"),
-        ]
-    }
-
     /// Adds what frontends will name, switches the frontends, then removes what they named before.
     /// Gives the number of entries that each table had no room for. What is left out only ever
     /// closes: fewer backends, fewer sources, or no frontend.

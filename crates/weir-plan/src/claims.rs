@@ -2,7 +2,7 @@
 //! the order in which they came.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use weir_model::frontends::{Frontend, Rank};
 use weir_model::{Family, Key, Protocol};
@@ -59,6 +59,14 @@ impl Claims {
             .take_while(move |(other, _)| affected(**other))
             .flat_map(|(_, ranks)| ranks)
             .map(Rank::service)
+    }
+
+    pub fn winner(&self, at: SocketAddr, protocol: Protocol, node: &NodePlan) -> Option<&Key> {
+        let spot =
+            Spot { family: Family::of(at.ip()), protocol, port: at.port(), address: Some(at.ip()) };
+        let spots =
+            [spot].into_iter().chain(node.has_node_ports(at.ip()).then(|| spot.as_node_port()));
+        spots.filter_map(|spot| self.0.get(&spot)).flatten().min().map(Rank::service)
     }
 
     /// A datapath tries an exact address before the node ports. So a node port is planned even if it

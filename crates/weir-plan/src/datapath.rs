@@ -1,11 +1,14 @@
 //! What the agent asks of a datapath.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use weir_model::Verdict;
+
+use crate::policy::PolicyChanges;
 use crate::{ClusterIp, Device, NodePlan, PortKey, PortPlan};
 
 /// The difference between two plans. `None` and `false` remove.
@@ -14,6 +17,9 @@ pub struct Changes {
     pub ports: Vec<(PortKey, Option<Arc<PortPlan>>)>,
     pub cluster_ips: BTreeMap<ClusterIp, bool>,
     pub node: Option<NodePlan>,
+    pub policy: PolicyChanges,
+    /// [`Planner::devices`](crate::Planner::devices) has changed, and must be served.
+    pub devices: bool,
     /// A `healthCheckNodePort` came, went or moved. That is the agent's work, not a datapath's.
     pub health_ports: bool,
 }
@@ -42,6 +48,38 @@ pub trait Datapath {
     fn faults(&self) -> Vec<Fault>;
 
     fn report(&self) -> Report;
+
+    /// The addresses that an earlier process knew each pod's veth by.
+    fn veth_addresses(&self) -> BTreeMap<u32, Vec<IpAddr>>;
+
+    /// Starts or stops collecting verdicts.
+    fn watch(&mut self, on: bool);
+
+    /// Takes up to `most` collected verdicts. Those that find no room meanwhile are counted.
+    fn observed(&mut self, most: usize) -> Vec<Observed>;
+}
+
+/// The verdict on the first packet of a flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Observed {
+    /// As in an IP header. Only TCP, UDP and SCTP have true ports.
+    pub protocol: u8,
+    pub client: SocketAddr,
+    pub dialled: SocketAddr,
+    /// After translation.
+    pub server: SocketAddr,
+    pub client_veth: Option<u32>,
+    pub server_veth: Option<u32>,
+    pub enforced: Outcome,
+    /// What it would be with all that is audited in force.
+    pub audited: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Allowed,
+    /// With the reason, as the counters name it.
+    Refused(Verdict, &'static str),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,6 +122,10 @@ pub struct Counters {
     /// Packets, by reason.
     pub dropped: BTreeMap<String, u64>,
     pub rejected: BTreeMap<String, u64>,
+    /// Flows, by `would-drop` and `would-allow`.
+    pub audited: BTreeMap<String, u64>,
+    /// Verdicts that came faster than `weir monitor` took them.
+    pub verdicts_skipped: u64,
     pub flows_opened: u64,
     pub flows_short_cut: u64,
     /// Flows that were not yet established and made room for newer ones.

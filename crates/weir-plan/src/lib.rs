@@ -6,12 +6,21 @@
 
 mod claims;
 mod datapath;
+mod id;
 mod node;
 mod planner;
-mod service;
+pub mod policy;
+mod port;
+mod services;
+mod veths;
 
 pub use claims::Spot;
-pub use datapath::{Changes, Counters, Datapath, DeviceReport, Fault, Report, TableReport};
+pub use datapath::{
+    Changes, Counters, Datapath, DeviceReport, Fault, Observed, Outcome, Report, TableReport,
+};
+pub use id::{Id, id_of_bytes};
 pub use node::{AddressUse, Device, NodeFacts, NodePlan, Role};
-pub use planner::{Planner, Totals};
-pub use service::{ClusterIp, Entrance, HealthCheck, PortKey, PortPlan};
+pub use planner::Planner;
+pub use port::{ClusterIp, Entrance, HealthCheck, PortKey, PortPlan};
+pub use services::{ServicePlanner, Totals};
+pub use veths::Attachment;

@@ -35,6 +35,8 @@ pub enum Role {
         /// Those of the pod's end.
         addresses: Vec<IpAddr>,
         mac: [u8; 6],
+        /// The id that the node has for the pod's network namespace.
+        netns: u32,
     },
     Uplink,
     Loopback,

@@ -1,210 +1,147 @@
-//! Keeps the plan of one node current, doing work only for what changed.
+//! Keeps the whole plan of one node current: its Services, its veths and its pods' policy.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use weir_model::frontends::{FrontendKind, Rank};
-use weir_model::{Cluster, Family, Key, Name, Settings, Touched, TrafficPolicy};
+use weir_model::{Cluster, Key, Name, Settings, Touched};
 
-use crate::claims::Claims;
-use crate::service::{Context, ServicePlan, claims_of};
-use crate::{Changes, ClusterIp, HealthCheck, NodePlan, PortKey, PortPlan, Spot};
+use crate::policy::{PolicyOptions, PolicyPlanner};
+use crate::veths::{Occupant, Tenancy, Veths};
+use crate::{Attachment, Changes, Device, NodeFacts, Role, ServicePlanner};
 
 #[derive(Debug)]
 pub struct Planner {
     node_name: Name,
-    settings: Settings,
-    /// `None` before the first update.
-    outlook: Option<Outlook>,
-    node_plan: NodePlan,
-    claims: Claims,
-    claims_by_service: BTreeMap<Key, Vec<(Spot, Rank)>>,
-    services: BTreeMap<Key, ServicePlan>,
-    /// How many Services have each. Only hand-written manifests give one to several.
-    cluster_ips: BTreeMap<ClusterIp, usize>,
-    health: BTreeMap<Key, HealthCheck>,
-}
-
-/// The facts about this node that every Service's plan may depend on.
-#[derive(Debug, PartialEq, Eq)]
-struct Outlook {
-    zone: Option<Name>,
-    primary_ips: [Option<IpAddr>; 2],
-    node_port_addresses: Vec<IpAddr>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Totals {
-    pub services: usize,
-    pub frontends: usize,
-    /// Counted once for each Service port whose cluster set has them.
-    pub backends: usize,
-    /// Service ports that want a local endpoint and have only remote ones, by family and by whether
-    /// it is the external policy that wants it.
-    pub no_local_endpoints: BTreeMap<(Family, bool), usize>,
+    services: ServicePlanner,
+    policy: Option<PolicyPlanner>,
+    /// This node's pods that have a network of their own.
+    local: BTreeSet<Key>,
+    facts: NodeFacts,
+    veths: Veths,
+    /// `None` when they must be settled again.
+    tenancies: Option<BTreeMap<u32, Tenancy>>,
+    devices: Vec<Device>,
 }
 
 impl Planner {
-    pub fn new(node_name: Name, settings: Settings) -> Self {
+    /// `veth_addresses` are those that an earlier process knew the veths by.
+    pub fn new(
+        node_name: Name,
+        settings: Settings,
+        policy: Option<PolicyOptions>,
+        veth_addresses: BTreeMap<u32, Vec<IpAddr>>,
+    ) -> Self {
         Self {
+            services: ServicePlanner::new(node_name.clone(), settings),
+            policy: policy.map(PolicyPlanner::new),
+            local: BTreeSet::new(),
+            facts: NodeFacts::default(),
+            veths: Veths::new(veth_addresses),
+            tenancies: None,
+            devices: Vec::new(),
             node_name,
-            settings,
-            outlook: None,
-            node_plan: NodePlan::default(),
-            claims: Claims::default(),
-            claims_by_service: BTreeMap::new(),
-            services: BTreeMap::new(),
-            cluster_ips: BTreeMap::new(),
-            health: BTreeMap::new(),
         }
     }
 
-    /// Plans again what `touched` names; the first call plans everything. `addresses` are the node's
-    /// own, and a change in them counts as touching the nodes.
+    /// Plans again what `touched` names, which at the first call must be the whole cluster. Unless
+    /// it has `all_pods`, and not only this node's, policy fails closed.
     pub fn update(
         &mut self,
         cluster: &Cluster,
-        touched: Touched,
-        addresses: &BTreeSet<IpAddr>,
+        mut touched: Touched,
+        facts: &NodeFacts,
+        all_pods: bool,
     ) -> Changes {
-        let mut changes = Changes::default();
-        let mut dirty = touched.services;
-        if touched.nodes || touched.service_cidrs || self.outlook.is_none() {
-            let plan = NodePlan::new(cluster, &self.settings, &self.node_name, addresses);
-            if plan != self.node_plan || self.outlook.is_none() {
-                self.node_plan = plan.clone();
-                changes.node = Some(plan);
-            }
-            let outlook = Some(self.outlook(cluster));
-            if outlook != self.outlook {
-                self.outlook = outlook;
-                dirty.extend(cluster.services().map(|service| service.key.clone()));
-            }
-        }
+        touched.nodes |= facts.addresses != self.facts.addresses;
+        let mut changes = self.services.update(cluster, &mut touched, &facts.addresses);
 
-        let contested: Vec<Spot> =
-            dirty.iter().flat_map(|key| self.renew_claims(cluster, key)).collect();
-        for spot in contested {
-            dirty.extend(self.claims.rivals(spot).cloned());
+        let mut moved = self.note_local_pods(cluster, &touched) || changes.node.is_some();
+        if *facts != self.facts {
+            self.facts = facts.clone();
+            moved = true;
         }
-        for key in dirty {
-            self.replan(cluster, key, &mut changes);
+        // Another node's pod can win or lose an address that a veth has.
+        let contested =
+            |tenancy: &Tenancy| tenancy.addresses.iter().any(|ip| touched.addresses.contains(ip));
+        let kept = self.tenancies.take().filter(|kept| {
+            !moved && (touched.addresses.is_empty() || !kept.values().any(contested))
+        });
+        moved = kept.is_none();
+        let tenancies = kept.unwrap_or_else(|| self.settle(cluster, &mut changes));
+
+        if let Some(policy) = &mut self.policy {
+            policy.all_pods = all_pods;
+            changes.policy = policy.update(cluster, &touched, &self.local, &tenancies, moved);
         }
+        self.tenancies = Some(tenancies);
         changes
     }
 
-    fn outlook(&self, cluster: &Cluster) -> Outlook {
-        let node = cluster.node(&self.node_name);
-        Outlook {
-            zone: node.and_then(|node| node.zone.clone()),
-            primary_ips: Family::ALL.map(|family| node?.primary_ip(family)),
-            node_port_addresses: self.node_plan.node_port_addresses().collect(),
+    /// Says whether any of them was touched.
+    fn note_local_pods(&mut self, cluster: &Cluster, touched: &Touched) -> bool {
+        let mut any = false;
+        for key in &touched.pods {
+            any |= self.local.remove(key);
+            if cluster.pod(key).is_some_and(|pod| {
+                pod.is_selectable() && pod.node.as_ref() == Some(&self.node_name)
+            }) {
+                any |= self.local.insert(key.clone());
+            }
         }
+        any
     }
 
-    /// Gives the spots whose claims may have changed.
-    fn renew_claims(&mut self, cluster: &Cluster, key: &Key) -> Vec<Spot> {
-        let new = cluster.service(key).map(claims_of).unwrap_or_default();
-        let old = self.claims_by_service.remove(key).unwrap_or_default();
-        let mut contested = Vec::new();
-        if new != old {
-            for (spot, _) in &old {
-                self.claims.remove(*spot, key);
-            }
-            for (spot, rank) in &new {
-                self.claims.add(*spot, rank.clone());
-            }
-            contested.extend(old.iter().chain(&new).map(|(spot, _)| *spot));
-        }
-        if !new.is_empty() {
-            self.claims_by_service.insert(key.clone(), new);
-        }
-        contested
-    }
-
-    fn replan(&mut self, cluster: &Cluster, key: Key, changes: &mut Changes) {
-        let context = Context {
+    fn settle(&mut self, cluster: &Cluster, changes: &mut Changes) -> BTreeMap<u32, Tenancy> {
+        let tenancies = self.veths.settle(
+            &self.facts.devices,
             cluster,
-            claims: &self.claims,
-            node_name: &self.node_name,
-            node: cluster.node(&self.node_name),
-            node_plan: &self.node_plan,
-        };
-        let mut new =
-            cluster.service(&key).map(|service| context.plan(service)).unwrap_or_default();
-        let old = self.services.remove(&key).unwrap_or_default();
-
-        let mut old_ports: BTreeMap<_, _> = old.ports.into_iter().collect();
-        for (port, plan) in &mut new.ports {
-            match old_ports.remove(port) {
-                // The datapath holds the old one too, and one copy is enough.
-                Some(same) if same == *plan => *plan = same,
-                _ => changes.ports.push((port.clone(), Some(plan.clone()))),
+            &self.local,
+            &self.services.node_plan().pod_ranges,
+        );
+        let mut devices = self.facts.devices.clone();
+        for device in &mut devices {
+            if let (Role::Pod { addresses, .. }, Some(tenancy)) =
+                (&mut device.role, tenancies.get(&device.index))
+            {
+                addresses.clone_from(&tenancy.addresses);
             }
         }
-        changes.ports.extend(old_ports.into_keys().map(|port| (port, None)));
-
-        if old.cluster_ips != new.cluster_ips {
-            self.move_cluster_ips(&old.cluster_ips, &new.cluster_ips, changes);
-        }
-        let health_port = new.health.as_ref().map(|check| check.port);
-        let before = match new.health.take() {
-            Some(check) => self.health.insert(key.clone(), check),
-            None => self.health.remove(&key),
-        };
-        changes.health_ports |= before.map(|check| check.port) != health_port;
-        if !new.cluster_ips.is_empty() {
-            self.services.insert(key, new);
-        }
+        changes.devices = devices != self.devices;
+        self.devices = devices;
+        tenancies
     }
 
-    fn move_cluster_ips(&mut self, old: &[ClusterIp], new: &[ClusterIp], changes: &mut Changes) {
-        for &ip in new {
-            *self.cluster_ips.entry(ip).or_default() += 1;
-            changes.cluster_ips.insert(ip, true);
-        }
-        for ip in old {
-            match self.cluster_ips.get_mut(ip) {
-                Some(users @ 2..) => *users -= 1,
-                _ => {
-                    self.cluster_ips.remove(ip);
-                    changes.cluster_ips.insert(*ip, false);
-                }
-            }
+    /// Takes the container runtime's word on whose a veth is, from the next update on and for as
+    /// long as the veth is among the facts.
+    pub fn attach(&mut self, veth: u32, attachment: Attachment) {
+        self.veths.attachments.insert(veth, attachment);
+        self.tenancies = None;
+    }
+
+    /// Forgets the runtime's word on the containers that `gone` picks.
+    pub fn detach(&mut self, gone: impl Fn(&Attachment) -> bool) {
+        self.veths.attachments.retain(|_, attachment| !gone(attachment));
+        self.tenancies = None;
+    }
+
+    pub fn attachments(&self) -> &BTreeMap<u32, Attachment> {
+        &self.veths.attachments
+    }
+
+    /// The pod behind a veth, as of the last update.
+    pub fn pod_behind(&self, veth: u32) -> Option<&Key> {
+        match &self.tenancies.as_ref()?.get(&veth)?.occupant {
+            Occupant::Pod(key) => Some(key),
+            _ => None,
         }
     }
 
-    pub fn node_plan(&self) -> &NodePlan {
-        &self.node_plan
+    /// The node's devices, each veth with the addresses that are rightly its pod's.
+    pub fn devices(&self) -> &[Device] {
+        &self.devices
     }
 
-    pub fn health_checks(&self) -> &BTreeMap<Key, HealthCheck> {
-        &self.health
-    }
-
-    pub fn ports(&self) -> impl Iterator<Item = (&PortKey, &PortPlan)> {
-        self.services
-            .values()
-            .flat_map(|service| &service.ports)
-            .map(|(key, plan)| (key, plan.as_ref()))
-    }
-
-    pub fn totals(&self) -> Totals {
-        let services = self.services.values().filter(|plan| !plan.ports.is_empty()).count();
-        let mut totals = Totals { services, ..Totals::default() };
-        for (key, plan) in self.ports() {
-            totals.frontends += plan.entrances.len();
-            totals.backends += plan.cluster.len();
-            for external in [false, true] {
-                let wants_local = plan.entrances.iter().any(|entrance| {
-                    entrance.policy == TrafficPolicy::Local
-                        && external == (entrance.kind != FrontendKind::ClusterIp)
-                });
-                if wants_local && plan.local.is_empty() && !plan.cluster.is_empty() {
-                    *totals.no_local_endpoints.entry((key.family, external)).or_default() += 1;
-                }
-            }
-        }
-        totals
+    pub fn services(&self) -> &ServicePlanner {
+        &self.services
     }
 }

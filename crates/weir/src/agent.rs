@@ -6,8 +6,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use clap::{ValueEnum, value_parser};
-use weir_agent::{Config, control};
-use weir_ebpf::{Clients, Ebpf, Limits, Options};
+use weir_agent::{Config, PolicyOptions, control};
+use weir_ebpf::{Clients, Ebpf, Limits, Options, Policing};
 use weir_input::{Feed, LiveOptions};
 use weir_model::Name;
 use weir_model::complete::Gaps;
@@ -30,6 +30,14 @@ pub struct Args {
     /// Whose Service traffic weir translates; `pods` is for running beside kube-proxy
     #[arg(long, value_enum, default_value = "all")]
     services: Services,
+
+    /// Network policy: `audit` lets every denial pass and reports it, and `off` is for running beside another engine
+    #[arg(long, value_enum, default_value = "enforce")]
+    policy: Policy,
+
+    /// The namespaces whose pods may send from addresses that are not theirs, as routers and VPNs do
+    #[arg(long, value_name = "NS[,NS]", value_delimiter = ',')]
+    allow_forged_sources: Vec<String>,
 
     /// Whose TCP connections are translated once, at the socket, rather than packet by packet
     #[arg(long, value_enum, default_value = "all")]
@@ -96,6 +104,14 @@ struct LimitArgs {
     /// Source ranges, counted for each Service port
     #[arg(long, value_name = "N", default_value_t = Limits::DEFAULT.ranges, value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
     max_ranges: u32,
+
+    /// Entries that the policies of this node's pods compile to
+    #[arg(long, value_name = "N", default_value_t = Limits::DEFAULT.policy_rules, value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
+    max_policy_rules: u32,
+
+    /// Pods' addresses, and blocks that policies name
+    #[arg(long, value_name = "N", default_value_t = Limits::DEFAULT.policy_peers, value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
+    max_policy_peers: u32,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -107,6 +123,13 @@ enum Datapath {
 enum Services {
     All,
     Pods,
+    Off,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Policy {
+    Enforce,
+    Audit,
     Off,
 }
 
@@ -153,9 +176,10 @@ impl Args {
         if self.input.files.is_empty() {
             // Other Nodes matter only for their podCIDRs.
             let only_node = (!self.settings.cluster_cidr.is_empty()).then(|| node_name.clone());
+            let policy_node = (self.policy != Policy::Off).then(|| node_name.clone());
             return Ok(Feed::live(
                 crate::input::connection(&self.input),
-                LiveOptions { only_node, policy_node: None },
+                LiveOptions { only_node, policy_node },
             )?);
         }
         let gaps = if self.make_up { Gaps::MakeUp } else { Gaps::Leave };
@@ -172,6 +196,8 @@ impl Args {
             max_frontends: frontends,
             max_backends: backends,
             max_ranges: ranges,
+            max_policy_rules: policy_rules,
+            max_policy_peers: policy_peers,
         } = self.limits;
         Options {
             pin_dir: self.state.pin_dir.clone(),
@@ -181,8 +207,14 @@ impl Args {
                 pods: services.pods && self.socket_translation == Sockets::All,
                 others: services.others && self.socket_translation != Sockets::Off,
             },
-            short_cut: self.short_cut == Switch::On,
-            limits: Limits { flows, frontends, backends, ranges },
+            // Another engine's rules are in the stack that the short cut skips.
+            short_cut: self.short_cut == Switch::On && self.policy != Policy::Off,
+            policing: match self.policy {
+                Policy::Enforce => Policing::Enforce,
+                Policy::Audit => Policing::Audit,
+                Policy::Off => Policing::Off,
+            },
+            limits: Limits { flows, frontends, backends, ranges, policy_rules, policy_peers },
         }
     }
 }
@@ -198,6 +230,13 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let config = Config {
         node_name: args.node_name()?,
         settings: args.settings.settings(),
+        policy: (args.policy != Policy::Off).then(|| PolicyOptions {
+            forging_namespaces: args
+                .allow_forged_sources
+                .iter()
+                .map(|name| name.trim().into())
+                .collect(),
+        }),
         run_dir: args.state.run.run_dir.clone(),
         healthz: args.healthz_bind_address.0,
         metrics: args.metrics_bind_address.0,

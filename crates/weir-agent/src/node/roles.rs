@@ -83,9 +83,11 @@ fn role(link: &Link, master: Option<&Link>, node_ips: &[IpAddr]) -> Option<Role>
         ("bridge" | "vrf", ..) => Some(Role::Bridge),
         // It gets copies of other devices' packets.
         ("ifb", ..) => None,
-        (_, _, Some(peer)) if !leads_out => {
-            Some(Role::Pod { addresses: global(&peer.addresses).collect(), mac: peer.mac })
-        }
+        (_, _, Some(peer)) if !leads_out => Some(Role::Pod {
+            addresses: global(&peer.addresses).collect(),
+            mac: peer.mac,
+            netns: peer.netns,
+        }),
         (_, hardware, _) => (hardware == libc::ARPHRD_ETHER || HEADERLESS.contains(&hardware))
             .then_some(Role::Uplink),
     }
@@ -103,8 +105,11 @@ mod tests {
     }
 
     fn link(name: &str, kind: &str, ips: &[&str]) -> Link {
-        let peer = (kind == "veth")
-            .then(|| Peer { mac: [2; 6], addresses: addresses(&["10.244.1.9", "fe80::9"]) });
+        let peer = (kind == "veth").then(|| Peer {
+            netns: 0,
+            mac: [2; 6],
+            addresses: addresses(&["10.244.1.9", "fe80::9"]),
+        });
         let (name, kind) = (name.into(), kind.into());
         Link {
             name,
@@ -134,7 +139,8 @@ mod tests {
         let snapshot = Snapshot { links: (0..).zip(links).collect(), ipsec: false };
         let node = Node { internal_ips: vec!["172.18.0.11".parse().unwrap()], ..Node::default() };
 
-        let pod = Role::Pod { addresses: vec!["10.244.1.9".parse().unwrap()], mac: [2; 6] };
+        let pod =
+            Role::Pod { addresses: vec!["10.244.1.9".parse().unwrap()], mac: [2; 6], netns: 0 };
         let devices = facts(&snapshot, Some(&node)).devices;
         let got: Vec<_> = devices
             .iter()

@@ -44,6 +44,7 @@ pub struct Address {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Peer {
+    pub netns: u32,
     pub mac: [u8; 6],
     pub addresses: Vec<Address>,
 }
@@ -73,9 +74,9 @@ pub fn scan() -> io::Result<Snapshot> {
         let far_end =
             attributes.number(libc::IFLA_LINK_NETNSID).zip(attributes.number(libc::IFLA_LINK));
         // If that fails, the pod is on its way out, and its veth is about to follow.
-        let peer = far_end
-            .filter(|_| kind == "veth")
-            .map(|(namespace, index)| peer(&netlink, namespace, index).unwrap_or_default());
+        let peer = far_end.filter(|_| kind == "veth").map(|(namespace, index)| {
+            peer(&netlink, namespace, index).unwrap_or(Peer { netns: namespace, ..Peer::default() })
+        });
         let link = Link {
             name: attributes.text(libc::IFLA_IFNAME),
             kind,
@@ -120,6 +121,7 @@ fn peer(netlink: &Netlink, namespace: u32, index: u32) -> io::Result<Peer> {
     let addresses =
         netlink.list(libc::RTM_GETADDR, &header::<8>(index), &[(IFA_TARGET_NETNSID, namespace)])?;
     Ok(Peer {
+        netns: namespace,
         mac: mac(&link).unwrap_or_default(),
         addresses: addresses.iter().filter_map(address).collect(),
     })

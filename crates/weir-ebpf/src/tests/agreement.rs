@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use weir_model::judge::{Flow, Judgement, Origin, judge};
-use weir_model::{Cluster, Reason, Settings, Verdict};
+use weir_model::judge::{self, Flow, Judgement, Origin, judge};
+use weir_model::{Cluster, Protocol, Reason, Settings, Verdict};
 
 use super::node::{Fate, NAME, Node, Side, sealed};
 use super::packet::Ends;
@@ -23,9 +23,17 @@ struct Trial {
 }
 
 impl Trial {
-    fn random_flow(&self, random: &mut Random) -> (Side, Flow) {
+    /// If `policed`, most go straight to a pod or a stranger.
+    fn random_flow(&self, random: &mut Random, policed: bool) -> (Side, Flow) {
         let family = random.family();
-        let (address, port, protocol) = random.target(&self.node.cluster, family);
+        let (address, port, protocol) = match policed && !random.one_in(5) {
+            true => (
+                random.source(family),
+                random.pick(&[1, 79, 8078, 8079, 8080, 8081, 8082, 65_535]),
+                random.pick(&Protocol::ALL),
+            ),
+            false => random.target(&self.node.cluster, family),
+        };
         let mut source = random.source(family);
         let side = self.node.side_of(source);
         let origin = match side {
@@ -48,7 +56,8 @@ impl Trial {
         *self.met.entry((judgement.verdict, judgement.reason)).or_default() += 1;
         let story = || format!("{context}: {flow:?}\n{judgement:#?}");
 
-        let mut unseen = expected(&judgement);
+        let possible = expected(&self.node, side, &judgement);
+        let mut unseen = possible.clone();
         let sticky = judgement.steps.iter().any(|step| step.topic == "affinity");
         for _ in 0..if sticky { 1 } else { PICKS } {
             self.next_port = self.next_port.checked_add(1).unwrap_or_else(|| {
@@ -76,7 +85,7 @@ impl Trial {
                     Ok(seen.to)
                 }
             };
-            assert!(expected(&judgement).contains(&got), "{got:?} in {}", story());
+            assert!(possible.contains(&got), "{got:?} in {}", story());
             unseen.remove(&got);
             if unseen.is_empty() {
                 break;
@@ -86,43 +95,67 @@ impl Trial {
     }
 }
 
-/// All that one connection may come to.
-fn expected(judgement: &Judgement) -> BTreeSet<Result<SocketAddr, (Verdict, Option<Reason>)>> {
+type Landing = Result<SocketAddr, (Verdict, Option<Reason>)>;
+
+/// All that one connection may come to on this node. Another node judges its own pods' flows.
+fn expected(node: &Node, side: Side, judgement: &Judgement) -> BTreeSet<Landing> {
     if judgement.backends.is_empty() {
         return [Err((judgement.verdict, judgement.reason))].into();
     }
-    judgement.backends.iter().map(|backend| Ok(backend.address)).collect()
+    let landing =
+        |backend: &judge::Landing| match (backend.reason, side, node.side_of(backend.address.ip()))
+        {
+            (Some(Reason::EgressPolicy), Side::Veth(_), _)
+            | (Some(Reason::IngressPolicy), _, Side::Veth(_)) => {
+                Err((backend.verdict, backend.reason))
+            }
+            _ => Ok(backend.address),
+        };
+    judgement.backends.iter().map(landing).collect()
+}
+
+/// Gives the number of flows that were compared, and the reasons for refusal that came up.
+fn compare(short_cut: bool, policed: bool, clusters: u64) -> (usize, BTreeSet<Reason>) {
+    let mut met = BTreeMap::new();
+    sealed(|options| {
+        let node = Node::start(
+            crate::Options { short_cut, ..options },
+            Cluster::default(),
+            Settings::default(),
+        );
+        let mut trial =
+            Trial { node, settings: Settings::default(), next_port: 32_768, met: BTreeMap::new() };
+        for seed in seeds(clusters).map(|seed| 2 * seed + u64::from(short_cut)) {
+            let mut random = Random::new(seed);
+            trial.settings = random.settings();
+            trial.node.restart(random.cluster(policed), trial.settings.clone());
+            for round in 0..5 {
+                for _ in 0..if policed { 250 } else { 40 } {
+                    let (side, flow) = trial.random_flow(&mut random, policed);
+                    trial.check(side, &flow, &format!("seed {seed}, round {round}"));
+                }
+                trial.node.update(random.some(6, |random| random.edit(policed)));
+            }
+        }
+        met = trial.met;
+    });
+    (met.values().sum(), met.keys().filter_map(|(_, reason)| *reason).collect())
 }
 
 #[test]
-fn on_random_clusters_and_after_random_edits() {
+fn on_random_services_and_after_random_edits() {
     for short_cut in [true, false] {
-        sealed(|options| {
-            let node = Node::start(
-                crate::Options { short_cut, ..options },
-                Cluster::default(),
-                Settings::default(),
-            );
-            let mut trial = Trial {
-                node,
-                settings: Settings::default(),
-                next_port: 32_768,
-                met: BTreeMap::new(),
-            };
-            for seed in seeds(100).filter(|seed| seed.is_multiple_of(2) == short_cut) {
-                let mut random = Random::new(seed);
-                trial.settings = random.settings();
-                trial.node.restart(random.cluster(), trial.settings.clone());
-                for round in 0..4 {
-                    for _ in 0..50 {
-                        let (side, flow) = trial.random_flow(&mut random);
-                        trial.check(side, &flow, &format!("seed {seed}, round {round}"));
-                    }
-                    trial.node.update(random.some(4, Random::edit));
-                }
-            }
-            let reasons: BTreeSet<_> = trial.met.keys().filter_map(|(_, reason)| *reason).collect();
-            assert_eq!(reasons.len(), 5, "the clusters are too tame: {:?}", trial.met);
-        });
+        let (_, reasons) = compare(short_cut, false, 40);
+        assert_eq!(reasons.len(), 5, "the clusters are too tame: {reasons:?}");
     }
+}
+
+#[test]
+fn on_random_policies_of_all_tiers_and_after_random_edits() {
+    let [(cut, reasons), (uncut, _)] = [true, false].map(|short_cut| compare(short_cut, true, 45));
+    assert!(cut + uncut >= 100_000, "only {cut} and {uncut} flows were compared");
+    assert!(
+        reasons.is_superset(&[Reason::EgressPolicy, Reason::IngressPolicy].into()),
+        "the clusters are too tame: {reasons:?}"
+    );
 }

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use weir_model::{Cluster, Settings, Touched};
-use weir_plan::{Datapath, Planner};
+use weir_plan::Datapath;
 
-use super::node::{LIMITS, NAME, Node, sealed};
+use super::node::{LIMITS, Node, new_planner, sealed};
 use super::random::Random;
 use super::seeds;
 use crate::layout::*;
 use crate::maps::Maps;
+use crate::policy::PolicyWriter;
 use crate::rows::Rows;
 use crate::writer::Writer;
 use crate::{Limits, Options};
@@ -30,12 +31,18 @@ fn tidy(mut rows: Rows) -> Rows {
     rows
 }
 
-fn fresh_start(node: &Node, settings: &Settings) -> Rows {
+fn fresh_start(node: &Node, settings: &Settings) -> (Rows, PolicyWriter) {
     let maps = Maps::load("/nowhere".as_ref(), &Limits { flows: 4, ..LIMITS }, &[]).unwrap();
     let mut writer = Writer::new(&maps).unwrap();
-    let mut planner = Planner::new(NAME.into(), settings.clone());
-    writer.apply(planner.update(&node.cluster, Touched::default(), &node.facts.addresses)).unwrap();
-    tidy(writer.read().unwrap())
+    let mut policy = PolicyWriter::new(&maps).unwrap();
+    let (mut cluster, mut touched) = (Cluster::default(), Touched::default());
+    for update in node.cluster.clone().into_updates() {
+        cluster.apply(update, &mut touched);
+    }
+    let mut changes = new_planner(settings.clone()).update(&cluster, touched, &node.facts, true);
+    policy.apply(std::mem::take(&mut changes.policy)).unwrap();
+    writer.apply(changes).unwrap();
+    (tidy(writer.read().unwrap()), policy)
 }
 
 #[test]
@@ -45,12 +52,18 @@ fn any_history_of_edits_and_restarts_leaves_the_maps_of_a_fresh_start() {
         for seed in seeds(40) {
             let mut random = Random::new(seed);
             let settings = random.settings();
-            node.restart(random.cluster(), settings.clone());
+            node.restart(random.cluster(true), settings.clone());
             for _ in 0..random.0.usize(..60) {
-                node.update(random.some(5, Random::edit));
+                node.update(random.some(5, |random| random.edit(true)));
             }
             let rows = tidy(node.datapath.writer.read().unwrap());
-            assert_eq!(rows, fresh_start(&node, &settings), "seed {seed}");
+            let (fresh_rows, fresh_policy) = fresh_start(&node, &settings);
+            assert_eq!(rows, fresh_rows, "seed {seed}");
+            assert_eq!(
+                node.datapath.policy.read().unwrap(),
+                fresh_policy.read().unwrap(),
+                "seed {seed}"
+            );
             let reported: BTreeMap<_, _> = node
                 .datapath
                 .report()
@@ -75,7 +88,7 @@ fn full_maps_name_their_flag_leave_no_holes_and_recover() {
             Node::start(Options { limits, ..options }, Cluster::default(), Settings::default());
         for seed in seeds(20) {
             let mut random = Random::new(seed);
-            node.update(random.cluster().into_updates());
+            node.update(random.cluster(false).into_updates());
             let faults = node.datapath.faults();
             assert!(
                 faults
@@ -85,7 +98,7 @@ fn full_maps_name_their_flag_leave_no_holes_and_recover() {
             );
 
             let (rows, wanted) =
-                (node.datapath.writer.read().unwrap(), fresh_start(&node, &Settings::default()));
+                (node.datapath.writer.read().unwrap(), fresh_start(&node, &Settings::default()).0);
             for (key, frontend) in &rows.frontends {
                 assert_eq!(
                     Frontend { backends: [0; 2], ..*frontend },
@@ -114,7 +127,7 @@ fn full_maps_name_their_flag_leave_no_holes_and_recover() {
             assert_eq!(node.datapath.faults(), [], "seed {seed}");
             assert_eq!(
                 tidy(node.datapath.writer.read().unwrap()),
-                fresh_start(&node, &Settings::default()),
+                fresh_start(&node, &Settings::default()).0,
                 "seed {seed}"
             );
         }

@@ -7,16 +7,24 @@ use std::process::Command;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use weir_model::{Cluster, Family, Reason, Settings, Touched, Update, Verdict};
+use weir_plan::policy::PolicyOptions;
 use weir_plan::{Datapath, Device, NodeFacts, Planner, Role};
 
 use super::packet::{self, Ends, MAC, Read, Turn};
 use crate::sys::{self, Hook};
-use crate::{Clients, Ebpf, Limits, Options};
+use crate::{Clients, Ebpf, Limits, Options, Policing};
 
 pub const NAME: &str = "here";
 pub const PODS: u8 = 4;
 pub const BACKEND_PORTS: [u16; 2] = [8080, 8081];
-pub const LIMITS: Limits = Limits { flows: 1 << 16, frontends: 1024, backends: 1024, ranges: 1024 };
+pub const LIMITS: Limits = Limits {
+    flows: 1 << 16,
+    frontends: 1024,
+    backends: 1024,
+    ranges: 1024,
+    policy_rules: 1 << 20,
+    policy_peers: 2048,
+};
 
 const LOOPBACK: u32 = 1;
 const UPLINK: u32 = 10;
@@ -64,6 +72,7 @@ pub struct Node {
     pub cluster: Cluster,
     pub planner: Planner,
     pub facts: NodeFacts,
+    pub all_pods: bool,
     refusals: BTreeMap<String, u64>,
 }
 
@@ -85,6 +94,7 @@ pub fn sealed(test: impl FnOnce(Options) + Send) {
             services: Clients { pods: true, others: true },
             sockets: Clients { pods: false, others: false },
             short_cut: true,
+            policing: Policing::Enforce,
             limits: LIMITS,
         });
     };
@@ -136,7 +146,7 @@ fn facts() -> NodeFacts {
     let veths = (0..PODS).map(|pod| {
         device(
             FIRST_VETH + u32::from(pod),
-            Role::Pod { addresses: both(local_pod_ip(pod)), mac: MAC },
+            Role::Pod { addresses: both(local_pod_ip(pod)), mac: MAC, netns: 0 },
         )
     });
     NodeFacts {
@@ -150,18 +160,22 @@ fn facts() -> NodeFacts {
     }
 }
 
+pub fn new_planner(settings: Settings) -> Planner {
+    Planner::new(NAME.into(), settings, Some(PolicyOptions::default()), BTreeMap::new())
+}
+
 impl Node {
     pub fn start(options: Options, cluster: Cluster, settings: Settings) -> Self {
-        let datapath = Ebpf::load(options).unwrap();
+        let (datapath, planner) = (Ebpf::load(options).unwrap(), new_planner(settings));
         let mut node = Self {
             datapath,
-            cluster,
-            planner: Planner::new(NAME.into(), settings),
+            cluster: Cluster::default(),
+            planner,
             facts: facts(),
+            all_pods: true,
             refusals: BTreeMap::new(),
         };
-        node.sync(Touched::default());
-        node.datapath.serve(&node.facts.devices).unwrap();
+        node.update(cluster.into_updates());
         node.new_refusal();
         node
     }
@@ -169,9 +183,10 @@ impl Node {
     /// As a restart would, but with the programs left loaded.
     pub fn restart(&mut self, cluster: Cluster, settings: Settings) {
         self.datapath.writer = crate::writer::Writer::new(&self.datapath.maps).unwrap();
-        self.planner = Planner::new(NAME.into(), settings);
-        self.cluster = cluster;
-        self.sync(Touched::default());
+        self.datapath.policy = crate::policy::PolicyWriter::new(&self.datapath.maps).unwrap();
+        self.planner = new_planner(settings);
+        self.cluster = Cluster::default();
+        self.update(cluster.into_updates());
     }
 
     pub fn update(&mut self, updates: impl IntoIterator<Item = Update>) {
@@ -179,11 +194,12 @@ impl Node {
         for update in updates {
             self.cluster.apply(update, &mut touched);
         }
-        self.sync(touched);
-    }
-
-    fn sync(&mut self, touched: Touched) {
-        self.datapath.apply(self.planner.update(&self.cluster, touched, &self.facts.addresses));
+        let changes = self.planner.update(&self.cluster, touched, &self.facts, self.all_pods);
+        let devices = changes.devices;
+        self.datapath.apply(changes);
+        if devices {
+            self.datapath.serve(self.planner.devices()).unwrap();
+        }
     }
 
     /// Lets every flow expire.

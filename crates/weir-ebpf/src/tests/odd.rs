@@ -141,7 +141,14 @@ fn connections_outlive_a_restart_with_maps_of_another_size() {
         let before = node.connect(Side::Network, ends);
         assert!(matches!(before, Fate::Delivered(seen) if seen.to.port() == 8080));
         drop(node);
-        let limits = Limits { flows: 64, frontends: 64, backends: 64, ranges: 64 };
+        let limits = Limits {
+            flows: 64,
+            frontends: 64,
+            backends: 64,
+            ranges: 64,
+            policy_rules: 64,
+            policy_peers: 64,
+        };
         let mut node = Node::start(Options { limits, ..options }, guarded(), Settings::default());
         assert_eq!(node.send(Side::Network, ends, Turn::Later), before);
         assert!(

@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use weir_model::*;
 
 use super::node::{BACKEND_PORTS, HELD_IP, NAME, NODE_IP, PODS, both, ip, local_pod_ip};
+use super::random_policy::{NAMESPACES, POLICIES};
 
 const SERVICES: u8 = 6;
 const OTHER_NODE: &str = "there";
@@ -67,22 +68,31 @@ impl Random {
         Settings { node_port_addresses, masquerade_all: self.one_in(6), ..Settings::default() }
     }
 
-    pub fn cluster(&mut self) -> Cluster {
+    pub fn cluster(&mut self, policed: bool) -> Cluster {
         let mut objects = vec![self.node(true), self.node(false)];
         objects.extend((0..PODS).flat_map(|index| [self.pod(index, true), self.pod(index, false)]));
         objects.extend((0..SERVICES).map(|index| self.service(index)));
         objects.extend((0..3 * SERVICES).map(|index| self.slice(index)));
         objects.extend(self.0.bool().then(service_cidr));
+        objects.extend(self.0.bool().then(|| self.namespace(NAMESPACES[0])));
+        objects.extend((0..POLICIES).filter(|_| policed).map(|index| self.network_policy(index)));
         objects.into_iter().collect()
     }
 
-    pub fn edit(&mut self) -> Update {
+    pub fn edit(&mut self, policed: bool) -> Update {
+        let (pod, policy, namespace) =
+            (self.0.u8(..PODS), self.0.u8(..POLICIES), self.pick(&NAMESPACES));
         let (service, slice) = (self.0.u8(..SERVICES), self.0.u8(..3 * SERVICES));
-        let object = match self.0.u8(..10) {
+        let object = match self.0.u8(..if policed { 24 } else { 10 }) {
             0 => return Update::Put(self.node(true)),
             1 => service_cidr(),
             2..5 => self.service(service),
-            _ => self.slice(slice),
+            5..10 => self.slice(slice),
+            10 => return Update::Put(self.node(false)),
+            11..14 => return Update::Put(self.pod(pod, true)),
+            14..17 => self.pod(pod, false),
+            17..19 => self.namespace(namespace),
+            _ => self.network_policy(policy),
         };
         if self.one_in(4) {
             Update::Delete(object.kind(), object.key())
@@ -99,6 +109,7 @@ impl Random {
         let pods = if here { local_pod_ip(0) } else { remote_pod_ip(0) };
         Object::from(Node {
             name: if here { NAME } else { OTHER_NODE }.into(),
+            labels: self.labels(),
             zone: (!self.one_in(4)).then(|| self.zone()),
             pod_cidrs: Family::ALL.map(|family| range(family, pods, 3)).to_vec(),
             internal_ips: both(if here { NODE_IP } else { OTHER_NODE_IP }),
@@ -110,7 +121,9 @@ impl Random {
     fn pod(&mut self, index: u8, here: bool) -> Object {
         let node = if here { NAME } else { OTHER_NODE };
         Object::from(Pod {
-            key: Key::new("a", format!("{node}-{index}")),
+            key: Key::new(NAMESPACES[usize::from(index % 2)], format!("{node}-{index}")),
+            labels: self.labels(),
+            ports: self.container_ports().into(),
             node: Some(node.into()),
             ips: both(if here { local_pod_ip(index) } else { remote_pod_ip(index) }),
             ..Pod::default()

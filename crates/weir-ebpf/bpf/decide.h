@@ -1,0 +1,170 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* Decides a packet that has no flow, and whether a known flow still stands. */
+#pragma once
+
+#include "police.h"
+#include "service.h"
+
+static __always_inline enum client client_at(const struct __sk_buff *skb, const struct packet *p,
+					     const struct device *device)
+{
+	/* IPv6 forgets the device when it cuts a forwarded datagram into fragments again. */
+	if (p->leaving && !skb->ingress_ifindex &&
+	    (p->ip.piece == WHOLE ||
+	     (value_or_zero(&addresses, &p->ip.tuple.src) & ADDRESS_OF_NODE)))
+		return CLIENT_NODE;
+	return device->role == ROLE_POD && !p->leaving ? CLIENT_VETH : CLIENT_UPLINK;
+}
+
+/* Whether a packet asks for a connection of its own, though it has the tuple of `flow`. */
+static __always_inline bool starts_anew(const struct flow *flow, const struct packet *p,
+					const struct match *m)
+{
+	if (is_syn(p))
+		return m->reply || p->seq != flow->client_isn || flow->stage == STAGE_ESTABLISHED ||
+		       is_closed(flow);
+	return m->reply && is_icmp(&p->ip) && p->icmp_type == (p->ip.v6 ? ICMP6_ECHO : ICMP4_ECHO);
+}
+
+static __always_inline bool may_be_stale(const struct flow *flow, const struct packet *p,
+					 const struct match *m, __u32 epoch)
+{
+	return flow->epoch != epoch && flow->client.protocol == IPPROTO_UDP && !m->reply &&
+	       !p->quoted_l3 && p->leaving == flow->from_node;
+}
+
+/* The quick test on every packet of a known flow. */
+static __always_inline bool needs_review(const struct flow *flow, const struct packet *p,
+					 const struct match *m, const struct settings *all)
+{
+	return flow->expires < p->now || flow->generation != (__u32)current_generation() ||
+	       starts_anew(flow, p, m) || may_be_stale(flow, p, m, all->epoch);
+}
+
+/* TRACKED if the packet's flow stands, UNTOUCHED if it has none any more, and RETRY for a SYN
+ * within an established connection. That must be admitted like any other SYN, but may well be
+ * forged, and so does not end the connection. */
+VERIFIED_ONCE int review(struct flow *flow, const struct packet *p, const struct match *m,
+			 __u32 client)
+{
+	struct settings *all = lookup_number(&settings, 0);
+
+	if (!flow || !p || !m || !all)
+		return UNTOUCHED;
+
+	/* Read first: a change during the checks must bring on another. */
+	__u32 epoch = *(volatile __u32 *)&all->epoch, generation = current_generation();
+
+	if (flow->expires < p->now || changed_hands(flow->client_owner, &flow->client.src) ||
+	    changed_hands(flow->server_owner, &flow->server.dst))
+		goto over;
+	flow->generation = generation;
+	if (starts_anew(flow, p, m)) {
+		if (is_syn(p) && (flow->stage != STAGE_ESTABLISHED ||
+				  (flow->reset | flow->client_fin | flow->server_fin)))
+			goto over;
+		return RETRY;
+	}
+	if (may_be_stale(flow, p, m, epoch)) {
+		if (!still_right(flow, client)) {
+			count(p->ip.v6 ? STALE_UDP_V6 : STALE_UDP_V4);
+			goto over;
+		}
+		flow->epoch = epoch;
+	}
+	return TRACKED;
+over:
+	retire(&m->inner);
+	return UNTOUCHED;
+}
+
+static __always_inline void land_on(struct flow *flow, const struct backend *backend,
+				    enum snat snat)
+{
+	flow->translated = true;
+	flow->server.dst = backend->addr;
+	flow->server.dport = backend->port;
+	/* A pod would refuse a packet from its own address. */
+	flow->snat = same_addr(&flow->client.src, &backend->addr) ? SNAT_ALWAYS : snat;
+}
+
+VERIFIED_ONCE int draft_flow(const struct packet *p, __u32 client, struct flow *flow)
+{
+	struct settings *all = lookup_number(&settings, 0);
+
+	if (!p || !flow || !all)
+		return DROP_TABLE_FULL;
+
+	const struct tuple *t = &p->ip.tuple;
+	struct choice choice = {.now = p->now,
+				.client = client,
+				.midstream = t->protocol == IPPROTO_TCP && !is_syn(p)};
+
+	__builtin_memset(flow, 0, sizeof(*flow));
+	flow->client = flow->server = *t;
+	flow->opened = p->now;
+	flow->expires = p->now + DATAGRAM_OPENING_TIMEOUT;
+	flow->client_isn = p->seq;
+	flow->epoch = all->epoch;
+	flow->generation = current_generation();
+	flow->seed = bpf_get_prandom_u32();
+	flow->from_node = client == CLIENT_NODE;
+	flow->midstream = choice.midstream;
+
+	/* What the node only forwards met the frontends on its way in. */
+	int event = p->leaving && !flow->from_node ? UNTOUCHED : choose(t, &choice);
+
+	if (event != TRACKED)
+		return event;
+	land_on(flow, &choice.backend, choice.snat);
+	return TRACKED;
+}
+
+/* What the socket hook chose for the packet's socket, if it is that of a pod on this node. */
+static __always_inline struct dialled *choice_of_socket(struct __sk_buff *skb)
+{
+	struct bpf_sock *sk = skb->sk;
+
+	sk = sk ? bpf_sk_fullsock(sk) : NULL;
+	return sk ? bpf_sk_storage_get(&dialled, sk, NULL, 0) : NULL;
+}
+
+static __always_inline bool goes_to(const struct tuple *t, const struct backend *to)
+{
+	return same_addr(&t->dst, &to->addr) && t->dport == to->port;
+}
+
+/* Drafts the flow of a packet that starts one, and rules on it. */
+VERIFIED_ONCE int decide(struct __sk_buff *skb, struct scratch *s, const struct device *device)
+{
+	if (!s || !device)
+		return 0;
+
+	const struct packet *p = &s->packet;
+	struct flow *flow = &s->draft;
+	struct ruling *ruling = &s->ruling;
+
+	*ruling = (struct ruling){TRACKED, TRACKED};
+
+	int event = draft_flow(p, client_at(skb, p, device), flow);
+	__u32 veth = device->role == ROLE_POD ? skb->ifindex : 0;
+
+	flow->client_device = p->leaving ? 0 : veth;
+	if (event != TRACKED && event != UNTOUCHED) {
+		ruling->enforced = ruling->audited = event;
+		return 0;
+	}
+	if (flow->translated && flow->client_device) {
+		struct dialled *chosen = choice_of_socket(skb);
+
+		/* To choose a second time would favour the backends that the socket hook does take.
+		 */
+		if (chosen && goes_to(&flow->client, &chosen->frontend) &&
+		    value_or_zero(&pods, &chosen->backend.addr))
+			land_on(flow, &chosen->backend, SNAT_NONE);
+	}
+	flow->server_device =
+		p->leaving && !flow->translated ? veth : value_or_zero(&pods, &flow->server.dst);
+	admit(skb, flow, ruling);
+	return 0;
+}

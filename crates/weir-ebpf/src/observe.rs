@@ -1,0 +1,33 @@
+//! Reads the verdicts that the programs report while somebody watches.
+
+use std::net::{Ipv6Addr, SocketAddr};
+
+use aya::maps::{MapData, RingBuf};
+use weir_plan::{Observed, Outcome};
+
+use crate::flows::refusal;
+use crate::layout::{Addr, Observation, Port};
+
+fn socket(address: Addr, port: Port) -> SocketAddr {
+    SocketAddr::new(Ipv6Addr::from(address).to_canonical(), u16::from_be_bytes(port))
+}
+
+fn outcome(event: u32) -> Outcome {
+    refusal(event).map_or(Outcome::Allowed, |(verdict, reason)| Outcome::Refused(verdict, reason))
+}
+
+/// At most `most` of those that wait.
+pub fn drain(ring: &mut RingBuf<MapData>, most: usize) -> Vec<Observed> {
+    let next = || bytemuck::try_pod_read_unaligned::<Observation>(&ring.next()?).ok();
+    let observed = |seen: Observation| Observed {
+        protocol: seen.client.protocol as u8,
+        client: socket(seen.client.src, seen.client.sport),
+        dialled: socket(seen.client.dst, seen.client.dport),
+        server: socket(seen.server.dst, seen.server.dport),
+        client_veth: Some(seen.client_device).filter(|&index| index != 0),
+        server_veth: Some(seen.server_device).filter(|&index| index != 0),
+        enforced: outcome(seen.enforced),
+        audited: outcome(seen.audited),
+    };
+    std::iter::from_fn(next).take(most).map(observed).collect()
+}

@@ -1,0 +1,357 @@
+//! Brings the policy maps from one plan to the next, in one step.
+//!
+//! Rules never change, so new ones can be written beforehand. Entries for peers, regions and veths
+//! are written with their old and their new value, and a last write of the generation switches all.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::hash::Hash;
+use std::net::IpAddr;
+
+use bytemuck::Pod;
+use ipnet::IpNet;
+use weir_model::Family;
+use weir_plan::TableReport;
+use weir_plan::policy::{self as plan, OPEN, PodPeer, PolicyChanges, PortRule, Side, VethPolicy};
+
+use crate::error::Error;
+use crate::layout::*;
+use crate::maps::Maps;
+use crate::table::Table;
+
+pub struct PolicyWriter {
+    generation: Table<u32, u64>,
+    subjects: Table<u32, Versions<Subjects>>,
+    peers: Table<Addr, Versions<Peer>>,
+    regions: Table<RangeKey, Versions<Id>>,
+    rules: Table<RuleKey, u32>,
+    plan: Plan,
+    /// Whether the kernel is known to hold exactly the plan. If not, the next write reads it first.
+    in_step: bool,
+    /// Entries that `rules`, `peers` and `regions` had no room for.
+    missing: [usize; 3],
+}
+
+#[derive(Default)]
+struct Plan {
+    rules: HashMap<(Id, Id), Vec<PortRule>>,
+    peers: HashMap<IpAddr, PodPeer>,
+    regions: BTreeMap<IpNet, Id>,
+    veths: BTreeMap<u32, VethPolicy>,
+}
+
+/// Keys, each with its value before and after. The default value stands for no entry.
+type Steps<K, V> = Vec<(K, V, V)>;
+
+impl PolicyWriter {
+    pub fn new(maps: &Maps) -> Result<Self, Error> {
+        Ok(Self {
+            generation: maps.table("generation")?,
+            subjects: maps.table("subjects")?,
+            peers: maps.table("peers")?,
+            regions: maps.table("regions")?,
+            rules: maps.table("rules")?,
+            plan: Plan::default(),
+            in_step: false,
+            missing: [0; 3],
+        })
+    }
+
+    pub fn apply(&mut self, changes: PolicyChanges) -> Result<(), Error> {
+        if self.in_step && changes == PolicyChanges::default() {
+            return Ok(());
+        }
+        let (plan, in_step) = (&mut self.plan, std::mem::take(&mut self.in_step));
+        let gone: HashSet<Id> = changes.gone.into_iter().collect();
+        let old_rules: Vec<_> = match gone.is_empty() {
+            true => Vec::new(),
+            false => plan
+                .rules
+                .extract_if(|(subject, class), _| gone.contains(subject) || gone.contains(class))
+                .collect(),
+        };
+        let new_rules: Vec<_> = changes
+            .new_rules
+            .iter()
+            .filter(|_| in_step)
+            .flat_map(|(ids, rules)| rule_rows(ids, rules))
+            .collect();
+        plan.rules.extend(changes.new_rules);
+
+        let mut peers = Vec::new();
+        for (address, after) in changes.peers {
+            let before = match after {
+                Some(after) => plan.peers.insert(address, after),
+                None => plan.peers.remove(&address),
+            };
+            peers.extend(in_step.then(|| (addr(address), peer_row(before), peer_row(after))));
+        }
+        let regions = changes.regions.map(|after| {
+            let before = std::mem::replace(&mut plan.regions, after);
+            region_steps(&before, &plan.regions)
+        });
+        let veths = changes.veths.map(|after| {
+            let before = std::mem::replace(&mut plan.veths, after);
+            steps(veth_rows(&before, |side| side), veth_rows(&plan.veths, |side| side))
+        });
+
+        if in_step {
+            let (regions, next) = (regions.unwrap_or_default(), self.now()? + 1);
+            if self.rules.write(new_rules)?.len()
+                + stage(&self.peers, &peers, next)?
+                + stage(&self.regions, &regions, next)?
+                == 0
+            {
+                self.switch(next, &peers, &regions, &veths.unwrap_or_default())?;
+                self.rules.delete(
+                    old_rules
+                        .iter()
+                        .flat_map(|(ids, rules)| rule_rows(ids, rules))
+                        .map(|(key, _)| key),
+                )?;
+                self.in_step = true;
+                return Ok(());
+            }
+        }
+        // Deleting comes last, and may make the room that the first attempt lacked.
+        self.resync().or_else(|_| self.resync())
+    }
+
+    fn now(&self) -> Result<u64, Error> {
+        Ok(self.generation.get(&0)?.unwrap_or(0))
+    }
+
+    fn switch(
+        &self,
+        next: u64,
+        peers: &Steps<Addr, Peer>,
+        regions: &Steps<RangeKey, Id>,
+        veths: &Steps<u32, Subjects>,
+    ) -> Result<(), Error> {
+        if peers.len() + regions.len() + veths.len() > 0 {
+            // It has room for as many entries as `devices`, which reports when there are too many.
+            stage(&self.subjects, veths, next)?;
+            self.generation.write([(0, next)])?;
+            self.subjects.delete(emptied(veths))?;
+            self.peers.delete(emptied(peers))?;
+            self.regions.delete(
+                regions
+                    .iter()
+                    .map(|(key, ..)| *key)
+                    .filter(|key| !self.plan.regions.contains_key(&key.prefix())),
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Compares the whole plan with what the kernel holds, and writes the difference. A side whose
+    /// answer could be changed by what does not fit is closed.
+    fn resync(&mut self) -> Result<(), Error> {
+        let (now, plan) = (self.now()?, &self.plan);
+        let old_rules = self.rules.read_all()?;
+        let new_rules: HashMap<_, _> =
+            plan.rules.iter().flat_map(|(ids, rules)| rule_rows(ids, rules)).collect();
+        let left_out = self.rules.write_changed(&old_rules, &new_rules)?;
+
+        let wanted =
+            plan.peers.iter().map(|(&address, &peer)| (addr(address), peer_row(Some(peer))));
+        let peers = steps(in_force(&self.peers, now)?, wanted);
+        let before = in_force(&self.regions, now)?
+            .into_iter()
+            .map(|(key, class)| (key.prefix(), class))
+            .collect();
+        let regions = region_steps(&before, &plan.regions);
+        self.missing = [
+            left_out.len(),
+            stage(&self.peers, &peers, now + 1)?,
+            stage(&self.regions, &regions, now + 1)?,
+        ];
+
+        let lacking: HashSet<Id> = left_out.iter().map(|key| key.subject).collect();
+        let [_, peers_missing, regions_missing] = self.missing.map(|missing| missing > 0);
+        let safe = |side: Side| {
+            let in_doubt = lacking.contains(&side.subject)
+                || (peers_missing && side.denies)
+                || regions_missing;
+            match (in_doubt, side.restricts) {
+                (false, _) => side,
+                (true, true) => Side::CLOSED,
+                (true, false) => Side::default(),
+            }
+        };
+        let veths = steps(in_force(&self.subjects, now)?, veth_rows(&plan.veths, safe));
+        self.switch(now + 1, &peers, &regions, &veths)?;
+        self.rules.delete_gone(&old_rules, &new_rules)?;
+
+        match self.described().into_iter().find(|(report, _)| report.missing > 0) {
+            Some((report, flag)) => Err(Error::full(&report, flag)),
+            None => {
+                self.in_step = true;
+                Ok(())
+            }
+        }
+    }
+
+    fn described(&self) -> [(TableReport, &'static str); 3] {
+        let rules = self.plan.rules.iter().map(|(ids, rules)| rule_rows(ids, rules).count()).sum();
+        [
+            (self.rules.report(rules, self.missing[0]), "--max-policy-rules"),
+            (self.peers.report(self.plan.peers.len(), self.missing[1]), "--max-policy-peers"),
+            (self.regions.report(self.plan.regions.len(), self.missing[2]), "--max-policy-peers"),
+        ]
+    }
+
+    pub fn report(&self) -> [TableReport; 3] {
+        self.described().map(|(report, _)| report)
+    }
+
+    /// All that is in force, for comparing one set of maps with another.
+    #[cfg(test)]
+    pub fn read(&self) -> Result<impl PartialEq + std::fmt::Debug + use<>, Error> {
+        let now = self.now()?;
+        Ok((
+            self.rules.read_all()?,
+            in_force(&self.peers, now)?,
+            in_force(&self.regions, now)?,
+            in_force(&self.subjects, now)?,
+        ))
+    }
+}
+
+/// Writes entries that take effect at generation `since`. Gives how many there was no room for.
+fn stage<K: Pod + Eq + Hash, V: Pod + PartialEq>(
+    table: &Table<K, Versions<V>>,
+    steps: &Steps<K, V>,
+    since: u64,
+) -> Result<usize, Error> {
+    let batch = |steps: &[(K, V, V)]| {
+        table.write(
+            steps.iter().map(|&(key, before, after)| (key, Versions { before, after, since })),
+        )
+    };
+    steps.chunks(4096).map(|steps| Ok(batch(steps)?.len())).sum()
+}
+
+/// What the programs now find in a table. An entry that waits for a generation that never came, left
+/// by an attempt that failed, is put back as it was, or it would take effect with the next.
+fn in_force<K: Pod + Eq + Hash, V: Pod + PartialEq>(
+    table: &Table<K, Versions<V>>,
+    now: u64,
+) -> Result<HashMap<K, V>, Error> {
+    let all = table.read_all()?;
+    let waiting = all.iter().filter(|(_, entry)| entry.since > now);
+    table.write(
+        waiting.map(|(&key, &entry)| (key, Versions { after: entry.before, since: 0, ..entry })),
+    )?;
+    Ok(all
+        .into_iter()
+        .map(|(key, entry)| (key, if entry.since > now { entry.before } else { entry.after }))
+        .collect())
+}
+
+fn steps<K: Copy + Eq + Hash, V: Copy + Default + PartialEq>(
+    before: impl IntoIterator<Item = (K, V)>,
+    after: impl IntoIterator<Item = (K, V)>,
+) -> Steps<K, V> {
+    let mut before: HashMap<K, V> = before.into_iter().collect();
+    let kept =
+        after.into_iter().map(|(key, after)| (key, before.remove(&key).unwrap_or_default(), after));
+    let mut steps: Steps<K, V> = kept.filter(|(_, before, after)| before != after).collect();
+    steps.extend(before.into_iter().map(|(key, before)| (key, before, V::default())));
+    steps
+}
+
+fn emptied<K: Copy, V: Default + PartialEq>(steps: &Steps<K, V>) -> impl Iterator<Item = K> {
+    steps.iter().filter(|(_, _, after)| *after == V::default()).map(|(key, ..)| *key)
+}
+
+/// An entry hides the wider ones around it, so while it does not count it must repeat what they say.
+fn region_steps(before: &BTreeMap<IpNet, Id>, after: &BTreeMap<IpNet, Id>) -> Steps<RangeKey, Id> {
+    let class = |table, prefix| plan::longest_match(table, prefix).copied().unwrap_or_default();
+    let new_or_changed = after
+        .iter()
+        .filter(|(prefix, class)| before.get(prefix) != Some(class))
+        .map(|(prefix, _)| prefix);
+    let prefixes =
+        new_or_changed.chain(before.keys().filter(|prefix| !after.contains_key(prefix))).copied();
+    let list = |prefix: IpNet| plan::family_class(Family::of(prefix.addr()));
+    prefixes
+        .map(|prefix| {
+            (RangeKey::new(list(prefix), prefix), class(before, prefix), class(after, prefix))
+        })
+        .collect()
+}
+
+fn peer_row(peer: Option<PodPeer>) -> Peer {
+    peer.map(|peer| Peer { class: peer.class, owner: peer.owner.into() }).unwrap_or_default()
+}
+
+fn veth_rows(
+    veths: &BTreeMap<u32, VethPolicy>,
+    adjust: impl Fn(Side) -> Side,
+) -> Vec<(u32, Subjects)> {
+    let row = |veth: &VethPolicy| {
+        let [egress, ingress] = [veth.egress, veth.ingress].map(&adjust);
+        let flags = flag(veth.check_source, CHECK_SOURCE)
+            | flag(egress.restricts, RESTRICTS_EGRESS)
+            | flag(ingress.restricts, RESTRICTS_INGRESS)
+            | flag([egress.subject, ingress.subject] != [OPEN; 2], HAS_RULES);
+        Subjects { egress: egress.subject, ingress: ingress.subject, flags: flags.into() }
+    };
+    veths
+        .iter()
+        .map(|(&index, veth)| (index, row(veth)))
+        .filter(|(_, row)| *row != Subjects::default())
+        .collect()
+}
+
+fn rule_rows<'a>(
+    &(subject, class): &(Id, Id),
+    rules: &'a [PortRule],
+) -> impl Iterator<Item = (RuleKey, u32)> + use<'a> {
+    const IDS: u32 = 2 * 8 * size_of::<Id>() as u32;
+    rules.iter().flat_map(move |rule| {
+        let any = RuleKey { prefix_length: IDS, subject, class, ..RuleKey::default() };
+        let keys: Vec<RuleKey> = match rule.ports {
+            None => vec![any],
+            Some((protocol, first, last)) => {
+                let key = |(port, bits): (u16, u32)| RuleKey {
+                    prefix_length: IDS + 16 + bits,
+                    protocol: protocol.number(),
+                    port: port.to_be_bytes(),
+                    ..any
+                };
+                port_prefixes(first, last).map(key).collect()
+            }
+        };
+        let allowed = flag(rule.allowed.enforced, ALLOWED_ENFORCED)
+            | flag(rule.allowed.audited, ALLOWED_AUDITED);
+        keys.into_iter().map(move |key| (key, allowed))
+    })
+}
+
+/// The fewest prefixes that cover a range of ports, each as its first port and its length.
+fn port_prefixes(first: u16, last: u16) -> impl Iterator<Item = (u16, u32)> {
+    let (mut next, end) = (u32::from(first), u32::from(last) + 1);
+    std::iter::from_fn(move || {
+        let free_bits = end.checked_sub(next)?.checked_ilog2()?.min(next.trailing_zeros());
+        let prefix = (next as u16, u16::BITS - free_bits);
+        next += 1 << free_bits;
+        Some(prefix)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_range_of_ports_is_a_few_prefixes() {
+        for (first, last, want) in [
+            (80, 80, &[(80, 16)][..]),
+            (0, 65_535, &[(0, 0)]),
+            (7, 16, &[(7, 16), (8, 13), (16, 16)]),
+            (32_768, 65_535, &[(32_768, 1)]),
+        ] {
+            assert_eq!(Vec::from_iter(super::port_prefixes(first, last)), want);
+        }
+        assert_eq!(super::port_prefixes(1, 65_534).count(), 30);
+    }
+}

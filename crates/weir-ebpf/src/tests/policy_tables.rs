@@ -1,0 +1,192 @@
+//! The size of the policy tables, and what happens when they do not fit.
+
+use weir_model::policy::{Audited, Question, decide};
+use weir_model::*;
+use weir_plan::{Datapath, Outcome};
+
+use super::node::{Fate, LIMITS, NAME, Node, PODS, Side, both, ip, local_pod_ip, sealed};
+use super::packet::{Ends, Turn};
+use super::random::{Random, range};
+use super::seeds;
+use crate::{Limits, Options};
+
+fn entries(node: &Node, map: &str) -> u64 {
+    node.datapath.report().maps.into_iter().find(|report| report.name == map).unwrap().entries
+}
+
+#[test]
+fn wide_peers_and_port_ranges_cost_the_same_in_any_cluster() {
+    let with_pods = |count: u32| -> Cluster {
+        let here = Pod {
+            key: Key::new("a", "here"),
+            node: Some(NAME.into()),
+            ips: both(local_pod_ip(0)),
+            ..Pod::default()
+        };
+        let pods = (0..count).map(|n| Pod {
+            key: Key::new(format!("ns-{}", n % 50), format!("pod-{n}")),
+            labels: [("app", n.to_string())].into_iter().collect(),
+            ips: vec![std::net::Ipv4Addr::from(0x0a80_0000 + n).into()],
+            ..Pod::default()
+        });
+        let rule = |peer: Option<Peer>, first, last| Rule {
+            peers: peer.map(|peer| vec![peer.into()]),
+            ports: Some(vec![PortMatch::Range { protocol: Protocol::Tcp, first, last }.into()]),
+            ..Rule::default()
+        };
+        let internet = Peer::Block {
+            cidr: range(Family::V4, [0; 4], 0),
+            except: vec![range(Family::V4, [10, 0, 0, 0], 1)],
+        };
+        let rules = vec![
+            rule(Some(Peer::Pods(PodSelector::default())), 32_768, 65_535),
+            rule(None, 53, 53),
+            rule(Some(internet), 443, 443),
+        ];
+        let policy =
+            Policy { key: Key::new("a", "wide"), egress: Some(rules), ..Policy::default() };
+        pods.chain([here]).map(Object::from).chain([policy.into()]).collect()
+    };
+    sealed(|options| {
+        let mut node = Node::start(options, with_pods(1), Settings::default());
+        assert_eq!(entries(&node, "rules"), 8);
+        node.update(with_pods(1000).into_updates());
+        assert_eq!((entries(&node, "rules"), entries(&node, "peers")), (8, 1002));
+    });
+}
+
+/// A flow from a local pod to some pod or stranger, and what policy says of it on this node.
+fn direct_flow(
+    node: &Node,
+    random: &mut Random,
+    port: u16,
+    audited: Audited,
+) -> (Side, Ends, bool) {
+    let family = random.family();
+    let from = ip(family, local_pod_ip(random.0.u8(..PODS)));
+    let to = std::iter::repeat_with(|| random.source(family)).find(|&to| to != from).unwrap();
+    let ends = Ends {
+        from: (from, port).into(),
+        to: (to, random.pick(&[79, 8080, 8081])).into(),
+        protocol: random.pick(&Protocol::ALL),
+    };
+    let allows = |subject, direction, peer| {
+        let Some(subject) =
+            node.cluster.pod_at(subject).filter(|pod| pod.node.as_deref() == Some(NAME))
+        else {
+            return true;
+        };
+        let question = Question {
+            subject,
+            direction,
+            peer,
+            peer_pod: node.cluster.pod_at(peer),
+            port: Some((ends.protocol, ends.to.port())),
+        };
+        decide(&node.cluster, &question, audited).allows()
+    };
+    (
+        node.side_of(from),
+        ends,
+        allows(from, Direction::Egress, to) && allows(to, Direction::Ingress, from),
+    )
+}
+
+/// Puts random clusters on a node, and gives how many allowed flows passed and how many did not.
+fn denials_hold(node: &mut Node, mut show: impl FnMut(&mut Node, Cluster)) -> (usize, usize) {
+    let (mut passed, mut stopped) = (0, 0);
+    for seed in seeds(40) {
+        let mut random = Random::new(seed);
+        let cluster = random.cluster(true);
+        show(node, cluster.clone());
+        let shown = std::mem::replace(&mut node.cluster, cluster);
+        node.forget_flows();
+        for port in 40_000..40_100 {
+            let (side, ends, allowed) = direct_flow(node, &mut random, port, Audited::LeftOut);
+            let delivered = matches!(node.send(side, ends, Turn::Opening), Fate::Delivered(_));
+            assert!(allowed || !delivered, "seed {seed}: {ends:?}");
+            passed += usize::from(delivered);
+            stopped += usize::from(allowed && !delivered);
+        }
+        node.cluster = shown;
+    }
+    (passed, stopped)
+}
+
+#[test]
+fn full_maps_never_let_pass_what_policy_denies_and_recover() {
+    for limits in [Limits { policy_rules: 60, ..LIMITS }, Limits { policy_peers: 9, ..LIMITS }] {
+        sealed(|options| {
+            let mut node =
+                Node::start(Options { limits, ..options }, Cluster::default(), Settings::default());
+            let (passed, stopped) =
+                denials_hold(&mut node, |node, cluster| node.update(cluster.into_updates()));
+            assert!(passed > 0 && stopped > 0, "{passed} passed and {stopped} were stopped");
+            assert!(
+                node.datapath
+                    .faults()
+                    .iter()
+                    .any(|fault| fault.message.contains("raise --max-policy-"))
+            );
+            node.update(Cluster::default().into_updates());
+            assert_eq!(node.datapath.faults(), []);
+        });
+    }
+}
+
+#[test]
+fn until_other_nodes_pods_are_known_nothing_passes_that_policy_denies() {
+    sealed(|options| {
+        let mut node = Node::start(options, Cluster::default(), Settings::default());
+        node.all_pods = false;
+        let (passed, stopped) = denials_hold(&mut node, |node, cluster| {
+            let remote = cluster.pods().filter(|pod| pod.node.as_deref() != Some(NAME));
+            let unknown: Vec<_> =
+                remote.map(|pod| Update::Delete(Kind::Pod, pod.key.clone())).collect();
+            node.update(cluster.into_updates().into_iter().chain(unknown));
+        });
+        assert!(passed > 0 && stopped > 0, "{passed} passed and {stopped} were stopped");
+    });
+}
+
+#[test]
+fn each_new_flow_is_reported_with_what_audited_policies_would_do() {
+    sealed(|options| {
+        let mut node = Node::start(options, Cluster::default(), Settings::default());
+        node.datapath.watch(true);
+        let mut differing = 0;
+        for seed in seeds(40) {
+            node.update(Random::new(seed).cluster(true).into_updates());
+            node.forget_flows();
+            for port in 40_000..40_100 {
+                let flow = |audited| {
+                    direct_flow(
+                        &node,
+                        &mut Random::new(seed << 16 | u64::from(port)),
+                        port,
+                        audited,
+                    )
+                };
+                let ((side, ends, enforced), (.., audited)) =
+                    (flow(Audited::LeftOut), flow(Audited::Included));
+                node.send(side, ends, Turn::Opening);
+                let seen = node.datapath.observed(10);
+                let got: Vec<_> = seen
+                    .iter()
+                    .map(|it| {
+                        (
+                            it.client,
+                            it.dialled,
+                            it.enforced == Outcome::Allowed,
+                            it.audited == Outcome::Allowed,
+                        )
+                    })
+                    .collect();
+                assert_eq!(got, [(ends.from, ends.to, enforced, audited)], "seed {seed}");
+                differing += u64::from(enforced != audited);
+            }
+        }
+        assert!(differing > 0);
+        assert_eq!(node.datapath.report().counters.audited.values().sum::<u64>(), differing);
+    });
+}

@@ -1,0 +1,118 @@
+//! Random labels, and random policies of every tier over them.
+
+use weir_model::*;
+
+use super::node::BACKEND_PORTS;
+use super::random::Random;
+
+pub const POLICIES: u8 = 8;
+pub const NAMESPACES: [&str; 2] = ["a", "b"];
+const KEYS: [&str; 2] = ["app", "tier"];
+const VALUES: [&str; 2] = ["x", "y"];
+const PORT_NAMES: [&str; 2] = ["http", "dns"];
+/// The ports that flows use, and their neighbours.
+const EDGES: [u16; 8] = [1, 79, 80, 81, 8079, 8080, 8081, 65_535];
+
+impl Random {
+    pub fn labels(&mut self) -> Labels {
+        self.some(3, |random| (random.pick(&KEYS), random.pick(&VALUES))).into_iter().collect()
+    }
+
+    pub fn container_ports(&mut self) -> Vec<ContainerPort> {
+        let port = |random: &mut Self| ContainerPort {
+            name: random.pick(&PORT_NAMES).into(),
+            protocol: random.pick(&Protocol::ALL),
+            number: random.pick(&[80, BACKEND_PORTS[0], BACKEND_PORTS[1]]),
+        };
+        self.some(4, port)
+    }
+
+    pub fn namespace(&mut self, name: &str) -> Object {
+        Namespace { audit: self.one_in(10), ..Namespace::new(name, &self.labels()) }.into()
+    }
+
+    fn selector(&mut self) -> Selector {
+        let requirement = |random: &mut Self| {
+            let values = || [Name::from("x")].into();
+            let operator = random.pick(&[
+                Operator::In(values()),
+                Operator::NotIn(values()),
+                Operator::Exists,
+                Operator::DoesNotExist,
+            ]);
+            Requirement { key: random.pick(&KEYS).into(), operator }
+        };
+        let most = self.pick(&[1, 1, 2]);
+        self.some(most, requirement).into_iter().collect()
+    }
+
+    fn pods(&mut self, own_namespace: Option<&str>) -> PodSelector {
+        let namespaces = match own_namespace {
+            Some(name) => Namespaces::Named(name.into()),
+            None => Namespaces::Matching(self.selector()),
+        };
+        PodSelector { namespaces, pods: self.selector() }
+    }
+
+    fn peer(&mut self, own_namespace: Option<&str>) -> Peer {
+        match self.0.u8(..10) {
+            0 => Peer::Nodes(self.selector()),
+            1..5 => {
+                let cidr = self.source_range();
+                let mut except = self.some(6, Self::source_range);
+                except.retain(|hole| cidr.contains(hole) && *hole != cidr);
+                Peer::Block { cidr, except }
+            }
+            5..7 => Peer::Pods(self.pods(own_namespace)),
+            _ => Peer::Pods(self.pods(None)),
+        }
+    }
+
+    fn port_match(&mut self) -> PortMatch {
+        let (protocol, one, other) =
+            (self.pick(&Protocol::ALL), self.pick(&EDGES), self.pick(&EDGES));
+        match self.0.u8(..5) {
+            0 => PortMatch::Named {
+                name: self.pick(&PORT_NAMES).into(),
+                protocol: self.0.bool().then_some(protocol),
+            },
+            1 => PortMatch::Range { protocol, first: 0, last: u16::MAX },
+            2 => PortMatch::Range { protocol, first: one, last: one },
+            _ => PortMatch::Range { protocol, first: one.min(other), last: one.max(other) },
+        }
+    }
+
+    fn rules(&mut self, own_namespace: Option<&str>) -> Option<Vec<Rule>> {
+        let rule = |random: &mut Self| Rule {
+            action: if own_namespace.is_some() {
+                Action::Allow
+            } else {
+                random.pick(&[Action::Allow, Action::Deny, Action::Pass])
+            },
+            peers: (!random.one_in(6))
+                .then(|| random.some(4, |random| random.peer(own_namespace).into())),
+            ports: (!random.one_in(3)).then(|| random.some(5, |random| random.port_match().into())),
+            ..Rule::default()
+        };
+        (!self.one_in(3)).then(|| self.some(4, rule))
+    }
+
+    pub fn network_policy(&mut self, index: u8) -> Object {
+        let own_namespace = index.is_multiple_of(2).then(|| NAMESPACES[usize::from(index / 2 % 2)]);
+        let (kind, tier) = match own_namespace {
+            Some(_) => (PolicyKind::Network, Tier::Network),
+            None => (PolicyKind::Cluster, self.pick(&[Tier::Admin, Tier::Baseline])),
+        };
+        Object::from(Policy {
+            kind,
+            key: Key::new(own_namespace.unwrap_or_default(), format!("policy-{index}")),
+            tier,
+            priority: if own_namespace.is_some() { 0 } else { self.0.u16(..3) },
+            subject: self.pods(own_namespace),
+            audit: self.one_in(6),
+            ingress: self.rules(own_namespace),
+            egress: self.rules(own_namespace),
+            ..Policy::default()
+        })
+    }
+}

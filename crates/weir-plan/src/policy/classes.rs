@@ -1,0 +1,134 @@
+//! The classes of peers, kept for as long as an address or another class has them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use weir_model::{ContainerPort, Family};
+
+use super::subject::Peers;
+use super::tables::{family_class, pods_class};
+use crate::id::{Id, id_of};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Class {
+    pub family: Family,
+    /// The blocks and node selectors that hold its region. `None` is the family outside all regions.
+    pub blocks: Option<BTreeSet<Id>>,
+    pub pod: Option<Traits>,
+}
+
+/// What rules can know of a pod.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Traits {
+    pub selectors: Vec<Id>,
+    /// Those whose names some rule uses.
+    pub ports: Vec<ContainerPort>,
+}
+
+impl Class {
+    pub fn of_family(family: Family) -> Self {
+        Self { family, blocks: None, pod: None }
+    }
+
+    pub fn id(&self) -> Id {
+        match (&self.blocks, &self.pod) {
+            (None, None) => family_class(self.family),
+            (_, Some(traits)) if *traits == Traits::default() => {
+                pods_class(Self { pod: None, ..self.clone() }.id())
+            }
+            _ => id_of(self),
+        }
+    }
+
+    fn parent(&self) -> Option<Self> {
+        match &self.pod {
+            Some(traits) => Some(Self {
+                pod: (*traits != Traits::default()).then(Traits::default),
+                ..self.clone()
+            }),
+            None => self.blocks.as_ref().map(|_| Self::of_family(self.family)),
+        }
+    }
+
+    pub fn ports(&self) -> &[ContainerPort] {
+        self.pod.as_ref().map_or(&[], |traits| &traits.ports)
+    }
+
+    pub fn is_among(&self, peers: &Peers) -> bool {
+        let by_address = match &self.blocks {
+            Some(blocks) => !blocks.is_disjoint(&peers.ids),
+            None => peers.families.contains(&self.family),
+        };
+        let as_pod = |traits: &Traits| {
+            peers.any_pod || traits.selectors.iter().any(|id| peers.ids.contains(id))
+        };
+        peers.anyone || by_address || self.pod.as_ref().is_some_and(as_pod)
+    }
+}
+
+#[derive(Debug)]
+struct Entry {
+    class: Class,
+    parent: Option<Id>,
+    users: usize,
+}
+
+#[derive(Debug, Default)]
+pub struct Classes {
+    entries: BTreeMap<Id, Entry>,
+    /// Those that came, and those that may have gone, since the last `settle`.
+    new: BTreeSet<Id>,
+    idle: Vec<Id>,
+}
+
+impl Classes {
+    pub fn get(&self, id: &Id) -> Option<&Class> {
+        self.entries.get(id).map(|entry| &entry.class)
+    }
+
+    /// Counts one more user of `class`.
+    pub fn take(&mut self, class: Class) -> Id {
+        let id = class.id();
+        if !self.entries.contains_key(&id) {
+            let parent = class.parent().map(|parent| self.take(parent));
+            self.entries.insert(id, Entry { class, parent, users: 0 });
+            self.new.insert(id);
+        }
+        self.share(id)
+    }
+
+    /// Counts one more user of a class that has been taken since the last `settle`.
+    pub fn share(&mut self, id: Id) -> Id {
+        self.entries.entry(id).and_modify(|entry| entry.users += 1);
+        id
+    }
+
+    pub fn release(&mut self, id: Id) {
+        self.entries.entry(id).and_modify(|entry| entry.users -= 1);
+        if self.entries.get(&id).is_some_and(|entry| entry.users == 0) {
+            self.idle.push(id);
+        }
+    }
+
+    /// Drops the classes that nobody uses. Gives the new ones and the dropped.
+    pub fn settle(&mut self) -> (BTreeSet<Id>, Vec<Id>) {
+        let mut gone = Vec::new();
+        while let Some(id) = self.idle.pop() {
+            if self.entries.get(&id).is_some_and(|entry| entry.users == 0) {
+                if let Some(parent) = self.entries.remove(&id).and_then(|entry| entry.parent) {
+                    self.release(parent);
+                }
+                gone.extend((!self.new.remove(&id)).then_some(id));
+            }
+        }
+        (std::mem::take(&mut self.new), gone)
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = &Id> {
+        self.entries.keys()
+    }
+
+    pub fn with_parent(&self, id: &Id) -> Option<(&Class, Option<&Class>)> {
+        let entry = self.entries.get(id)?;
+        Some((&entry.class, entry.parent.as_ref().and_then(|parent| self.get(parent))))
+    }
+}

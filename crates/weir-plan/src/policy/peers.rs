@@ -1,0 +1,231 @@
+//! Keeps every address in its class, looking again only at those that a change can move.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::rc::Rc;
+
+use ipnet::IpNet;
+use weir_model::{
+    Cluster, Family, Name, Namespaces, Peer, Pod, PodSelector, Selector, Touched, Uid,
+};
+
+use super::classes::{Class, Classes, Traits};
+use super::regions::{self, longest_match};
+use super::tables::{PodPeer, PolicyChanges, family_class};
+use crate::Id;
+
+/// All that the rules of local pods ask about their peers.
+#[derive(Debug, Default)]
+pub struct Questions {
+    pub peers: BTreeMap<Id, Rc<Peer>>,
+    pub port_names: BTreeSet<Name>,
+}
+
+#[derive(Debug)]
+pub struct PeerIndex {
+    pub classes: Classes,
+    questions: Questions,
+    regions: BTreeMap<IpNet, Id>,
+    pods: HashMap<IpAddr, PodPeer>,
+    /// Namespaces that may have pods and no object.
+    implied: BTreeSet<Name>,
+}
+
+impl PeerIndex {
+    pub fn new() -> Self {
+        let mut classes = Classes::default();
+        for family in Family::ALL {
+            classes.take(Class::of_family(family));
+        }
+        Self {
+            classes,
+            questions: Questions::default(),
+            regions: BTreeMap::new(),
+            pods: HashMap::new(),
+            implied: BTreeSet::new(),
+        }
+    }
+
+    /// `dirty` are the addresses whose `owner` may have changed, or its labels or ports.
+    pub fn update<'a>(
+        &mut self,
+        cluster: &'a Cluster,
+        touched: &Touched,
+        questions: Option<Questions>,
+        mut dirty: Vec<IpAddr>,
+        owner: impl Fn(IpAddr) -> Option<&'a Pod>,
+        changes: &mut PolicyChanges,
+    ) {
+        self.note_implied(cluster, touched);
+        let pods = touched.namespaces.iter().flat_map(|namespace| cluster.pods_in(namespace));
+        dirty.extend(pods.flat_map(|pod| &pod.ips));
+
+        let mut recut = touched.nodes
+            && self.questions.peers.values().any(|peer| matches!(**peer, Peer::Nodes(_)));
+        if let Some(questions) = questions {
+            let before = std::mem::replace(&mut self.questions, questions);
+            let only_in = |a: &'_ Questions, b: &Questions| -> Vec<Rc<Peer>> {
+                a.peers
+                    .iter()
+                    .filter(|(id, _)| !b.peers.contains_key(*id))
+                    .map(|(_, peer)| peer.clone())
+                    .collect()
+            };
+            let moved =
+                [only_in(&before, &self.questions), only_in(&self.questions, &before)].concat();
+            for peer in moved {
+                match peer.as_ref() {
+                    // At the start every address is dirty anyway.
+                    Peer::Pods(_) if self.pods.is_empty() => {}
+                    Peer::Pods(selector) => {
+                        dirty.extend(self.selected(cluster, selector).flat_map(|pod| &pod.ips))
+                    }
+                    Peer::Block { .. } | Peer::Nodes(_) => recut = true,
+                }
+            }
+            let names: Vec<&Name> =
+                before.port_names.symmetric_difference(&self.questions.port_names).collect();
+            if !names.is_empty() {
+                let named = cluster
+                    .pods()
+                    .filter(|pod| pod.ports.iter().any(|port| names.contains(&&port.name)));
+                dirty.extend(named.flat_map(|pod| &pod.ips));
+            }
+        }
+        if recut {
+            self.recut(cluster, &mut dirty, changes);
+        }
+        dirty.sort_unstable();
+        dirty.dedup();
+        self.classify(cluster, dirty, owner, changes);
+    }
+
+    fn note_implied(&mut self, cluster: &Cluster, touched: &Touched) {
+        let names: BTreeSet<&Name> =
+            touched.pods.iter().map(|pod| &pod.namespace).chain(&touched.namespaces).collect();
+        for name in names {
+            if matches!(cluster.namespace(name), Cow::Owned(_))
+                && cluster.pods_in(name).next().is_some()
+            {
+                self.implied.insert(name.clone());
+            } else {
+                self.implied.remove(name);
+            }
+        }
+    }
+
+    fn selected<'a>(
+        &self,
+        cluster: &'a Cluster,
+        selector: &'a PodSelector,
+    ) -> impl Iterator<Item = &'a Pod> + use<'a> {
+        let names: Vec<Name> = match &selector.namespaces {
+            Namespaces::Named(name) => vec![name.clone()],
+            wanted => {
+                let all = cluster
+                    .namespaces()
+                    .map(Cow::Borrowed)
+                    .chain(self.implied.iter().map(|name| cluster.namespace(name)));
+                all.filter(|namespace| wanted.matches(namespace))
+                    .map(|namespace| namespace.name.clone())
+                    .collect()
+            }
+        };
+        names
+            .into_iter()
+            .flat_map(|name| cluster.pods_in(&name))
+            .filter(|pod| selector.pods.matches(&pod.labels))
+    }
+
+    fn recut(&mut self, cluster: &Cluster, dirty: &mut Vec<IpAddr>, changes: &mut PolicyChanges) {
+        let cut = regions::cut(cluster, &self.questions.peers).into_iter();
+        let regions = cut.map(|(prefix, class)| (prefix, self.classes.take(class))).collect();
+        let before = std::mem::replace(&mut self.regions, regions);
+        for (prefix, _) in before
+            .iter()
+            .chain(&self.regions)
+            .filter(|(prefix, _)| before.get(prefix) != self.regions.get(prefix))
+        {
+            dirty.extend(cluster.pod_addresses_in(*prefix));
+        }
+        if before != self.regions {
+            changes.regions = Some(self.regions.clone());
+        }
+        before.into_values().for_each(|class| self.classes.release(class));
+    }
+
+    fn classify<'a>(
+        &mut self,
+        cluster: &'a Cluster,
+        dirty: Vec<IpAddr>,
+        owner: impl Fn(IpAddr) -> Option<&'a Pod>,
+        changes: &mut PolicyChanges,
+    ) {
+        let mut by_namespace = HashMap::<&Name, Vec<(Id, &Selector)>>::new();
+        let mut known = HashMap::<(Id, Traits), Id>::new();
+        for address in dirty {
+            let peer = owner(address).map(|pod| {
+                let selectors = by_namespace
+                    .entry(&pod.key.namespace)
+                    .or_insert_with(|| self.questions.asked_of(cluster, pod));
+                let traits = Traits {
+                    selectors: selectors
+                        .iter()
+                        .filter(|(_, selector)| selector.matches(&pod.labels))
+                        .map(|(id, _)| *id)
+                        .collect(),
+                    ports: pod
+                        .ports
+                        .iter()
+                        .filter(|port| self.questions.port_names.contains(&port.name))
+                        .cloned()
+                        .collect(),
+                };
+                let family = Family::of(address);
+                let region = longest_match(&self.regions, address.into())
+                    .copied()
+                    .unwrap_or(family_class(family));
+                let key = (region, traits);
+                let class = match known.get(&key) {
+                    Some(&class) => self.classes.share(class),
+                    None => {
+                        let blocks =
+                            self.classes.get(&region).and_then(|region| region.blocks.clone());
+                        let class =
+                            self.classes.take(Class { family, blocks, pod: Some(key.1.clone()) });
+                        *known.entry(key).or_insert(class)
+                    }
+                };
+                PodPeer {
+                    class,
+                    owner: pod.uid.unwrap_or_else(|| Uid::of(&pod.key.to_string())).short(),
+                }
+            });
+            let before = match peer {
+                Some(peer) => self.pods.insert(address, peer),
+                None => self.pods.remove(&address),
+            };
+            if let Some(before) = before {
+                self.classes.release(before.class);
+            }
+            if before != peer {
+                changes.peers.push((address, peer));
+            }
+        }
+    }
+}
+
+impl Questions {
+    /// The pod selectors that apply in the namespace of `pod`.
+    fn asked_of(&self, cluster: &Cluster, pod: &Pod) -> Vec<(Id, &Selector)> {
+        let namespace = cluster.namespace(&pod.key.namespace);
+        let selectors = self.peers.iter().filter_map(|(id, peer)| match peer.as_ref() {
+            Peer::Pods(selector) if selector.namespaces.matches(&namespace) => {
+                Some((*id, &selector.pods))
+            }
+            _ => None,
+        });
+        selectors.collect()
+    }
+}

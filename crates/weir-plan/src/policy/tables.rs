@@ -1,0 +1,86 @@
+//! What policy compiles to.
+//!
+//! A *subject* is the rules of one direction that some local pods have in common, and a *class* is
+//! the peers that no such rule tells apart. Classes form a tree: a family, a region of it that
+//! blocks mark out, any pod in that region, and the pods there that match certain selectors. A class
+//! has rules only for the ports where it differs from its parent, so a wide peer costs a few.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use weir_model::{Family, Protocol};
+
+use crate::Id;
+
+/// The subject that allows everything.
+pub const OPEN: Id = [0; 16];
+/// The subject that allows nothing. It has no rules, and where no rule is found the answer is no.
+pub const CLOSED: Id = [0xff; 16];
+
+/// The class of the addresses that are in no region.
+pub fn family_class(family: Family) -> Id {
+    if family == Family::V4 { 4u128 } else { 6 }.to_le_bytes()
+}
+
+/// The class of any pod in a region or family.
+pub fn pods_class(mut region: Id) -> Id {
+    region[0] ^= 1;
+    region
+}
+
+/// All of it takes effect at once. The rules of a subject and a class never change.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PolicyChanges {
+    /// By subject and class.
+    pub new_rules: Vec<((Id, Id), Vec<PortRule>)>,
+    /// Subjects and classes, whose rules go with them.
+    pub gone: Vec<Id>,
+    pub peers: Vec<(IpAddr, Option<PodPeer>)>,
+    /// The longest prefix gives an address its region's class.
+    pub regions: Option<BTreeMap<IpNet, Id>>,
+    /// By ifindex.
+    pub veths: Option<BTreeMap<u32, VethPolicy>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PortRule {
+    /// A protocol, a first and a last port. `None` is all that the other rules leave.
+    pub ports: Option<(Protocol, u16, u16)>,
+    pub allowed: Allowed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allowed {
+    pub enforced: bool,
+    /// With the audited policies in force as well.
+    pub audited: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PodPeer {
+    pub class: Id,
+    /// Tells the pod from the next to get its address. Never zero.
+    pub owner: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct VethPolicy {
+    pub egress: Side,
+    pub ingress: Side,
+    /// Drop what comes from an address that is not its own.
+    pub check_source: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Side {
+    pub subject: Id,
+    /// It may refuse something, so what cannot be judged must not pass.
+    pub restricts: bool,
+    /// It has rules that deny or pass, so a pod that is missing from the tables could gain by it.
+    pub denies: bool,
+}
+
+impl Side {
+    pub const CLOSED: Self = Self { subject: CLOSED, restricts: true, denies: false };
+}

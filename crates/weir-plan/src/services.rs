@@ -1,0 +1,215 @@
+//! Keeps the plan for one node's Services current, doing work only for what changed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+
+use weir_model::frontends::{FrontendKind, Rank};
+use weir_model::{Cluster, Family, Key, Name, Protocol, Settings, Touched, TrafficPolicy};
+
+use crate::claims::Claims;
+use crate::port::{Context, ServicePlan, claims_of};
+use crate::{Changes, ClusterIp, HealthCheck, NodePlan, PortKey, PortPlan, Spot};
+
+#[derive(Debug)]
+pub struct ServicePlanner {
+    node_name: Name,
+    settings: Settings,
+    /// `None` before the first update.
+    outlook: Option<Outlook>,
+    node_plan: NodePlan,
+    claims: Claims,
+    claims_by_service: BTreeMap<Key, Vec<(Spot, Rank)>>,
+    services: BTreeMap<Key, ServicePlan>,
+    /// How many Services have each. Only hand-written manifests give one to several.
+    cluster_ips: BTreeMap<ClusterIp, usize>,
+    health: BTreeMap<Key, HealthCheck>,
+}
+
+/// The facts about this node that every Service's plan may depend on.
+#[derive(Debug, PartialEq, Eq)]
+struct Outlook {
+    zone: Option<Name>,
+    primary_ips: [Option<IpAddr>; 2],
+    node_port_addresses: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    pub services: usize,
+    pub frontends: usize,
+    /// Counted once for each Service port whose cluster set has them.
+    pub backends: usize,
+    /// Service ports that want a local endpoint and have only remote ones, by family and by whether
+    /// it is the external policy that wants it.
+    pub no_local_endpoints: BTreeMap<(Family, bool), usize>,
+}
+
+impl ServicePlanner {
+    pub(crate) fn new(node_name: Name, settings: Settings) -> Self {
+        Self {
+            node_name,
+            settings,
+            outlook: None,
+            node_plan: NodePlan::default(),
+            claims: Claims::default(),
+            claims_by_service: BTreeMap::new(),
+            services: BTreeMap::new(),
+            cluster_ips: BTreeMap::new(),
+            health: BTreeMap::new(),
+        }
+    }
+
+    /// Plans again what `touched` names; the first call plans everything. `addresses` are the node's
+    /// own, and a change in them counts as touching the nodes.
+    pub(crate) fn update(
+        &mut self,
+        cluster: &Cluster,
+        touched: &mut Touched,
+        addresses: &BTreeSet<IpAddr>,
+    ) -> Changes {
+        let mut changes = Changes::default();
+        let mut dirty = std::mem::take(&mut touched.services);
+        if touched.nodes || touched.service_cidrs || self.outlook.is_none() {
+            let plan = NodePlan::new(cluster, &self.settings, &self.node_name, addresses);
+            if plan != self.node_plan || self.outlook.is_none() {
+                self.node_plan = plan.clone();
+                changes.node = Some(plan);
+            }
+            let outlook = Some(self.outlook(cluster));
+            if outlook != self.outlook {
+                self.outlook = outlook;
+                dirty.extend(cluster.services().map(|service| service.key.clone()));
+            }
+        }
+
+        let contested: Vec<Spot> =
+            dirty.iter().flat_map(|key| self.renew_claims(cluster, key)).collect();
+        for spot in contested {
+            dirty.extend(self.claims.rivals(spot).cloned());
+        }
+        for key in dirty {
+            self.replan(cluster, key, &mut changes);
+        }
+        changes
+    }
+
+    fn outlook(&self, cluster: &Cluster) -> Outlook {
+        let node = cluster.node(&self.node_name);
+        Outlook {
+            zone: node.and_then(|node| node.zone.clone()),
+            primary_ips: Family::ALL.map(|family| node?.primary_ip(family)),
+            node_port_addresses: self.node_plan.node_port_addresses().collect(),
+        }
+    }
+
+    /// Gives the spots whose claims may have changed.
+    fn renew_claims(&mut self, cluster: &Cluster, key: &Key) -> Vec<Spot> {
+        let new = cluster.service(key).map(claims_of).unwrap_or_default();
+        let old = self.claims_by_service.remove(key).unwrap_or_default();
+        let mut contested = Vec::new();
+        if new != old {
+            for (spot, _) in &old {
+                self.claims.remove(*spot, key);
+            }
+            for (spot, rank) in &new {
+                self.claims.add(*spot, rank.clone());
+            }
+            contested.extend(old.iter().chain(&new).map(|(spot, _)| *spot));
+        }
+        if !new.is_empty() {
+            self.claims_by_service.insert(key.clone(), new);
+        }
+        contested
+    }
+
+    fn replan(&mut self, cluster: &Cluster, key: Key, changes: &mut Changes) {
+        let context = Context {
+            cluster,
+            claims: &self.claims,
+            node_name: &self.node_name,
+            node: cluster.node(&self.node_name),
+            node_plan: &self.node_plan,
+        };
+        let mut new =
+            cluster.service(&key).map(|service| context.plan(service)).unwrap_or_default();
+        let old = self.services.remove(&key).unwrap_or_default();
+
+        let mut old_ports: BTreeMap<_, _> = old.ports.into_iter().collect();
+        for (port, plan) in &mut new.ports {
+            match old_ports.remove(port) {
+                // The datapath holds the old one too, and one copy is enough.
+                Some(same) if same == *plan => *plan = same,
+                _ => changes.ports.push((port.clone(), Some(plan.clone()))),
+            }
+        }
+        changes.ports.extend(old_ports.into_keys().map(|port| (port, None)));
+
+        if old.cluster_ips != new.cluster_ips {
+            self.move_cluster_ips(&old.cluster_ips, &new.cluster_ips, changes);
+        }
+        let health_port = new.health.as_ref().map(|check| check.port);
+        let before = match new.health.take() {
+            Some(check) => self.health.insert(key.clone(), check),
+            None => self.health.remove(&key),
+        };
+        changes.health_ports |= before.map(|check| check.port) != health_port;
+        if !new.cluster_ips.is_empty() {
+            self.services.insert(key, new);
+        }
+    }
+
+    fn move_cluster_ips(&mut self, old: &[ClusterIp], new: &[ClusterIp], changes: &mut Changes) {
+        for &ip in new {
+            *self.cluster_ips.entry(ip).or_default() += 1;
+            changes.cluster_ips.insert(ip, true);
+        }
+        for ip in old {
+            match self.cluster_ips.get_mut(ip) {
+                Some(users @ 2..) => *users -= 1,
+                _ => {
+                    self.cluster_ips.remove(ip);
+                    changes.cluster_ips.insert(*ip, false);
+                }
+            }
+        }
+    }
+
+    pub fn node_plan(&self) -> &NodePlan {
+        &self.node_plan
+    }
+
+    pub fn health_checks(&self) -> &BTreeMap<Key, HealthCheck> {
+        &self.health
+    }
+
+    /// The Service that answers at an address, protocol and port.
+    pub fn service_at(&self, address: SocketAddr, protocol: Protocol) -> Option<&Key> {
+        self.claims.winner(address, protocol, &self.node_plan)
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = (&PortKey, &PortPlan)> {
+        self.services
+            .values()
+            .flat_map(|service| &service.ports)
+            .map(|(key, plan)| (key, plan.as_ref()))
+    }
+
+    pub fn totals(&self) -> Totals {
+        let services = self.services.values().filter(|plan| !plan.ports.is_empty()).count();
+        let mut totals = Totals { services, ..Totals::default() };
+        for (key, plan) in self.ports() {
+            totals.frontends += plan.entrances.len();
+            totals.backends += plan.cluster.len();
+            for external in [false, true] {
+                let wants_local = plan.entrances.iter().any(|entrance| {
+                    entrance.policy == TrafficPolicy::Local
+                        && external == (entrance.kind != FrontendKind::ClusterIp)
+                });
+                if wants_local && plan.local.is_empty() && !plan.cluster.is_empty() {
+                    *totals.no_local_endpoints.entry((key.family, external)).or_default() += 1;
+                }
+            }
+        }
+        totals
+    }
+}

@@ -1,0 +1,231 @@
+//! Which veth is which pod. This is never learnt from traffic, nor from what a pod does later.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use weir_model::{Cluster, Family, Key, Pod, Uid};
+
+use crate::{Device, Role};
+
+/// What the container runtime has said about a veth.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attachment {
+    pub container: String,
+    pub pod: Key,
+    pub uid: Option<Uid>,
+    pub addresses: Vec<IpAddr>,
+}
+
+impl Attachment {
+    /// Its pod, unless the cluster has none of that name yet, or only an earlier one.
+    pub fn find<'a>(&self, cluster: &'a Cluster) -> Option<&'a Pod> {
+        cluster
+            .pod(&self.pod)
+            .filter(|pod| self.uid.zip(pod.uid).is_none_or(|(ours, its)| ours == its))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Occupant {
+    Pod(Key),
+    /// It may be any of these, whose addresses are not known yet or are in doubt.
+    OneOf(Vec<Key>),
+    /// The runtime has named a pod that the cluster does not have.
+    Unheard,
+    /// Such as one of Docker's containers.
+    NoPod,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Tenancy {
+    pub occupant: Occupant,
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Veths {
+    /// In each family, the addresses that a veth had when it first had any. A pod that may change its
+    /// addresses could otherwise take another's.
+    first_addresses: BTreeMap<u32, Vec<IpAddr>>,
+    pub attachments: BTreeMap<u32, Attachment>,
+    /// The veth on which each pod was last found.
+    homes: BTreeMap<(Key, Option<Uid>), u32>,
+}
+
+impl Veths {
+    pub fn new(first_addresses: BTreeMap<u32, Vec<IpAddr>>) -> Self {
+        Self { first_addresses, ..Self::default() }
+    }
+
+    /// `local` are this node's pods that have a network of their own.
+    pub fn settle(
+        &mut self,
+        devices: &[Device],
+        cluster: &Cluster,
+        local: &BTreeSet<Key>,
+        pod_ranges: &[IpNet],
+    ) -> BTreeMap<u32, Tenancy> {
+        self.note_addresses(devices);
+        self.attachments.retain(|index, _| self.first_addresses.contains_key(index));
+        self.homes.retain(|(key, uid), _| cluster.pod(key).is_some_and(|pod| pod.uid == *uid));
+
+        let attached: BTreeSet<&Key> =
+            self.attachments.values().filter_map(|it| Some(&it.find(cluster)?.key)).collect();
+        let lacks_address = |key: &&Key| {
+            !attached.contains(key) && cluster.pod(key).is_some_and(|pod| pod.ips.is_empty())
+        };
+        let waiting: Vec<Key> = local.iter().filter(lacks_address).cloned().collect();
+
+        let mut tenancies = BTreeMap::new();
+        for (&index, seen) in &self.first_addresses {
+            let tenancy = |occupant, addresses: &Vec<IpAddr>| Tenancy {
+                occupant,
+                addresses: addresses.clone(),
+            };
+            let by_address = seen
+                .iter()
+                .filter_map(|&ip| cluster.pod_at(ip))
+                .find(|pod| local.contains(&pod.key));
+            let found = match (self.attachments.get(&index), by_address) {
+                (Some(attachment), _) => {
+                    let pod = attachment.find(cluster).filter(|pod| pod.is_selectable());
+                    tenancy(
+                        pod.map_or(Occupant::Unheard, |pod| Occupant::Pod(pod.key.clone())),
+                        &attachment.addresses,
+                    )
+                }
+                (None, Some(pod)) => {
+                    let home = self.homes.entry((pod.key.clone(), pod.uid)).or_insert(index);
+                    // The cluster may still list a dead pod under an address that a new one has got.
+                    if *home != index && !waiting.is_empty() {
+                        tenancy(
+                            Occupant::OneOf(
+                                [&waiting[..], std::slice::from_ref(&pod.key)].concat(),
+                            ),
+                            seen,
+                        )
+                    } else {
+                        *home = index;
+                        tenancy(Occupant::Pod(pod.key.clone()), &pod.ips)
+                    }
+                }
+                (None, None) if is_foreign(seen, pod_ranges) => tenancy(Occupant::NoPod, seen),
+                (None, None) => tenancy(Occupant::OneOf(waiting.clone()), seen),
+            };
+            tenancies.insert(index, found);
+        }
+        tenancies
+    }
+
+    fn note_addresses(&mut self, devices: &[Device]) {
+        let mut before = std::mem::take(&mut self.first_addresses);
+        for device in devices {
+            if let Role::Pod { addresses, .. } = &device.role {
+                let mut first = before.remove(&device.index).unwrap_or_default();
+                for family in Family::ALL {
+                    if family.first(first.iter().copied()).is_none() {
+                        first.extend(addresses.iter().filter(|&&ip| family.holds(ip)));
+                    }
+                }
+                self.first_addresses.insert(device.index, first);
+            }
+        }
+    }
+}
+
+fn is_foreign(addresses: &[IpAddr], pod_ranges: &[IpNet]) -> bool {
+    let in_range = |ip: &IpAddr| pod_ranges.iter().any(|range| range.contains(ip));
+    !addresses.is_empty() && !pod_ranges.is_empty() && !addresses.iter().any(in_range)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn veth(index: u32, addresses: &[&str]) -> Device {
+        let role = Role::Pod {
+            addresses: addresses.iter().map(|ip| ip.parse().unwrap()).collect(),
+            mac: [0; 6],
+            netns: 0,
+        };
+        Device {
+            index,
+            name: String::new(),
+            role,
+            mac: None,
+            bridged: false,
+            needs_stack: false,
+            snat_addresses: Vec::new(),
+        }
+    }
+
+    fn key(name: &str) -> Key {
+        Key::new("a", name)
+    }
+
+    /// `pods` are names, each with its address or an empty string.
+    fn settle(veths: &mut Veths, devices: &[Device], pods: &[(&str, &str)]) -> Vec<Occupant> {
+        let pod = |&(name, ip): &(&str, &str)| Pod {
+            key: key(name),
+            uid: Some(Uid::of(name)),
+            ips: ip.parse().into_iter().collect(),
+            ..Pod::default()
+        };
+        let cluster: Cluster = pods.iter().map(|it| pod(it).into()).collect();
+        let local = pods.iter().map(|(name, _)| key(name)).collect();
+        let tenancies =
+            veths.settle(devices, &cluster, &local, &["10.244.0.0/16".parse().unwrap()]);
+        tenancies.into_values().map(|tenancy| tenancy.occupant).collect()
+    }
+
+    #[test]
+    fn a_veth_is_a_known_pods_a_starting_pods_or_nobodys() {
+        let devices = [
+            veth(1, &["10.244.1.1"]),
+            veth(2, &["10.244.1.2"]),
+            veth(3, &[]),
+            veth(4, &["172.17.0.2"]),
+        ];
+        let starting = || Occupant::OneOf(vec![key("new")]);
+        let got = settle(&mut Veths::default(), &devices, &[("old", "10.244.1.1"), ("new", "")]);
+        assert_eq!(got, [Occupant::Pod(key("old")), starting(), starting(), Occupant::NoPod]);
+    }
+
+    #[test]
+    fn a_pod_cannot_become_another_by_taking_its_address() {
+        let (mut veths, pods) =
+            (Veths::default(), [("thief", "10.244.1.1"), ("victim", "10.244.1.2")]);
+        settle(&mut veths, &[veth(1, &["10.244.1.1"])], &pods);
+        assert_eq!(
+            settle(&mut veths, &[veth(1, &["10.244.1.2"])], &pods),
+            [Occupant::Pod(key("thief"))]
+        );
+    }
+
+    #[test]
+    fn a_reused_address_is_in_doubt_until_the_runtime_or_the_cluster_says_whose_it_is() {
+        let (mut veths, stale) = (Veths::default(), [("old", "10.244.1.1"), ("new", "")]);
+        settle(&mut veths, &[veth(1, &["10.244.1.1"])], &stale);
+        let reused = [veth(2, &["10.244.1.1"])];
+        assert_eq!(
+            settle(&mut veths, &reused, &stale),
+            [Occupant::OneOf(vec![key("new"), key("old")])]
+        );
+        assert_eq!(
+            settle(&mut veths, &reused, &[("new", "10.244.1.1")]),
+            [Occupant::Pod(key("new"))]
+        );
+
+        for (uid, want) in [("new", Occupant::Pod(key("new"))), ("newer", Occupant::Unheard)] {
+            let attachment = Attachment {
+                container: "c".into(),
+                pod: key("new"),
+                uid: Some(Uid::of(uid)),
+                addresses: Vec::new(),
+            };
+            veths.attachments.insert(2, attachment);
+            assert_eq!(settle(&mut veths, &reused, &stale), [want]);
+        }
+    }
+}
