@@ -17,6 +17,7 @@
 enum handoff {
 	HANDOFF_DONE = 0x7701,
 	HANDOFF_TO_NODE,
+	HANDOFF_PIECE,
 };
 
 struct hop {
@@ -26,7 +27,8 @@ struct hop {
 	__u32 mtu;
 };
 
-/* Looks up the route for `to`, as for a packet that came in by `ifindex`. */
+/* Looks up the route for `to`, as for a packet that came in by `ifindex`. Asked again after it has
+ * set `hop->mtu`, it gives the route for pieces of that size. */
 VERIFIED_ONCE int find_hop(struct __sk_buff *skb, const struct packet *p, const struct tuple *to,
 			   __u32 ifindex, struct hop *hop)
 {
@@ -38,7 +40,12 @@ VERIFIED_ONCE int find_hop(struct __sk_buff *skb, const struct packet *p, const 
 				     .dport = to->dport,
 				     .ifindex = ifindex};
 
-	fib.tot_len = skb->gso_size ? p->ip.l4 - p->ip.l3 + p->l4_size + skb->gso_size : p->ip.size;
+	if (hop->mtu)
+		fib.tot_len = hop->mtu;
+	else if (skb->gso_size)
+		fib.tot_len = p->ip.l4 - p->ip.l3 + p->l4_size + skb->gso_size;
+	else /* The MTU of `lo` is one more than fits in `size`. */
+		fib.tot_len = p->ip.size ?: 0xffff;
 	if (p->ip.v6) {
 		fib.family = FAMILY_V6;
 		__builtin_memcpy(fib.ipv6_src, &to->src, sizeof(to->src));

@@ -7,6 +7,7 @@
 
 #include "answer.h"
 #include "open.h"
+#include "split.h"
 
 static __always_inline int drop(enum event why)
 {
@@ -111,8 +112,10 @@ VERIFIED_ONCE int reroute(struct __sk_buff *skb, const struct packet *p, struct 
 
 	if (!to_node) {
 		find_hop(skb, p, &flow->server, LOOPBACK_INDEX, &hop);
-		/* It is too late to fragment, but the sender can learn to. */
-		if (hop.mtu && p->ip.piece != LATER_FRAGMENT && !p->quoted_l3)
+		/* What cannot be split is lost, but its sender learns the size that fits. */
+		if (hop.mtu && can_split(skb, p, hop.mtu))
+			find_hop(skb, p, &flow->server, LOOPBACK_INDEX, &hop);
+		else if (hop.mtu && p->ip.piece != LATER_FRAGMENT && !p->quoted_l3)
 			return become_icmp_error(skb, &p->ip, hop.mtu)
 				       ? TC_ACT_SHOT
 				       : back_to_node(skb, p->ip.l3);
@@ -127,6 +130,8 @@ VERIFIED_ONCE int reroute(struct __sk_buff *skb, const struct packet *p, struct 
 		return drop(event);
 	if (rewrite(skb, p, &flow->server))
 		return drop(DROP_MALFORMED);
+	if (hop.mtu)
+		return split(skb, &p->ip, &flow->server, &hop);
 	return to_node ? back_to_node(skb, p->ip.l3) : to_neighbour(skb, p->ip.l3, &hop);
 }
 
@@ -250,6 +255,8 @@ int weir_ingress(struct __sk_buff *skb)
 
 	if (!device || is_for_vlan(skb, device))
 		return PASS;
+	if (device->role == ROLE_LOOPBACK && handoff == HANDOFF_PIECE)
+		return send_piece(skb);
 	if (device->role == ROLE_LOOPBACK)
 		return handoff == HANDOFF_TO_NODE ? to_node(skb, ETH_HLEN) : PASS;
 	/* Overheard, or meant for a macvlan device on top of this one. */

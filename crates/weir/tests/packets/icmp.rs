@@ -97,3 +97,17 @@ fn a_backends_own_refusal_reaches_the_client() {
         bed.expect(rows);
     }
 }
+
+#[test]
+fn a_nodes_own_tcp_learns_the_size_that_fits_the_backends_route() {
+    let web = Service::new(1, &[WEB_B]);
+    // Only the overlay is small, so the backend offers segments that are too big for it.
+    let options = Options { between: Between::Vxlan, uplink_mtu: Some(1400), ..Options::default() };
+    let bed = Bed::with(&options, NO_SOCKETS, &[&web]);
+    for family in Family::ALL {
+        for target in [web.cluster_ip(family), web.node_port(A, family)] {
+            let connection = bed.node(A).connect(target).unwrap();
+            connection.echo(BULK).unwrap_or_else(|error| panic!("{target}: {error:#}"));
+        }
+    }
+}

@@ -1,22 +1,27 @@
 //! Fragments, options, extension headers and checksums.
 
+use std::io::ErrorKind;
+use std::net::UdpSocket;
+
 use socket2::Type;
-use weir_lab::{Datagrams, Options, PATIENCE};
+use weir_lab::{Between, Datagrams, Options, PATIENCE};
 use weir_model::Family;
 
 use crate::bed::{Bed, Client, MOMENT, SLOW, bound, bridged, clients, cross};
 use crate::craft;
 use crate::manifests::*;
 
-fn large_datagrams_cross_both_ways(options: &Options, flags: &[&str]) {
+fn large_datagrams_cross_both_ways(options: &Options, flags: &[&str], clients: &[Client]) {
     let services =
         [Service::new(1, &[WEB_A]), Service::new(2, &[WEB_B]), Service::new(3, &[HOST_A])];
     let bed = Bed::with(options, flags, &services.each_ref());
-    for ((client, family), service) in cross(cross(clients(), Family::ALL), &services) {
+    for ((client, family), service) in cross(cross(clients.iter().copied(), Family::ALL), &services)
+    {
         for target in [service.cluster_ip(family), service.node_port(A, family)] {
             let udp = bed.host(client, target).udp(target).unwrap();
-            // The first opens the flow, and the others find it open.
-            for length in [5000, 100, 20_000] {
+            // The first opens the flow, and the others find it open. 1440 bytes fit an uplink
+            // whole, but not an overlay.
+            for length in [5000, 100, 1440, 2961, 20_000, 65_000] {
                 let report = udp.echo(length, PATIENCE);
                 let report = report.unwrap_or_else(|error| {
                     panic!("{client:?} to {target}, {length} bytes: {error:#}")
@@ -29,7 +34,7 @@ fn large_datagrams_cross_both_ways(options: &Options, flags: &[&str]) {
 
 #[test]
 fn fragments_cross_a_service() {
-    large_datagrams_cross_both_ways(&Options::default(), &[]);
+    large_datagrams_cross_both_ways(&Options::default(), &[], &clients());
 }
 
 #[test]
@@ -41,7 +46,59 @@ fn fragments_cross_a_service_where_netfilter_reassembles_them() {
         no_offloads: true,
         ..bridged()
     };
-    large_datagrams_cross_both_ways(&options, SLOW);
+    large_datagrams_cross_both_ways(&options, SLOW, &clients());
+}
+
+#[test]
+fn fragments_cross_a_service_into_an_overlay() {
+    // What the node only forwards gets a router's "too big", with any proxy.
+    let inside = [Client::Pod(CLIENT_A), Client::Node(A)];
+    for no_offloads in [false, true] {
+        let options = Options { between: Between::Vxlan, no_offloads, ..bridged() };
+        large_datagrams_cross_both_ways(&options, &[], &inside);
+    }
+}
+
+#[test]
+fn fragments_cross_a_service_into_a_tunnel_with_no_ethernet_header() {
+    large_datagrams_cross_both_ways(
+        &Options { between: Between::Tun, ..Options::default() },
+        &[],
+        &clients(),
+    );
+}
+
+#[test]
+fn a_nodes_datagram_of_any_size_is_cut_to_fit_the_backends_route() {
+    let web = Service::new(1, &[WEB_B]);
+    let options = Options { between: Between::Vxlan, ..Options::default() };
+    let bed = Bed::with(&options, &[], &[&web]);
+    // The lab's own server cannot repeat the largest, as it puts its report in front.
+    let pod = bed.pod(WEB_B);
+    let chain = "add chain inet t c { type nat hook prerouting priority -100 ; }";
+    let rule = format!("add rule inet t c udp dport {BACKEND_PORT} redirect to :9");
+    pod.run(&format!("nft add table inet t ; {chain} ; {rule}")).unwrap();
+    let sink = pod.enter(|| Ok(UdpSocket::bind("[::]:9")?)).unwrap();
+    sink.set_read_timeout(Some(PATIENCE)).unwrap();
+
+    let bytes = Vec::from_iter((0..251).cycle().take(1 << 16));
+    let mut received = vec![0; 1 << 16];
+    for (family, largest) in [(Family::V4, 65_507), (Family::V6, 65_527)] {
+        // Around one piece, two pieces, and the MTU of `lo`.
+        let lengths = (1395..1480).chain(2770..2860).chain(65_478..65_490).chain([largest]);
+        for (length, target) in cross(lengths, [web.cluster_ip(family), web.node_port(A, family)]) {
+            bed.node(A).udp(target).unwrap().socket.send(&bytes[..length]).unwrap();
+            let got = loop {
+                match sink.recv(&mut received) {
+                    Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                    got => {
+                        break got.unwrap_or_else(|error| panic!("{length} to {target}: {error}"));
+                    }
+                }
+            };
+            assert!(received[..got] == bytes[..length], "{length} bytes to {target}");
+        }
+    }
 }
 
 /// Sends what `deny` does to a load balancer that admits no pod, and checks that `mark` gets nowhere.
