@@ -7,7 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
+use weir_model::Family;
 
+use crate::host::any_address;
 use crate::{Host, PATIENCE, Report, metadata};
 
 impl Host {
@@ -19,7 +21,9 @@ impl Host {
 
     /// A connected UDP socket. Nothing is sent yet.
     pub fn udp(&self, to: SocketAddr) -> Result<Datagrams> {
-        Datagrams::over(self.socket(Domain::for_address(to), Type::DGRAM, 0)?, to)
+        let socket = self.socket(Domain::for_address(to), Type::DGRAM, 0)?;
+        self.bind_fresh(&socket, any_address(Family::of(to.ip())))?;
+        Datagrams::over(socket, to)
     }
 
     pub fn http_get(&self, to: SocketAddr, path: &str) -> Result<HttpResponse> {

@@ -4,21 +4,21 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 use socket2::{Domain, Socket, Type};
 use weir_model::Family;
 
-use crate::netns::Netns;
+use crate::netns::{CLIENT_PORTS, Netns};
 use crate::preflight::tool;
 
 /// The arguments of `socket(2)`.
@@ -102,6 +102,17 @@ impl Host {
         self.sockets(&[(domain, kind, protocol)])?.pop().context("no socket was made")
     }
 
+    /// Binds a UDP socket to a port with which it starts a flow of its own.
+    pub(crate) fn bind_fresh(&self, socket: &Socket, address: IpAddr) -> Result<()> {
+        for _ in CLIENT_PORTS {
+            match socket.bind(&SocketAddr::new(address, self.netns.fresh_port()).into()) {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                bound => return Ok(bound?),
+            }
+        }
+        bail!("{} has no free port", self.name)
+    }
+
     pub(crate) fn sockets(&self, kinds: &[SocketKind]) -> Result<Vec<Socket>> {
         let mut sockets = Vec::new();
         // The numbers of one batch must fit in a pipe, which nobody reads until the child is done.
@@ -172,5 +183,12 @@ pub fn domain(family: Family) -> Domain {
     match family {
         Family::V4 => Domain::IPV4,
         Family::V6 => Domain::IPV6,
+    }
+}
+
+pub(crate) fn any_address(family: Family) -> IpAddr {
+    match family {
+        Family::V4 => Ipv4Addr::UNSPECIFIED.into(),
+        Family::V6 => Ipv6Addr::UNSPECIFIED.into(),
     }
 }

@@ -1,14 +1,20 @@
 //! Network namespaces with no name, which the kernel removes once nothing holds them.
 
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::sched::{CloneFlags, setns, unshare};
 
 use crate::preflight::tool;
+
+/// The ports that Linux gives to clients by default.
+pub const CLIENT_PORTS: Range<u16> = 32_768..61_000;
 
 /// A new namespace copies some of these from the machine, so none is left to chance.
 const SYSCTLS: &[(&str, &str)] = &[
@@ -27,17 +33,29 @@ const SYSCTLS: &[(&str, &str)] = &[
 ];
 
 #[derive(Debug)]
-pub struct Netns(File);
+pub struct Netns {
+    file: File,
+    /// Starts at random, since a namespace may take over the address of an earlier one.
+    ports_given: AtomicU32,
+}
 
 impl Netns {
     pub fn new() -> Result<Self> {
         let netns = on_own_thread(|| {
             unshare(CloneFlags::CLONE_NEWNET)
                 .context("cannot make a network namespace; the lab needs CAP_SYS_ADMIN")?;
-            Ok(Self(File::open("/proc/thread-self/ns/net")?))
+            let ports_given = u32::from(RandomState::new().hash_one(()) as u16).into();
+            Ok(Self { file: File::open("/proc/thread-self/ns/net")?, ports_given })
         })?;
         netns.sysctls(SYSCTLS)?;
         Ok(netns)
+    }
+
+    /// The client port that has been out of use the longest. The kernel picks at random, and a datagram
+    /// from an earlier one's port joins that flow, which rightly outlives a change of hints or ranges.
+    pub fn fresh_port(&self) -> u16 {
+        let given = self.ports_given.fetch_add(1, Ordering::Relaxed);
+        CLIENT_PORTS.start + (given as usize % CLIENT_PORTS.len()) as u16
     }
 
     /// Runs `work` on a thread that is inside the namespace.
@@ -50,7 +68,7 @@ impl Netns {
 
     /// A path by which other processes can open it while this one lives.
     pub fn path(&self) -> String {
-        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+        format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd())
     }
 
     /// Names are relative to `/proc/sys/net`.
@@ -96,7 +114,7 @@ impl Netns {
 
 impl AsFd for Netns {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.file.as_fd()
     }
 }
 

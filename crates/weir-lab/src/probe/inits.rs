@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::Result;
 use etherparse::LaxIpSlice;
@@ -28,8 +27,7 @@ impl Inits {
     pub fn start(prober: &Prober, count: usize) -> Result<Self> {
         let target = prober.target;
         // No kernel hands out these ports, and raw sockets see each other's packets.
-        static NEXT: AtomicU32 = AtomicU32::new(0);
-        let port = |_| 32768 + (NEXT.fetch_add(1, Ordering::Relaxed) % 28000) as u16;
+        let port = |_| prober.host.netns.fresh_port();
         let open = |protocol| -> Result<UdpSocket> {
             let socket = prober.sockets(Type::RAW, protocol, 1)?.remove(0);
             setsockopt(&socket, sockopt::RcvBufForce, &(8 << 20))?;

@@ -4,7 +4,7 @@ mod inits;
 mod sockets;
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -15,7 +15,7 @@ use weir_model::{Cluster, Family, Protocol, Service, Verdict};
 
 use self::inits::Inits;
 use self::sockets::Sockets;
-use crate::host::domain;
+use crate::host::{any_address, domain};
 use crate::layout::Own;
 use crate::{Host, PATIENCE, Report, metadata};
 
@@ -81,8 +81,7 @@ pub fn probe(host: &Host, cluster: &Cluster, flow: &Flow) -> Result<Outcome> {
     // A node picks the same source by itself, unless the flow names another of its addresses.
     let usual = host.address(Family::of(flow.source)).ok() == Some(flow.source)
         || flow.source == flow.target.ip();
-    let source = (!usual && host.addresses.contains(&flow.source))
-        .then_some(SocketAddr::new(flow.source, 0));
+    let source = (!usual && host.addresses.contains(&flow.source)).then_some(flow.source);
     let mut prober = Prober {
         host,
         source,
@@ -144,7 +143,7 @@ trait Tries {
 
 struct Prober<'a> {
     host: &'a Host,
-    source: Option<SocketAddr>,
+    source: Option<IpAddr>,
     target: SocketAddr,
     protocol: Protocol,
     outcome: Outcome,
@@ -186,10 +185,15 @@ impl Prober<'_> {
     }
 
     fn sockets(&self, kind: Type, protocol: i32, count: usize) -> Result<Vec<Socket>> {
-        let kind = (domain(Family::of(self.target.ip())), kind.nonblocking(), protocol);
-        let sockets = self.host.sockets(&vec![kind; count])?;
-        if let Some(source) = self.source {
-            sockets.iter().try_for_each(|socket| socket.bind(&source.into()))?;
+        let family = Family::of(self.target.ip());
+        let sockets =
+            self.host.sockets(&vec![(domain(family), kind.nonblocking(), protocol); count])?;
+        for socket in &sockets {
+            if kind == Type::DGRAM {
+                self.host.bind_fresh(socket, self.source.unwrap_or(any_address(family)))?;
+            } else if let Some(source) = self.source {
+                socket.bind(&SocketAddr::new(source, 0).into())?;
+            }
         }
         Ok(sockets)
     }

@@ -100,12 +100,26 @@ fn probes_tell_a_drop_from_a_reject_and_outside_traffic_enters_by_the_chosen_nod
             rows.extend(Protocol::ALL.map(|protocol| (flow(protocol), want)));
         }
     }
-    // Only SCTP's ports are consecutive, and so sure to fall on both sides of the rule.
+    // SCTP's ports are consecutive, and so sure to fall on both sides of the rule.
     rows.push((
         bed.flow(Client::Pod(CLIENT_A), cafe(1).at(Family::V4, 1003), Protocol::Sctp),
         Verdict::Partial,
     ));
     bed.check(rows, |_, want, outcome| outcome.verdict() == *want);
+}
+
+#[test]
+fn no_datagram_joins_the_flow_of_an_earlier_one() {
+    let bed = Bed::without_agents(&Options::default(), &list(&PODS, &[]));
+    let target = WEB_A.ips().at(Family::V4, BACKEND_PORT);
+    let mut ports = std::collections::BTreeSet::new();
+    // Of 900 ports picked at random, two would be the same in all but one run in a million.
+    for _ in 0..100 {
+        let mut reports = bed.probe(Client::Pod(CLIENT_A), target, Protocol::Udp).reports;
+        reports.push(bed.pod(CLIENT_A).udp(target).unwrap().ask().unwrap());
+        ports.extend(reports.iter().map(|report| report.peer.port()));
+    }
+    assert_eq!(ports.len(), 900);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use weir_lab::{AgentCommand, Options};
 use weir_model::Family;
 use weir_testkit::ApiServer;
 
-use crate::bed::{Bed, Client, WEIR, Want, eventually};
+use crate::bed::{Bed, WEIR, eventually};
 use crate::manifests::*;
 
 pub struct Live {
@@ -16,8 +16,6 @@ pub struct Live {
     pub bed: Bed,
     /// The port of the marker that [`Self::settle`] wrote last.
     marker: Cell<u16>,
-    /// The first source port that no probe has had yet.
-    unused_port: Cell<u16>,
 }
 
 impl Live {
@@ -30,7 +28,7 @@ impl Live {
         for node in &items(&[])[..2] {
             server.apply(node).unwrap();
         }
-        let live = Self { server, bed, marker: Cell::new(1000), unused_port: Cell::new(33_000) };
+        let live = Self { server, bed, marker: Cell::new(1000) };
         live.bed.lab.start_agents(&live.agent_command()).unwrap();
         live
     }
@@ -94,20 +92,6 @@ impl Live {
                     .all(|ip| status.contains(&format!("{ip}:{port}")))
             });
         }
-    }
-
-    /// As [`Bed::expect`], from source ports that are new. A datagram from an earlier probe's port would
-    /// belong to that probe's flow, which rightly outlives a change of hints or source ranges.
-    #[track_caller]
-    pub fn expect<'a>(&self, rows: impl IntoIterator<Item = (Client, SocketAddr, Want<'a>)>) {
-        let rows = Vec::from_iter(rows);
-        let first = self.unused_port.replace(self.unused_port.get() + 1000);
-        let range = format!("{first} {}", first + 999);
-        for &(client, target, _) in &rows {
-            let set = || Ok(std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", &range)?);
-            self.bed.host(client, target).enter(set).unwrap();
-        }
-        self.bed.expect(rows);
     }
 
     /// The subjects of the problems that `weir status` lists.

@@ -18,7 +18,7 @@ use crate::updates::under_traffic;
 #[track_caller]
 fn from_pods(live: &Live, target: impl Fn(Family) -> SocketAddr, want: Want) {
     let rows = cross([CLIENT_A, CLIENT_B], Family::ALL).into_iter();
-    live.expect(rows.map(|(pod, family)| (Client::Pod(pod), target(family), want)));
+    live.bed.expect(rows.map(|(pod, family)| (Client::Pod(pod), target(family), want)));
 }
 
 #[track_caller]
@@ -42,7 +42,7 @@ fn a_service_is_made_changed_and_deleted(live: &Live, web: &Service) {
     let everywhere = |want| {
         let targets = Family::ALL.map(|family| web.frontends(A, family)).concat();
         let rows = cross(clients(), targets).into_iter();
-        live.expect(rows.map(|(client, target)| (client, target, want)));
+        live.bed.expect(rows.map(|(client, target)| (client, target, want)));
     };
     let [service, slices @ ..] = objects(web);
     live.put_all(std::slice::from_ref(&service));
@@ -64,7 +64,7 @@ fn a_service_is_made_changed_and_deleted(live: &Live, web: &Service) {
     {
         live.put(&web.ranges(ranges));
         let sources = [(office(1), A), (cafe(1), B)].into_iter().zip(wants);
-        live.expect(cross(sources, Family::ALL).into_iter().map(
+        live.bed.expect(cross(sources, Family::ALL).into_iter().map(
             |(((source, via), want), family)| {
                 (Client::Outside(source, via), web.balancer(family), want)
             },
@@ -124,7 +124,7 @@ fn hints_follow_the_nodes_zone(live: &Live, service: &Service) {
     ] {
         live.patch_node(json!({"metadata": {"labels": {"topology.kubernetes.io/zone": zone}}}));
         let clients = [(CLIENT_A, pods), (CLIENT_B, &[WEB_A, WEB_B])];
-        live.expect(cross(clients, Family::ALL).into_iter().map(|((pod, pods), family)| {
+        live.bed.expect(cross(clients, Family::ALL).into_iter().map(|((pod, pods), family)| {
             (Client::Pod(pod), service.cluster_ip(family), Want::Lands(pods))
         }));
     }
