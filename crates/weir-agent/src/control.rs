@@ -60,7 +60,7 @@ fn ask<T: DeserializeOwned>(run_dir: &Path, request: &Request) -> Result<T> {
         .with_context(|| format!("cannot read the answer of the agent at {}", path.display()))
 }
 
-/// The socket goes when this is dropped.
+/// The socket goes when this is dropped, and so does its folder if that is then empty.
 pub(crate) struct Control {
     listener: UnixListener,
     run_dir: PathBuf,
@@ -103,7 +103,7 @@ impl Control {
 
 impl Drop for Control {
     fn drop(&mut self) {
-        let _ = fs::remove_file(socket_in(&self.run_dir));
+        clear(&self.run_dir);
     }
 }
 

@@ -15,6 +15,7 @@ mod live;
 mod manifests;
 mod node_ports;
 mod odd_packets;
+mod refusals;
 mod restart;
 mod snat;
 mod sockets;
