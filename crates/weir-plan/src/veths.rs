@@ -31,7 +31,7 @@ pub(crate) enum Occupant {
     Pod(Key),
     /// It may be any of these, whose addresses are not known yet or are in doubt.
     OneOf(Vec<Key>),
-    /// The runtime has named a pod that the cluster does not have.
+    /// The runtime has named a pod that the cluster does not have on this node.
     Unheard,
     /// Such as one of Docker's containers.
     NoPod,
@@ -89,7 +89,7 @@ impl Veths {
                 .find(|pod| local.contains(&pod.key));
             let found = match (self.attachments.get(&index), by_address) {
                 (Some(attachment), _) => {
-                    let pod = attachment.find(cluster).filter(|pod| pod.is_selectable());
+                    let pod = attachment.find(cluster).filter(|pod| local.contains(&pod.key));
                     tenancy(
                         pod.map_or(Occupant::Unheard, |pod| Occupant::Pod(pod.key.clone())),
                         &attachment.addresses,
@@ -227,5 +227,16 @@ mod tests {
             veths.attachments.insert(2, attachment);
             assert_eq!(settle(&mut veths, &reused, &stale), [want]);
         }
+    }
+
+    #[test]
+    fn a_namesake_on_another_node_is_not_the_pod_that_the_runtime_means() {
+        let cluster: Cluster =
+            [Pod { key: key("db-0"), ..Pod::default() }.into()].into_iter().collect();
+        let attachment =
+            Attachment { container: "c".into(), pod: key("db-0"), uid: None, addresses: vec![] };
+        let mut veths = Veths { attachments: [(1, attachment)].into(), ..Veths::default() };
+        let tenancies = veths.settle(&[veth(1, &[])], &cluster, &BTreeSet::new(), &[]);
+        assert_eq!(tenancies[&1].occupant, Occupant::Unheard);
     }
 }
