@@ -8,14 +8,16 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use weir_input::Event;
-use weir_model::{Cluster, Family, Key, Kind, Name, Object, PolicyId, Touched, Update};
+use weir_model::{
+    Cluster, Family, Key, Kind, Name, Object, Pod, Policy, PolicyId, Touched, Update,
+};
 use weir_plan::{Datapath, NodeFacts, Planner};
 
 use crate::health::Health;
 use crate::http::Site;
 use crate::metrics::Metrics;
 use crate::node::{self, Snapshot};
-use crate::problems::Problems;
+use crate::problems::{self, Problems};
 use crate::run::Config;
 use crate::status::{ServicePort, Status};
 
@@ -23,12 +25,14 @@ use crate::status::{ServicePort, Status};
 pub type Shared = Rc<RefCell<Agent>>;
 
 pub struct Agent {
-    node_name: Name,
-    cluster: Cluster,
-    planner: Planner,
-    datapath: Box<dyn Datapath>,
-    snapshot: Snapshot,
-    facts: NodeFacts,
+    pub node_name: Name,
+    pub cluster: Cluster,
+    pub planner: Planner,
+    pub datapath: Box<dyn Datapath>,
+    pub snapshot: Snapshot,
+    pub facts: NodeFacts,
+    /// It was not started with `--policy off`.
+    pub policed: bool,
     phase: Phase,
     pending: Pending,
     generation: u64,
@@ -75,6 +79,7 @@ impl Agent {
             datapath,
             snapshot,
             facts: NodeFacts::default(),
+            policed: config.policy.is_some(),
             phase: Phase::Listing,
             pending: Pending { devices: true, ..Pending::default() },
             generation: 0,
@@ -134,8 +139,11 @@ impl Agent {
     }
 
     pub fn see(&mut self, snapshot: Snapshot) {
-        self.snapshot = snapshot;
-        self.pending.devices = true;
+        // A scan for the CNI plugin can overtake another, which would then lack the new veth.
+        if snapshot.begun >= self.snapshot.begun {
+            self.snapshot = snapshot;
+            self.pending.devices = true;
+        }
     }
 
     /// Brings the datapath up to date. Only a first installation that fails is an error.
@@ -167,6 +175,10 @@ impl Agent {
                     .filter(|policy| policy.needs_all_pods())
                     .map(|_| id.clone()),
             );
+        }
+
+        if touched.policies.iter().any(|id| id.key.namespace.is_empty()) {
+            self.problems.set("policies' priorities", problems::equal_priorities(&self.cluster));
         }
 
         let changes = self.planner.update(&self.cluster, touched, &self.facts, self.all_pods);
@@ -223,6 +235,16 @@ impl Agent {
 
     pub fn wants_all_pods(&self) -> bool {
         !self.need_all_pods.is_empty()
+    }
+
+    /// Whether the policy of `pod` fails closed for want of other nodes' pods.
+    pub fn is_catching_up(&self, pod: &Pod) -> bool {
+        !self.all_pods && self.cluster.policies_of(pod).into_iter().any(Policy::needs_all_pods)
+    }
+
+    /// The cluster has been listed, and the datapath has been given it.
+    pub fn is_running(&self) -> bool {
+        self.phase == Phase::Running
     }
 
     pub fn is_node_eligible(&self) -> bool {

@@ -5,10 +5,12 @@
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod agent;
+pub mod cni;
 pub mod control;
 mod health;
 mod http;
 mod metrics;
+pub mod monitor;
 mod node;
 mod problems;
 mod run;

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use weir_model::Cluster;
+
 use crate::status::Problem;
 
 #[derive(Default)]
@@ -22,6 +24,11 @@ impl Problems {
         }
     }
 
+    /// The first thing that is wrong with `subject`.
+    pub fn about(&self, subject: &str) -> Option<&String> {
+        self.0.get(subject)?.first()
+    }
+
     pub fn list(&self) -> Vec<Problem> {
         let each = |(subject, messages): (&String, &Vec<String>)| -> Vec<Problem> {
             messages
@@ -31,4 +38,22 @@ impl Problems {
         };
         self.0.iter().flat_map(each).collect()
     }
+}
+
+/// One message for each set of cluster-wide policies that another engine may take in another order.
+pub fn equal_priorities(cluster: &Cluster) -> Vec<String> {
+    let mut ranks = BTreeMap::<_, Vec<String>>::new();
+    for policy in cluster.policies_in("") {
+        let name = policy.id().to_string().escape_debug().to_string();
+        ranks.entry((policy.tier, policy.priority)).or_default().push(name);
+    }
+    let ties = ranks.into_iter().filter(|(_, names)| names.len() > 1);
+    ties.map(|((_, priority), names)| {
+        format!(
+            "{} share priority {priority}; weir takes them by name, but the API leaves their \
+             order open, so give each its own",
+            names.join(" and ")
+        )
+    })
+    .collect()
 }

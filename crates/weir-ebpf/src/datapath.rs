@@ -202,12 +202,11 @@ impl Datapath for Ebpf {
     }
 
     fn faults(&self) -> Vec<Fault> {
-        self.write_errors
-            .iter()
-            .chain(&self.attach_error)
-            .chain(&self.sweep_error)
-            .map(Error::fault)
-            .collect()
+        let others = [(&self.attach_error, true), (&self.sweep_error, false)].into_iter();
+        let others = others.filter_map(|(error, may_leave_open)| {
+            Some(Fault { may_leave_open, ..error.as_ref()?.fault() })
+        });
+        self.write_errors.iter().map(Error::fault).chain(others).collect()
     }
 
     fn veth_addresses(&self) -> BTreeMap<u32, Vec<IpAddr>> {
@@ -224,6 +223,10 @@ impl Datapath for Ebpf {
 
     fn observed(&mut self, most: usize) -> Vec<Observed> {
         observe::drain(&mut self.observations, most)
+    }
+
+    fn verdicts_skipped(&self) -> u64 {
+        self.flows.total(OBSERVATION_LOST)
     }
 
     fn report(&self) -> Report {

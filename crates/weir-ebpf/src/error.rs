@@ -51,7 +51,9 @@ impl Error {
     }
 
     pub(crate) fn fault(&self) -> Fault {
-        Fault { message: self.to_string(), out_of_room: matches!(self, Self::Full { .. }) }
+        // Pods whose rules do not fit are closed.
+        let out_of_room = matches!(self, Self::Full { .. });
+        Fault { message: self.to_string(), out_of_room, may_leave_open: !out_of_room }
     }
 }
 

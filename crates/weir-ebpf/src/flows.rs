@@ -90,14 +90,13 @@ impl Flows {
         self.flows.report(self.counted as usize, 0)
     }
 
+    pub fn total(&self, event: u32) -> u64 {
+        let by_cpu = self.events.get(&event.to_ne_bytes()).ok().flatten().unwrap_or_default();
+        by_cpu.chunks_exact(8).map(bytemuck::pod_read_unaligned::<u64>).fold(0, u64::wrapping_add)
+    }
+
     pub fn counters(&self) -> Counters {
-        let total = |event: u32| -> u64 {
-            let by_cpu = self.events.get(&event.to_ne_bytes()).ok().flatten().unwrap_or_default();
-            by_cpu
-                .chunks_exact(8)
-                .map(bytemuck::pod_read_unaligned::<u64>)
-                .fold(0, u64::wrapping_add)
-        };
+        let total = |event| self.total(event);
         let named = |events: &[(&str, u32)]| -> BTreeMap<String, u64> {
             events.iter().map(|&(name, event)| (name.into(), total(event))).collect()
         };

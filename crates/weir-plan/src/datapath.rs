@@ -57,6 +57,9 @@ pub trait Datapath {
 
     /// Takes up to `most` collected verdicts. Those that find no room meanwhile are counted.
     fn observed(&mut self, most: usize) -> Vec<Observed>;
+
+    /// [`Counters::verdicts_skipped`], without the cost of a whole report.
+    fn verdicts_skipped(&self) -> u64;
 }
 
 /// The verdict on the first packet of a flow.
@@ -87,6 +90,8 @@ pub struct Fault {
     pub message: String,
     /// A table is full, and all that fits in it is served.
     pub out_of_room: bool,
+    /// A new pod's packets may pass without being judged.
+    pub may_leave_open: bool,
 }
 
 /// Part of the JSON of `weir status`.

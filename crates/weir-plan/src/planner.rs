@@ -118,12 +118,6 @@ impl Planner {
         self.tenancies = None;
     }
 
-    /// Forgets the runtime's word on the containers that `gone` picks.
-    pub fn detach(&mut self, gone: impl Fn(&Attachment) -> bool) {
-        self.veths.attachments.retain(|_, attachment| !gone(attachment));
-        self.tenancies = None;
-    }
-
     pub fn attachments(&self) -> &BTreeMap<u32, Attachment> {
         &self.veths.attachments
     }

@@ -6,6 +6,8 @@ use clap::{Args, ValueEnum};
 use ipnet::IpNet;
 use weir_model::{NodePortAddresses, Settings};
 
+pub const RUN_DIR: &str = "/run/weir";
+
 // Where the objects come from.
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Input")]
@@ -66,7 +68,7 @@ fn cidr(text: &str) -> Result<IpNet, &'static str> {
 #[derive(Args, Clone, Debug)]
 pub struct RunDirArgs {
     /// The folder of the agent's control socket
-    #[arg(long, value_name = "DIR", default_value = "/run/weir")]
+    #[arg(long, value_name = "DIR", default_value = RUN_DIR)]
     pub run_dir: PathBuf,
 }
 

@@ -3,9 +3,11 @@
 
 mod agent;
 mod args;
+mod cni;
 mod explain;
 mod input;
 mod lab;
+mod monitor;
 mod output;
 mod packets;
 mod problems;
@@ -37,6 +39,8 @@ enum Command {
     Agent(agent::Args),
     /// Ask the running agent what it serves
     Status(status::Args),
+    /// Stream the verdicts of the running agent
+    Monitor(monitor::Args),
     /// Remove all that an agent has installed
     Cleanup(agent::StateArgs),
 }
@@ -45,12 +49,16 @@ enum Command {
 const BAD_INPUT: u8 = 2;
 
 fn main() -> ExitCode {
+    if let Some(command) = std::env::var_os("CNI_COMMAND").filter(|command| !command.is_empty()) {
+        return cni::run(&command.to_string_lossy());
+    }
     let outcome = match Cli::parse().command {
         Command::Explain(args) => explain::run(&args),
         Command::Test(args) => test::run(&args),
         Command::Lab(args) => lab::run(&args),
         Command::Agent(args) => agent::run(&args),
         Command::Status(args) => status::run(&args),
+        Command::Monitor(args) => monitor::run(&args),
         Command::Cleanup(args) => agent::cleanup(&args),
     };
     outcome.unwrap_or_else(|error| {

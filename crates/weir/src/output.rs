@@ -57,9 +57,14 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
+    print(&safe_json(&serde_json::to_string_pretty(value)?)?)
+}
+
+/// `json` with nothing in it that could steer a terminal, and with a line end.
+pub fn safe_json(json: &str) -> Result<String> {
     let mut text = String::new();
     // JSON must escape only the ASCII controls. The others can stand only in strings.
-    for c in serde_json::to_string_pretty(value)?.chars() {
+    for c in json.chars() {
         if is_steering(c) && c != '\n' {
             write!(text, "\\u{:04x}", u32::from(c))?
         } else {
@@ -67,7 +72,7 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
         }
     }
     text.push('\n');
-    print(&text)
+    Ok(text)
 }
 
 /// `1 flow`, `2 flows`.

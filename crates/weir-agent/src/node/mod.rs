@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
 pub use roles::facts;
-pub use scan::Snapshot;
+pub use scan::{Snapshot, scan};
 
 /// The kernel announces all that matters here but another program's arrival on a veth.
 const LOOK_AGAIN: Duration = Duration::from_secs(5);

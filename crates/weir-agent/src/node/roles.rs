@@ -136,7 +136,7 @@ mod tests {
             Link { hardware: libc::ARPHRD_NONE, ..link("wg0", "wireguard", &["10.244.1.0"]) },
             Link { hardware: libc::ARPHRD_INFINIBAND, ..link("ib0", "", &[]) },
         ];
-        let snapshot = Snapshot { links: (0..).zip(links).collect(), ipsec: false };
+        let snapshot = Snapshot { links: (0..).zip(links).collect(), ..Snapshot::default() };
         let node = Node { internal_ips: vec!["172.18.0.11".parse().unwrap()], ..Node::default() };
 
         let pod =

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::IpAddr;
+use std::time::Instant;
 
 use super::netlink::{Attributes, Message, Netlink, number_at};
 
@@ -17,6 +18,8 @@ pub struct Snapshot {
     pub links: BTreeMap<u32, Link>,
     /// The node has IPsec policies, which only its stack applies.
     pub ipsec: bool,
+    /// It shows all that had happened by then.
+    pub begun: Option<Instant>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -57,6 +60,7 @@ fn header<const N: usize>(index: u32) -> [u8; N] {
 }
 
 pub fn scan() -> io::Result<Snapshot> {
+    let begun = Some(Instant::now());
     let netlink = Netlink::open(libc::NETLINK_ROUTE)?;
     let defaults = default_routes(&netlink)?;
     let qdiscs = netlink.list(libc::RTM_GETQDISC, &[0; 20], &[])?;
@@ -96,7 +100,7 @@ pub fn scan() -> io::Result<Snapshot> {
         }
     }
     // A kernel without IPsec has no such socket.
-    Ok(Snapshot { links, ipsec: has_ipsec_policies().unwrap_or(false) })
+    Ok(Snapshot { links, ipsec: has_ipsec_policies().unwrap_or(false), begun })
 }
 
 fn mac(link: &Message) -> Option<[u8; 6]> {

@@ -1,0 +1,126 @@
+//! Says why the kernel refused a flow. The kernel's tables have no names, so the model is asked again.
+
+use weir_model::policy::{self, Audited, Decision, Ground, Question};
+use weir_model::{Direction, Kind, Policy, Reason};
+
+use super::parties::{Parties, Party};
+
+#[derive(Default)]
+pub struct Cause {
+    pub policies: Vec<String>,
+    pub message: Option<String>,
+}
+
+impl Cause {
+    fn new(policies: &[&Policy], message: String) -> Self {
+        let name = |it: &&Policy| format!("{}/{}", Kind::from(it.kind).name(), it.key);
+        Self { policies: policies.iter().map(name).collect(), message: Some(message) }
+    }
+}
+
+pub fn of(parties: &Parties) -> Cause {
+    let (_, Some(reason)) = parties.verdict() else { return Cause::default() };
+    let service = || parties.service.map_or("the Service".into(), |key| format!("Service {key}"));
+    let (client, dialled) = (&parties.client, parties.seen.dialled);
+    let message = match (Reason::from_word(reason), reason) {
+        (Some(Reason::EgressPolicy), _) => return of_policy(parties, Direction::Egress),
+        (Some(Reason::IngressPolicy), _) => return of_policy(parties, Direction::Ingress),
+        (Some(Reason::SourceRange), _) => {
+            format!("{} is outside the source ranges of {}", client.address.ip(), service())
+        }
+        (Some(Reason::NoEndpoints), _) => format!("{} has no ready endpoint", service()),
+        (Some(Reason::NoLocalEndpoints), _) => {
+            format!("{} has a Local traffic policy and no endpoint on this node", service())
+        }
+        (Some(Reason::NoSuchPort), _) => format!("{} has no such port", service()),
+        (Some(Reason::NoSuchService), _) => format!("no Service has {}", dialled.ip()),
+        (_, "forged-source") => {
+            format!("{} is not an address of {}", client.address.ip(), called(client))
+        }
+        (_, "table-full") => "a map is full; see `weir status`".into(),
+        _ => return Cause::default(),
+    };
+    Cause::new(&[], message)
+}
+
+fn called(party: &Party) -> String {
+    party.name.as_ref().map_or("the pod".into(), ToString::to_string)
+}
+
+fn of_policy(parties: &Parties, direction: Direction) -> Cause {
+    let (agent, cluster) = (parties.agent, &parties.agent.cluster);
+    let (subject, peer) = match direction {
+        Direction::Egress => (&parties.client, &parties.server),
+        Direction::Ingress => (&parties.server, &parties.client),
+    };
+    let name = called(subject);
+    let Some(pod) = subject.pod else {
+        return Cause::new(&[], format!("{name} is closed only because it is not yet known"));
+    };
+    let question = Question {
+        subject: pod,
+        direction,
+        peer: peer.address.ip(),
+        peer_pod: peer.pod,
+        port: parties.protocol.map(|protocol| (protocol, parties.server.address.port())),
+    };
+    let [enforced, audited] =
+        [Audited::LeftOut, Audited::Included].map(|it| policy::decide(cluster, &question, it));
+
+    // Where the peer may be a pod that the agent does not have, no rule is to blame yet.
+    let catching_up = agent.is_catching_up(pod);
+    let doubt = match (peer.pod, peer.veth) {
+        (None, Some(_)) => "; the other end is not yet known as a pod",
+        (None, None) if catching_up => "; other nodes' pods are not yet known",
+        _ => "",
+    };
+    let refusal = |decision: &Decision| {
+        let (policies, text) = denial(decision, &name);
+        Cause::new(&policies, text + doubt)
+    };
+    let difference = |text: String| {
+        let passes = audited.passes.iter().map(|rule| rule.policy);
+        let mut policies: Vec<_> = passes.chain(deciders(&audited)).collect();
+        policies.retain(|policy| cluster.is_audited(policy));
+        Cause::new(&policies, format!("with audited {} enforced, {text}", list(&policies)))
+    };
+    match (parties.verdict().0, enforced.allows(), audited.allows()) {
+        ("would-drop", true, false) => difference(denial(&audited, &name).1),
+        ("would-allow", false, true) => {
+            difference(format!("it would pass; now {}", denial(&enforced, &name).1))
+        }
+        // That is a `would-drop` too, if the whole agent only audits.
+        (_, false, _) => refusal(&enforced),
+        _ => {
+            let full = agent.datapath.faults().into_iter().find(|fault| fault.out_of_room);
+            let because = |why: &str| format!("{name} is closed only because {why}");
+            let message = match full {
+                _ if catching_up => because("other nodes' pods are not yet known"),
+                Some(fault) => because(&fault.message),
+                None => "policy or pods have changed since, and it would now pass".into(),
+            };
+            Cause::new(&[], message)
+        }
+    }
+}
+
+fn deciders<'a>(decision: &Decision<'a>) -> Vec<&'a Policy> {
+    match &decision.ground {
+        Ground::Open => Vec::new(),
+        Ground::Rule(rule) => vec![rule.policy],
+        Ground::Isolated(policies) => policies.clone(),
+    }
+}
+
+fn denial<'a>(decision: &Decision<'a>, subject: &str) -> (Vec<&'a Policy>, String) {
+    let policies = deciders(decision);
+    let text = match &decision.ground {
+        Ground::Rule(rule) => format!("{rule} denies it"),
+        _ => format!("{subject} is isolated by {}, and no rule allows it", list(&policies)),
+    };
+    (policies, text)
+}
+
+fn list(policies: &[&Policy]) -> String {
+    Vec::from_iter(policies.iter().map(|policy| policy.id().to_string())).join(" and ")
+}

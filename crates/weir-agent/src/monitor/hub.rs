@@ -1,0 +1,137 @@
+//! Hands the datapath's verdicts to every monitor, in bounded time and memory.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio::sync::mpsc;
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::{MissedTickBehavior, interval, sleep};
+use weir_plan::Observed;
+
+use super::parties::Parties;
+use super::{Filter, Line, Skipped};
+use crate::agent::{Agent, Shared};
+use crate::control;
+
+const PAUSE: Duration = Duration::from_millis(20);
+/// After this long a poll leaves the rest to the next, so that changes are not kept waiting.
+const TURN: Duration = Duration::from_millis(2);
+/// The lines that may wait for one monitor.
+const QUEUE: usize = 1024;
+/// More than the kernel can hold.
+const BACKLOG: usize = 1 << 16;
+const TELL_OF_SKIPS: Duration = Duration::from_secs(1);
+
+pub(crate) struct Hub {
+    agent: Shared,
+    monitors: RefCell<Vec<Rc<Monitor>>>,
+    /// It runs while there is a monitor.
+    polling: Cell<Option<JoinHandle<()>>>,
+    /// The datapath's count, as of the last poll.
+    skipped: Cell<u64>,
+}
+
+struct Monitor {
+    filter: Filter,
+    queue: mpsc::Sender<Rc<[u8]>>,
+    skipped: Cell<Skipped>,
+}
+
+/// Takes its monitor off the hub however the stream ends, the agent's own end included.
+struct Seat<'a>(&'a Hub, Rc<Monitor>);
+
+impl Hub {
+    pub fn new(agent: Shared) -> Self {
+        Self { agent, monitors: RefCell::default(), polling: Cell::new(None), skipped: 0.into() }
+    }
+
+    pub async fn stream(
+        self: &Rc<Self>,
+        filter: Filter,
+        reader: &mut (impl AsyncWrite + Unpin),
+    ) -> Result<()> {
+        let (queue, mut lines) = mpsc::channel(QUEUE);
+        let Seat(_, monitor) = &self.join(Monitor { filter, queue, skipped: Cell::default() });
+        let node = self.agent.borrow().node_name.to_string();
+        reader.write_all(&control::line(&Line::Watching(node))).await?;
+
+        let mut ticks = interval(TELL_OF_SKIPS);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let mut batch = Vec::new();
+            tokio::select! {
+                _ = lines.recv_many(&mut batch, QUEUE / 8) => {}
+                _ = ticks.tick() => {
+                    let skipped = Some(monitor.skipped.take()).filter(|it| *it != Skipped::default());
+                    batch.extend(skipped.map(|it| control::line(&Line::Skipped(it)).into()));
+                }
+            }
+            reader.write_all(&batch.concat()).await?;
+        }
+    }
+
+    fn join(self: &Rc<Self>, monitor: Monitor) -> Seat<'_> {
+        let (monitor, mut monitors) = (Rc::new(monitor), self.monitors.borrow_mut());
+        if monitors.is_empty() {
+            let datapath = &mut self.agent.borrow_mut().datapath;
+            // What an earlier monitor left unread would pass for new.
+            datapath.observed(BACKLOG);
+            self.skipped.set(datapath.verdicts_skipped());
+            datapath.watch(true);
+            let hub = self.clone();
+            self.polling.set(Some(spawn_local(async move {
+                loop {
+                    sleep(PAUSE).await;
+                    hub.poll();
+                }
+            })));
+        }
+        monitors.push(monitor.clone());
+        Seat(self, monitor)
+    }
+
+    fn poll(&self) {
+        let (mut agent, monitors) = (self.agent.borrow_mut(), self.monitors.borrow());
+        let started = Instant::now();
+        while started.elapsed() < TURN
+            && let Some(seen) = agent.datapath.observed(1).pop()
+        {
+            deliver(&agent, &seen, &monitors);
+        }
+        let total = agent.datapath.verdicts_skipped();
+        let new = total.saturating_sub(self.skipped.replace(total));
+        for monitor in monitors.iter() {
+            monitor.skipped.update(|it| Skipped { kernel: it.kernel + new, ..it });
+        }
+    }
+}
+
+fn deliver(agent: &Agent, seen: &Observed, monitors: &[Rc<Monitor>]) {
+    let parties = Parties::of(agent, seen);
+    // Finding the rule is the costly part, so it is done only for a monitor that will see it.
+    let mut line: Option<Rc<[u8]>> = None;
+    let describe = || control::line(&Line::Sighting(Box::new(parties.sighting()))).into();
+    for monitor in monitors.iter().filter(|monitor| parties.matches(&monitor.filter)) {
+        match monitor.queue.try_reserve() {
+            Ok(room) => room.send(line.get_or_insert_with(describe).clone()),
+            Err(_) => monitor.skipped.update(|it| Skipped { agent: it.agent + 1, ..it }),
+        }
+    }
+}
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        let Self(hub, ours) = self;
+        let mut monitors = hub.monitors.borrow_mut();
+        monitors.retain(|monitor| !Rc::ptr_eq(monitor, ours));
+        if monitors.is_empty()
+            && let Some(polling) = hub.polling.take()
+        {
+            polling.abort();
+            hub.agent.borrow_mut().datapath.watch(false);
+        }
+    }
+}
