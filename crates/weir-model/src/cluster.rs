@@ -1,16 +1,16 @@
 //! The objects of one cluster, indexed, and the updates that keep them current.
 
-use std::borrow::{Borrow, Cow};
-use std::cmp::Ordering;
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use crate::keyed::{ByKey, Index, under};
 use crate::{
     EndpointSlice, Interner, Key, Kind, Name, Namespace, Node, Object, Pod, Policy, PolicyId,
-    PolicyKind, Service, ServiceCidr, Tier,
+    PolicyKind, Protocol, RedirectId, RedirectPolicy, Service, ServiceCidr, Tier,
 };
 
 /// One piece of news about a cluster.
@@ -34,6 +34,7 @@ pub struct Touched {
     pub addresses: BTreeSet<IpAddr>,
     pub namespaces: BTreeSet<Name>,
     pub policies: BTreeSet<PolicyId>,
+    pub redirects: bool,
 }
 
 impl Touched {
@@ -45,40 +46,36 @@ impl Touched {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cluster {
     nodes: BTreeMap<Key, Box<Node>>,
-    pods: BTreeSet<ByKey>,
+    pods: BTreeSet<ByKey<Pod>>,
     /// Each address that a selectable pod claims.
-    claims: BTreeSet<(IpAddr, Option<ByKey>)>,
-    services: BTreeMap<Key, Box<Service>>,
+    claims: Index<IpAddr, Pod>,
+    services: BTreeSet<ByKey<Service>>,
+    doors: Index<Door, Service>,
     slices: BTreeMap<Key, Box<EndpointSlice>>,
     service_cidrs: BTreeMap<Key, Box<ServiceCidr>>,
     namespaces: BTreeMap<Name, Box<Namespace>>,
     policies: BTreeMap<PolicyId, Box<Policy>>,
+    redirects: BTreeMap<RedirectId, Box<RedirectPolicy>>,
     interner: Interner,
     /// The key of a Service and the name of a slice that names it.
     slice_index: BTreeSet<(Key, Name)>,
     pub(crate) made_up: MadeUp,
 }
 
-/// A pod that is its own key in a set. A map would hold every key twice.
-#[derive(Clone, Debug, PartialEq, Eq)]
-struct ByKey(Arc<Pod>);
-
-impl Borrow<Key> for ByKey {
-    fn borrow(&self) -> &Key {
-        &self.0.key
-    }
+/// Where a Service can be called.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Door {
+    Address(IpAddr),
+    NodePort(u16, Protocol),
 }
 
-impl Ord for ByKey {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.0.key.cmp(&other.0.key)
-    }
-}
-
-impl PartialOrd for ByKey {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
+fn doors(service: &Service) -> impl Iterator<Item = Door> {
+    let addresses = (service.cluster_ips.iter().copied())
+        .chain(service.external_ips.iter().map(|ip| ip.value))
+        .chain(service.ingress.iter().map(|entry| entry.ip));
+    let ports = service.ports.iter();
+    let ports = ports.filter_map(|port| Some(Door::NodePort(port.node_port?, port.protocol)));
+    addresses.map(Door::Address).chain(ports)
 }
 
 /// What [`complete`](crate::complete) chose because the input did not say.
@@ -128,7 +125,7 @@ impl Cluster {
                 if self.pod(&key) != Some(&pod) {
                     self.interner.share(&mut pod);
                     self.delete(Kind::Pod, &key, touched);
-                    let pod = ByKey(Arc::from(pod));
+                    let pod = ByKey(Arc::new(*pod));
                     touched.addresses.extend(&pod.0.ips);
                     let claimed = pod.0.ips.iter().filter(|_| pod.0.is_selectable());
                     self.claims.extend(claimed.map(|&ip| (ip, Some(pod.clone()))));
@@ -147,8 +144,15 @@ impl Cluster {
                     touched.policies.insert(id);
                 }
             }
+            Object::RedirectPolicy(policy) => {
+                touched.redirects |= store(&mut self.redirects, policy.id(), policy)
+            }
             Object::Service(service) => {
-                if store(&mut self.services, key.clone(), service) {
+                if self.service(&key) != Some(&service) {
+                    self.delete(Kind::Service, &key, touched);
+                    let service = ByKey(Arc::new(*service));
+                    self.doors.extend(doors(&service.0).map(|door| (door, Some(service.clone()))));
+                    self.services.insert(service);
                     touched.services.insert(key);
                 }
             }
@@ -187,8 +191,17 @@ impl Cluster {
                 let id = kind.as_policy().map(|kind| PolicyId { key: key.clone(), kind });
                 touched.policies.extend(id.filter(|id| self.policies.remove(id).is_some()));
             }
+            Kind::LocalRedirectPolicy | Kind::CiliumLocalRedirectPolicy => {
+                let id = kind.as_redirect().map(|kind| RedirectId { key: key.clone(), kind });
+                touched.redirects |= id.is_some_and(|id| self.redirects.remove(&id).is_some());
+            }
             Kind::Service => {
-                touched.services.extend(self.services.remove(key).map(|service| service.key))
+                if let Some(service) = self.services.take(key) {
+                    for door in doors(&service.0) {
+                        self.doors.remove(&(door, Some(service.clone())));
+                    }
+                    touched.services.insert(key.clone());
+                }
             }
             Kind::EndpointSlice => {
                 if let Some(slice) = self.slices.remove(key) {
@@ -211,7 +224,11 @@ impl Cluster {
                 let ids = self.policies.keys().filter(|id| Kind::from(id.kind) == kind);
                 ids.map(|id| id.key.clone()).collect()
             }
-            Kind::Service => self.services.keys().cloned().collect(),
+            Kind::LocalRedirectPolicy | Kind::CiliumLocalRedirectPolicy => {
+                let ids = self.redirects.keys().filter(|id| Kind::from(id.kind) == kind);
+                ids.map(|id| id.key.clone()).collect()
+            }
+            Kind::Service => self.services().map(|service| service.key.clone()).collect(),
             Kind::EndpointSlice => self.slices.keys().cloned().collect(),
             Kind::ServiceCidr => self.service_cidrs.keys().cloned().collect(),
         }
@@ -219,15 +236,17 @@ impl Cluster {
 
     /// The updates that turn any cluster into this one: a whole list of each kind.
     pub fn into_updates(mut self) -> Vec<Update> {
-        // They share the pods, which could then only be copied.
+        // They share the pods and Services, which could then only be copied.
         self.claims.clear();
+        self.doors.clear();
         let objects = (self.nodes.into_values().map(Object::Node))
             .chain(self.pods.into_iter().map(|pod| Arc::unwrap_or_clone(pod.0).into()))
-            .chain(self.services.into_values().map(Object::Service))
+            .chain(self.services.into_iter().map(|service| Arc::unwrap_or_clone(service.0).into()))
             .chain(self.slices.into_values().map(Object::EndpointSlice))
             .chain(self.service_cidrs.into_values().map(Object::ServiceCidr))
             .chain(self.namespaces.into_values().map(Object::Namespace))
-            .chain(self.policies.into_values().map(Object::Policy));
+            .chain(self.policies.into_values().map(Object::Policy))
+            .chain(self.redirects.into_values().map(Object::RedirectPolicy));
         let mut lists = BTreeMap::from(Kind::ALL.map(|kind| (kind, Vec::new())));
         for object in objects {
             lists.entry(object.kind()).or_default().push(object);
@@ -309,13 +328,35 @@ impl Cluster {
         policy.audit || policy.tier == Tier::Network && home.is_some_and(|home| home.audit)
     }
 
+    /// By key, then kind. [`RedirectPolicy::order`] says which wins a frontend.
+    pub fn redirects(&self) -> impl Iterator<Item = &RedirectPolicy> {
+        self.redirects.values().map(Box::as_ref)
+    }
+
+    pub fn redirect(&self, id: &RedirectId) -> Option<&RedirectPolicy> {
+        self.redirects.get(id).map(Box::as_ref)
+    }
+
     /// By key.
     pub fn services(&self) -> impl Iterator<Item = &Service> {
-        self.services.values().map(Box::as_ref)
+        self.services.iter().map(|service| &*service.0)
     }
 
     pub fn service(&self, key: &Key) -> Option<&Service> {
-        self.services.get(key).map(Box::as_ref)
+        self.services.get(key).map(|service| &*service.0)
+    }
+
+    /// Those with `address` as a cluster, external or load-balancer IP, served or not, by key.
+    pub fn services_at(&self, address: IpAddr) -> impl Iterator<Item = &Service> {
+        under(&self.doors, Door::Address(address))
+    }
+
+    pub fn services_on_node_port(
+        &self,
+        port: u16,
+        protocol: Protocol,
+    ) -> impl Iterator<Item = &Service> {
+        under(&self.doors, Door::NodePort(port, protocol))
     }
 
     pub fn slice(&self, key: &Key) -> Option<&EndpointSlice> {
@@ -343,8 +384,7 @@ impl Cluster {
     /// The pod that owns `address`. A node's address is never a pod's, hostNetwork or not.
     /// Of two that claim it, the one that is not being deleted wins, then the newer.
     pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
-        let claims = self.claims.range((address, None)..).take_while(|(ip, _)| *ip == address);
-        claims.filter_map(|(_, pod)| Some(pod.as_ref()?.0.as_ref())).max_by_key(|pod| pod.claim())
+        under(&self.claims, address).max_by_key(|pod| pod.claim())
     }
 
     /// The addresses in `range` that some pod owns.

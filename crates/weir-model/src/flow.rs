@@ -4,7 +4,9 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
-use crate::{Key, Name, Place, Protocol};
+use ipnet::IpNet;
+
+use crate::{Key, Name, Place, Protocol, Settings};
 
 /// A flow as it was asked for, before any name is looked up.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -206,6 +208,17 @@ pub struct FlowTest {
     pub name: Name,
     pub place: Place,
     pub flows: Vec<Expectation>,
+    /// `redirectToIPRange`, which adds to the flag's for this test alone.
+    pub redirect_to_ip_ranges: Vec<IpNet>,
+}
+
+impl FlowTest {
+    /// What its flows are judged under, given the flags.
+    pub fn settings(&self, flags: &Settings) -> Settings {
+        let mut settings = flags.clone();
+        settings.redirect_to_ip_ranges.extend(&self.redirect_to_ip_ranges);
+        settings
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -13,6 +13,10 @@ pub struct Settings {
     pub cluster_cidrs: Vec<IpNet>,
     pub node_port_addresses: NodePortAddresses,
     pub masquerade_all: bool,
+    /// Where a redirect's `toIP` may point. Empty means nowhere.
+    pub redirect_to_ip_ranges: Vec<IpNet>,
+    /// Where an `addressMatcher` may point. Empty means anywhere.
+    pub redirect_address_ranges: Vec<IpNet>,
 }
 
 impl Settings {

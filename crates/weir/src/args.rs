@@ -48,6 +48,14 @@ pub struct SettingsArgs {
     #[arg(default_value_t = false, default_missing_value = "true", action = clap::ArgAction::Set)]
     #[arg(hide_default_value = true, hide_possible_values = true)]
     pub masquerade_all: bool,
+
+    /// Where a redirect's toIP may point [default: nowhere, so toIP is refused]
+    #[arg(long, value_name = "CIDR[,CIDR]", value_delimiter = ',', value_parser = cidr)]
+    pub redirect_to_ip_range: Vec<IpNet>,
+
+    /// Where a redirect's addressMatcher may point [default: anywhere]
+    #[arg(long, value_name = "CIDR[,CIDR]", value_delimiter = ',', value_parser = cidr)]
+    pub redirect_address_range: Vec<IpNet>,
 }
 
 impl SettingsArgs {
@@ -56,6 +64,8 @@ impl SettingsArgs {
             cluster_cidrs: self.cluster_cidr.clone(),
             node_port_addresses: self.nodeport_addresses.clone().unwrap_or_default(),
             masquerade_all: self.masquerade_all,
+            redirect_to_ip_ranges: self.redirect_to_ip_range.clone(),
+            redirect_address_ranges: self.redirect_address_range.clone(),
         }
     }
 }

@@ -178,8 +178,14 @@ fn agent_flags(settings: &SettingsArgs) -> Vec<String> {
         ranges.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
     };
     let mut flags = Vec::new();
-    if !settings.cluster_cidr.is_empty() {
-        flags.extend(["--cluster-cidr".into(), list(&settings.cluster_cidr)]);
+    for (flag, ranges) in [
+        ("--cluster-cidr", &settings.cluster_cidr),
+        ("--redirect-to-ip-range", &settings.redirect_to_ip_range),
+        ("--redirect-address-range", &settings.redirect_address_range),
+    ] {
+        if !ranges.is_empty() {
+            flags.extend([flag.into(), list(ranges)]);
+        }
     }
     match &settings.nodeport_addresses {
         None | Some(NodePortAddresses::All) => {}

@@ -10,7 +10,7 @@ use weir_model::{Cluster, Verdict};
 use crate::test::{Check, Failure};
 
 /// Adds a failure to each check that the packets do not bear out.
-pub fn check(lab: &Lab, checks: &mut [Check]) -> Result<()> {
+pub fn check(lab: &Lab, checks: &mut [&mut Check]) -> Result<()> {
     let flows: Vec<_> = checks.iter().map(|check| check.flow.clone()).collect();
     let cluster = lab.cluster();
     for (check, outcome) in checks.iter_mut().zip(lab.probe(&flows)?) {

@@ -1,6 +1,6 @@
 //! `weir test`: every flow of every `FlowTest`, against the model.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::process::ExitCode;
 
@@ -59,10 +59,19 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     };
     let mut checks = check_all(&cluster, &args.settings.settings(), &tests)?;
     if let Some(files) = files {
-        let check = |lab: &_| packets::check(lab, &mut checks);
-        if let Err(interrupted) = in_lab(cluster.clone(), &files, &args.lab, &args.settings, check)?
-        {
-            return Ok(interrupted);
+        // Tests that set different ranges need agents with different flags.
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for check in &mut checks {
+            groups.entry(&check.test.redirect_to_ip_ranges).or_default().push(check);
+        }
+        for (ranges, mut group) in groups {
+            let mut settings = args.settings.clone();
+            settings.redirect_to_ip_range.extend(ranges);
+            let check = |lab: &_| packets::check(lab, &mut group);
+            if let Err(interrupted) = in_lab(cluster.clone(), &files, &args.lab, &settings, check)?
+            {
+                return Ok(interrupted);
+            }
         }
     }
     match args.output.format {
@@ -79,6 +88,7 @@ fn check_all<'a>(
 ) -> Result<Vec<Check<'a>>> {
     let (mut checks, mut unresolved) = (Vec::new(), Vec::new());
     for test in tests {
+        let settings = &test.settings(settings);
         for expectation in &test.flows {
             match resolve(cluster, &expectation.query) {
                 Ok(flow) => {

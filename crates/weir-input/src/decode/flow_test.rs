@@ -20,7 +20,8 @@ pub fn flow_test(object: Field<'_>) -> Result<Decoded> {
     if flows.is_empty() {
         list.warn("this FlowTest checks nothing", "add a flow with `from`, `to` and `expect`");
     }
-    Ok(Decoded::Test(FlowTest { name, place: object.place(), flows }))
+    let redirect_to_ip_ranges = object.get("redirectToIPRange").each(Field::cidr)?;
+    Ok(Decoded::Test(FlowTest { name, place: object.place(), flows, redirect_to_ip_ranges }))
 }
 
 fn flow(entry: Field<'_>) -> Result<Option<Expectation>> {

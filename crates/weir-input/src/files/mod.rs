@@ -136,5 +136,6 @@ fn place(object: &Object) -> Place {
         Object::ServiceCidr(cidr) => cidr.place.clone(),
         Object::Namespace(namespace) => namespace.place.clone(),
         Object::Policy(policy) => policy.place.clone(),
+        Object::RedirectPolicy(policy) => policy.place.clone(),
     }
 }

@@ -63,7 +63,9 @@ impl Draft {
                 Object::Service(service) => drop(draft.services.insert(key, *service)),
                 Object::EndpointSlice(slice) => drop(draft.slices.insert(key, *slice)),
                 Object::ServiceCidr(cidr) => drop(draft.service_cidrs.insert(key.name, *cidr)),
-                Object::Namespace(_) | Object::Policy(_) => draft.whole.push(object),
+                Object::Namespace(_) | Object::Policy(_) | Object::RedirectPolicy(_) => {
+                    draft.whole.push(object)
+                }
             }
         }
         draft

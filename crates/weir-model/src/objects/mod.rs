@@ -4,6 +4,7 @@ mod namespace;
 mod node;
 mod pod;
 mod policy;
+mod redirect;
 mod service;
 mod slice;
 
@@ -14,6 +15,10 @@ pub use policy::{
     Action, Direction, Namespaces, Peer, PodSelector, Policy, PolicyId, PolicyKind, PortMatch,
     Rule, Tier,
 };
+pub use redirect::{
+    Override, Overrides, RedirectFrontend, RedirectId, RedirectKind, RedirectPolicy, RedirectPort,
+};
+pub(crate) use redirect::{may_be_a_pods, unusable};
 pub use service::{
     Distribution, Ingress, Service, ServiceCidr, ServicePort, ServiceType, TargetPort,
     TrafficPolicy,
@@ -38,10 +43,12 @@ pub enum Kind {
     ClusterNetworkPolicy,
     AdminNetworkPolicy,
     BaselineAdminNetworkPolicy,
+    LocalRedirectPolicy,
+    CiliumLocalRedirectPolicy,
 }
 
 impl Kind {
-    pub const ALL: [Kind; 10] = [
+    pub const ALL: [Kind; 12] = [
         Kind::Node,
         Kind::Pod,
         Kind::Service,
@@ -52,6 +59,8 @@ impl Kind {
         Kind::ClusterNetworkPolicy,
         Kind::AdminNetworkPolicy,
         Kind::BaselineAdminNetworkPolicy,
+        Kind::LocalRedirectPolicy,
+        Kind::CiliumLocalRedirectPolicy,
     ];
 
     /// As the API spells it.
@@ -67,11 +76,26 @@ impl Kind {
             Self::ClusterNetworkPolicy => "ClusterNetworkPolicy",
             Self::AdminNetworkPolicy => "AdminNetworkPolicy",
             Self::BaselineAdminNetworkPolicy => "BaselineAdminNetworkPolicy",
+            Self::LocalRedirectPolicy => "LocalRedirectPolicy",
+            Self::CiliumLocalRedirectPolicy => "CiliumLocalRedirectPolicy",
         }
     }
 
     pub fn as_policy(self) -> Option<PolicyKind> {
         PolicyKind::ALL.into_iter().find(|&kind| Self::from(kind) == self)
+    }
+
+    pub fn as_redirect(self) -> Option<RedirectKind> {
+        RedirectKind::ALL.into_iter().find(|&kind| Self::from(kind) == self)
+    }
+}
+
+impl From<RedirectKind> for Kind {
+    fn from(kind: RedirectKind) -> Self {
+        match kind {
+            RedirectKind::Cilium => Self::CiliumLocalRedirectPolicy,
+            RedirectKind::Weir => Self::LocalRedirectPolicy,
+        }
     }
 }
 
@@ -95,6 +119,7 @@ pub enum Object {
     ServiceCidr(Box<ServiceCidr>),
     Namespace(Box<Namespace>),
     Policy(Box<Policy>),
+    RedirectPolicy(Box<RedirectPolicy>),
 }
 
 impl Object {
@@ -107,6 +132,7 @@ impl Object {
             Self::ServiceCidr(_) => Kind::ServiceCidr,
             Self::Namespace(_) => Kind::Namespace,
             Self::Policy(policy) => policy.kind.into(),
+            Self::RedirectPolicy(policy) => policy.kind.into(),
         }
     }
 
@@ -119,6 +145,7 @@ impl Object {
             Self::ServiceCidr(cidr) => Key::cluster_scoped(cidr.name.clone()),
             Self::Namespace(namespace) => Key::cluster_scoped(namespace.name.clone()),
             Self::Policy(policy) => policy.key.clone(),
+            Self::RedirectPolicy(policy) => policy.key.clone(),
         }
     }
 }
@@ -132,4 +159,4 @@ macro_rules! into_object {
         }
     )*};
 }
-into_object!(Node, Pod, Service, EndpointSlice, ServiceCidr, Namespace, Policy);
+into_object!(Node, Pod, Service, EndpointSlice, ServiceCidr, Namespace, Policy, RedirectPolicy);

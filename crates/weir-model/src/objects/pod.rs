@@ -2,7 +2,7 @@ use std::net::IpAddr;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use crate::{Key, Labels, Name, Place, Protocol, Timestamp};
+use crate::{Key, Labels, Name, Overrides, Place, Protocol, Timestamp};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pod {
@@ -21,6 +21,8 @@ pub struct Pod {
     pub ips: Vec<IpAddr>,
     /// Those of its containers and sidecars.
     pub ports: Arc<[ContainerPort]>,
+    /// Where it asks redirects to send its traffic.
+    pub overrides: Overrides,
     pub ready: bool,
     pub terminating: bool,
     /// In phase `Succeeded` or `Failed`: it still lists its addresses, but owns them no more.

@@ -1,0 +1,108 @@
+//! What became of a policy on one node, and why.
+
+use crate::{Key, Place};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// It redirects. The notes tell of ports and pods that were left out.
+    Active(Vec<Note>),
+    /// It has nothing to redirect, or no backend here. The notes say which.
+    Inactive(Vec<Note>),
+    /// It changes no traffic.
+    Rejected(Rejection),
+}
+
+impl Standing {
+    pub const WORDS: [&str; 3] = ["active", "inactive", "rejected"];
+
+    pub fn word(&self) -> &'static str {
+        let [active, inactive, rejected] = Self::WORDS;
+        match self {
+            Self::Active(_) => active,
+            Self::Inactive(_) => inactive,
+            Self::Rejected(_) => rejected,
+        }
+    }
+
+    pub fn rejection(&self) -> Option<&Rejection> {
+        match self {
+            Self::Rejected(rejection) => Some(rejection),
+            Self::Active(_) | Self::Inactive(_) => None,
+        }
+    }
+
+    pub fn notes(&self) -> &[Note] {
+        match self {
+            Self::Active(notes) | Self::Inactive(notes) => notes,
+            Self::Rejected(rejection) => std::slice::from_ref(&rejection.why),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Note {
+    /// A clause, with no capital and no full stop.
+    pub text: String,
+    pub place: Place,
+    /// The pod that `place` is in, where that is not the policy.
+    pub pod: Option<Key>,
+    /// Whether someone should look at it. A node without a backend is normal.
+    pub is_warning: bool,
+}
+
+impl Note {
+    pub(super) fn plain(text: impl Into<String>, place: &Place) -> Self {
+        Self { text: text.into(), place: place.clone(), pod: None, is_warning: false }
+    }
+
+    pub(super) fn warning(text: impl Into<String>, place: &Place) -> Self {
+        Self { is_warning: true, ..Self::plain(text, place) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rejection {
+    pub cause: Cause,
+    pub why: Note,
+}
+
+impl Rejection {
+    pub(super) fn new(cause: Cause, text: impl Into<String>, place: &Place) -> Self {
+        Self { cause, why: Note::warning(text, place) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Cause {
+    /// The policy contradicts itself.
+    Invalid,
+    /// It names an address outside the operator's range.
+    OutOfRange,
+    /// Its address is a Service's or a pod's.
+    AddressInUse,
+    /// An older policy has one of its frontends.
+    Conflict,
+    /// Every ready pod breaks a rule of the override.
+    OverrideRefused,
+    /// The pod that names an override does not listen there.
+    NotTheOwner,
+}
+
+impl Cause {
+    /// The `reason` of a condition and of an Event.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Invalid => "Invalid",
+            Self::OutOfRange => "OutOfRange",
+            Self::AddressInUse => "AddressInUse",
+            Self::Conflict => "Conflict",
+            Self::OverrideRefused => "OverrideRefused",
+            Self::NotTheOwner => "NotTheOwner",
+        }
+    }
+
+    /// Whether every node with the same flags finds the same, whatever runs on it.
+    pub fn is_everywhere(self) -> bool {
+        matches!(self, Self::Invalid | Self::OutOfRange | Self::AddressInUse)
+    }
+}
