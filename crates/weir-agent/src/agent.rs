@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -33,6 +34,7 @@ pub struct Agent {
     pub facts: NodeFacts,
     /// It was not started with `--policy off`.
     pub policed: bool,
+    cgroup_root: Option<PathBuf>,
     phase: Phase,
     pending: Pending,
     generation: u64,
@@ -60,6 +62,8 @@ enum Phase {
 struct Pending {
     updates: bool,
     devices: bool,
+    /// It is time to see who listens.
+    listeners: bool,
     touched: Touched,
     /// When the cause of each changed slice happened.
     triggers: Vec<(Family, SystemTime)>,
@@ -69,6 +73,7 @@ impl Agent {
     pub fn new(config: &Config, datapath: Box<dyn Datapath>, snapshot: Snapshot) -> Self {
         Self {
             node_name: config.node_name.clone(),
+            cgroup_root: config.cgroup_root.clone(),
             cluster: Cluster::default(),
             planner: Planner::new(
                 config.node_name.clone(),
@@ -153,11 +158,13 @@ impl Agent {
         }
         let (started, first) = (Instant::now(), self.phase == Phase::Listed);
         self.phase = Phase::Running;
-        let Pending { updates, devices, touched, triggers } = std::mem::take(&mut self.pending);
+        let Pending { updates, devices, listeners, touched, triggers } =
+            std::mem::take(&mut self.pending);
 
         if devices || touched.nodes {
             let node = self.cluster.node(&self.node_name);
-            self.facts = node::facts(&self.snapshot, node);
+            let ownership = std::mem::take(&mut self.facts.ownership);
+            self.facts = NodeFacts { ownership, ..node::facts(&self.snapshot, node) };
             let missing = || {
                 format!(
                     "there is no Node `{}`, so /healthz fails; check --node-name",
@@ -167,6 +174,7 @@ impl Agent {
             self.problems.set("this Node", node.is_none().then(missing));
         }
 
+        self.find_owners(&touched, listeners);
         for id in &touched.policies {
             self.need_all_pods.remove(id);
             self.need_all_pods.extend(
@@ -215,7 +223,46 @@ impl Agent {
         Ok(())
     }
 
+    /// Looks at listeners and cgroups if it is time, or if a redirect could otherwise be judged on
+    /// old facts. What cannot be seen proves nothing, and so ends the redirects that need proof.
+    fn find_owners(&mut self, touched: &Touched, is_time: bool) {
+        let on_host = |key| {
+            self.cluster
+                .pod(key)
+                .filter(|pod| pod.host_network && pod.node.as_ref() == Some(&self.node_name))
+        };
+        if !is_time && !touched.redirects && !touched.pods.iter().any(|key| on_host(key).is_some())
+        {
+            return;
+        }
+        let ports: BTreeSet<_> = self
+            .cluster
+            .redirects()
+            .flat_map(|policy| &policy.backend_ports)
+            .map(|port| (port.protocol, port.port))
+            .collect();
+        let pods = self
+            .planner
+            .pods()
+            .iter()
+            .chain(&touched.pods)
+            .filter(|_| !ports.is_empty())
+            .filter_map(on_host);
+        let pods: BTreeSet<_> = pods.map(|pod| pod.kubelet_uid()).collect();
+        let found = self
+            .cgroup_root
+            .as_deref()
+            .map(|root| node::ownership(root, &ports, &pods))
+            .transpose();
+        let trouble = found.as_ref().err().map(|error| {
+            format!("cannot list the node's sockets: {error}; redirects need sock_diag")
+        });
+        self.problems.set("the node's sockets", trouble);
+        self.facts.ownership = found.ok().flatten().unwrap_or_default();
+    }
+
     pub fn tick(&mut self) {
+        self.pending.listeners = true;
         if self.phase == Phase::Running {
             self.datapath.maintain();
             self.check_datapath();
@@ -235,6 +282,7 @@ impl Agent {
 
     pub fn wants_all_pods(&self) -> bool {
         !self.need_all_pods.is_empty()
+            || self.cluster.redirects().any(|policy| policy.needs_all_pods())
     }
 
     /// Whether the policy of `pod` fails closed for want of other nodes' pods.

@@ -30,6 +30,8 @@ pub struct Config {
     /// `None` leaves policy to another engine.
     pub policy: Option<PolicyOptions>,
     pub run_dir: PathBuf,
+    /// Where pods' cgroups are found, if anywhere.
+    pub cgroup_root: Option<PathBuf>,
     pub healthz: Option<SocketAddr>,
     pub metrics: Option<SocketAddr>,
     /// Whether to answer on each `healthCheckNodePort`.

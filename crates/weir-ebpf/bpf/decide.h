@@ -3,7 +3,7 @@
 #pragma once
 
 #include "police.h"
-#include "service.h"
+#include "redirect.h"
 
 static __always_inline enum client client_at(const struct __sk_buff *skb, const struct packet *p,
 					     const struct device *device)
@@ -44,8 +44,8 @@ static __always_inline bool needs_review(const struct flow *flow, const struct p
 /* TRACKED if the packet's flow stands, UNTOUCHED if it has none any more, and RETRY for a SYN
  * within an established connection. That must be admitted like any other SYN, but may well be
  * forged, and so does not end the connection. */
-VERIFIED_ONCE int review(struct flow *flow, const struct packet *p, const struct match *m,
-			 __u32 client)
+VERIFIED_ONCE int review(struct __sk_buff *skb, struct flow *flow, const struct packet *p,
+			 const struct match *m, __u32 client)
 {
 	struct settings *all = lookup_number(&settings, 0);
 
@@ -66,7 +66,7 @@ VERIFIED_ONCE int review(struct flow *flow, const struct packet *p, const struct
 		return RETRY;
 	}
 	if (may_be_stale(flow, p, m, epoch)) {
-		if (!still_right(flow, client)) {
+		if (!still_right(flow, client, layer_for(skb, &flow->client, client))) {
 			count(p->ip.v6 ? STALE_UDP_V6 : STALE_UDP_V4);
 			goto over;
 		}
@@ -84,11 +84,13 @@ static __always_inline void land_on(struct flow *flow, const struct backend *bac
 	flow->translated = true;
 	flow->server.dst = backend->addr;
 	flow->server.dport = backend->port;
+	flow->listener_cgroup = (__u64)backend->cgroup_high << 32 | backend->cgroup_low;
 	/* A pod would refuse a packet from its own address. */
 	flow->snat = same_addr(&flow->client.src, &backend->addr) ? SNAT_ALWAYS : snat;
 }
 
-VERIFIED_ONCE int draft_flow(const struct packet *p, __u32 client, struct flow *flow)
+VERIFIED_ONCE int draft_flow(struct __sk_buff *skb, const struct packet *p, __u32 client,
+			     struct flow *flow)
 {
 	struct settings *all = lookup_number(&settings, 0);
 
@@ -98,6 +100,7 @@ VERIFIED_ONCE int draft_flow(const struct packet *p, __u32 client, struct flow *
 	const struct tuple *t = &p->ip.tuple;
 	struct choice choice = {.now = p->now,
 				.client = client,
+				.layer = layer_for(skb, t, client),
 				.midstream = t->protocol == IPPROTO_TCP && !is_syn(p)};
 
 	__builtin_memset(flow, 0, sizeof(*flow));
@@ -146,7 +149,7 @@ VERIFIED_ONCE int decide(struct __sk_buff *skb, struct scratch *s, const struct 
 
 	*ruling = (struct ruling){TRACKED, TRACKED};
 
-	int event = draft_flow(p, client_at(skb, p, device), flow);
+	int event = draft_flow(skb, p, client_at(skb, p, device), flow);
 	__u32 veth = device->role == ROLE_POD ? skb->ifindex : 0;
 
 	flow->client_device = p->leaving ? 0 : veth;

@@ -188,8 +188,11 @@ static __always_inline __u64 track_tcp(struct flow *flow, const struct packet *p
 	}
 
 	if (is_closed(flow)) {
-		if (!was_closed)
+		if (!was_closed) {
+			/* Or the search might come to its old seat, and delete it under us. */
+			flow->seat = 0;
 			flow->seat = take_seat(&m->inner, p->now);
+		}
 		return TCP_CLOSED_TIMEOUT;
 	}
 	if (flow->stage != STAGE_ESTABLISHED)

@@ -38,6 +38,7 @@ enum setting {
 	POLICED = 1 << 7,
 	AUDIT_ONLY = 1 << 8,
 	MONITORED = 1 << 9,
+	HAS_REDIRECTS = 1 << 10,
 };
 
 struct settings {
@@ -73,18 +74,29 @@ struct device {
 	__u32 pad;
 };
 
+enum layer {
+	LAYER_SERVICES,
+	LAYER_REDIRECTS,
+};
+
 /* A node port has the family's unspecified address. */
 struct frontend_key {
 	struct addr addr;
 	__be16 port;
 	__u16 protocol;
-	__u32 pad;
+	__u32 layer;
 };
 
 enum frontend_flag {
 	FRONTEND_CLUSTER_IP = 1 << 0,
 	FRONTEND_LOCAL = 1 << 1,
+	/* `sources` lists who may use it. */
 	FRONTEND_GUARDED = 1 << 2,
+	FRONTEND_REDIRECT = 1 << 3,
+	/* `sources` lists who is not redirected. */
+	FRONTEND_SPARES = 1 << 4,
+	/* Some backend has a cgroup that its listener must be in. */
+	FRONTEND_OWNED = 1 << 5,
 };
 
 enum set {
@@ -110,7 +122,9 @@ struct slot_key {
 struct backend {
 	struct addr addr;
 	__be16 port;
-	__u16 pad[3];
+	/* The cgroup that its listener must be in, or zero. The ids count up from 1, and so fit. */
+	__u16 cgroup_high;
+	__u32 cgroup_low;
 };
 
 /* The value has bit `1 << set` for each set that the backend is in. One in none is draining. */
@@ -124,6 +138,9 @@ enum list {
 	LIST_POD_RANGES = 1,
 	LIST_SERVICE_RANGES,
 };
+
+/* In a list, a cgroup's id follows this in place of an address, which makes it a multicast one. */
+#define CGROUP_PREFIX 0xffffffffffffffff
 
 struct range_key {
 	__u32 prefix_length;
@@ -237,6 +254,8 @@ struct flow {
 	struct tuple server;
 	__u64 opened;
 	__u64 expires;
+	/* As its backend has it. */
+	__u64 listener_cgroup;
 	/* The veths of the ends that are pods of this node. */
 	__u32 client_device;
 	__u32 server_device;
@@ -287,6 +306,7 @@ enum event {
 	DROP_EGRESS_POLICY,
 	DROP_INGRESS_POLICY,
 	DROP_FORGED_SOURCE,
+	DROP_NOT_THE_OWNER,
 	FLOW_OPENED,
 	FLOW_SHORT_CUT,
 	FLOW_EVICTED,

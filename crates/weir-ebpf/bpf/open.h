@@ -151,7 +151,8 @@ static __always_inline bool must_be_noted(const struct packet *p, const struct f
 	if (in_snat_range(all, flow->client.sport))
 		return true;
 	reverse(&answer, &flow->client);
-	return flow->client.protocol != IPPROTO_TCP && is_frontend(&answer, CLIENT_UPLINK);
+	return flow->client.protocol != IPPROTO_TCP &&
+	       is_frontend(&answer, CLIENT_UPLINK, LAYER_SERVICES);
 }
 
 /* The stack has already seen this tuple, so it is the inner one, and all translation is on the way

@@ -18,6 +18,7 @@ enum handoff {
 	HANDOFF_DONE = 0x7701,
 	HANDOFF_TO_NODE,
 	HANDOFF_PIECE,
+	HANDOFF_TO_OWNER,
 };
 
 struct hop {

@@ -18,6 +18,7 @@ struct choice {
 	/* Given. */
 	__u64 now;
 	__u8 client;
+	__u8 layer;
 	/* TCP that is not a SYN: the source ranges bind it, but it starts nothing. */
 	__u8 midstream;
 	/* Found. */
@@ -51,11 +52,27 @@ static __always_inline bool is_served(enum client client)
 									   : SERVE_OTHERS);
 }
 
+static __always_inline struct frontend *find_redirect(const struct tuple *t)
+{
+	struct frontend_key key = {t->dst, t->dport, t->protocol, LAYER_REDIRECTS};
+
+	return is_set(HAS_REDIRECTS) ? bpf_map_lookup_elem(&frontends, &key) : NULL;
+}
+
 /* Leaves in `key` where it found the frontend. */
 static __always_inline struct frontend *find_frontend(const struct tuple *t, enum client client,
-						      struct frontend_key *key)
+						      enum layer layer, struct frontend_key *key)
 {
-	*key = (struct frontend_key){.addr = t->dst, .port = t->dport, .protocol = t->protocol};
+	*key = (struct frontend_key){t->dst, t->dport, t->protocol, layer};
+	if (layer == LAYER_REDIRECTS) {
+		struct frontend *redirect = bpf_map_lookup_elem(&frontends, key);
+
+		if (redirect)
+			return redirect;
+		key->layer = LAYER_SERVICES;
+	}
+	if (!is_served(client))
+		return NULL;
 
 	struct frontend *frontend = bpf_map_lookup_elem(&frontends, key);
 	__u32 serving = ADDRESS_NODE_PORTS;
@@ -72,28 +89,29 @@ static __always_inline struct frontend *find_frontend(const struct tuple *t, enu
 	return bpf_map_lookup_elem(&frontends, key);
 }
 
-VERIFIED_ONCE int is_frontend(const struct tuple *t, __u32 client)
+VERIFIED_ONCE int is_frontend(const struct tuple *t, __u32 client, __u32 layer)
 {
 	struct frontend_key key;
 
-	return t && find_frontend(t, client, &key);
+	return t && find_frontend(t, client, layer, &key);
 }
 
 /* Whether a UDP flow still goes where it should: to a serving backend, or past every frontend. */
-VERIFIED_ONCE int still_right(const struct flow *flow, __u32 client)
+VERIFIED_ONCE int still_right(const struct flow *flow, __u32 client, __u32 layer)
 {
 	struct frontend_key key;
 
 	if (!flow)
 		return false;
 
-	struct frontend *frontend =
-		is_served(client) ? find_frontend(&flow->client, client, &key) : NULL;
+	struct frontend *frontend = find_frontend(&flow->client, client, layer, &key);
 
 	if (!frontend || !flow->translated)
 		return !frontend && !flow->translated;
 
-	struct member_key member = {frontend->port, {flow->server.dst, flow->server.dport}};
+	struct member_key member = {frontend->port,
+				    {flow->server.dst, flow->server.dport,
+				     flow->listener_cgroup >> 32, flow->listener_cgroup}};
 
 	return bpf_map_lookup_elem(&members, &member) != NULL;
 }
@@ -138,13 +156,14 @@ VERIFIED_ONCE int pick_backend(const struct frontend *frontend, __u32 set,
 }
 
 /* A socket's choice cannot be taken back, and is made blind to the source. So it is made only where
- * the packet path would do nothing else: no ranges, no affinity, and no SNAT but the node's, whose
- * socket takes the outgoing device's address by itself. */
+ * the packet path would do nothing else: no list of sources, no owner to check, no affinity, and no
+ * SNAT but the node's, whose socket takes the outgoing device's address by itself. */
 static __always_inline bool socket_may_choose(const struct frontend *frontend, enum client client)
 {
-	if ((frontend->flags & FRONTEND_GUARDED) || frontend->affinity_seconds)
+	if ((frontend->flags & (FRONTEND_GUARDED | FRONTEND_SPARES | FRONTEND_OWNED)) ||
+	    frontend->affinity_seconds)
 		return false;
-	return client == CLIENT_NODE_SOCKET ||
+	return client == CLIENT_NODE_SOCKET || (frontend->flags & FRONTEND_REDIRECT) ||
 	       ((frontend->flags & FRONTEND_CLUSTER_IP) && !is_set(MASQUERADE_ALL));
 }
 
@@ -156,7 +175,7 @@ static __always_inline enum set apply_traffic_policy(const struct frontend *fron
 	bool local = frontend->flags & FRONTEND_LOCAL;
 	bool node = choice->client == CLIENT_NODE || choice->client == CLIENT_NODE_SOCKET;
 
-	choice->snat = SNAT_ALWAYS;
+	choice->snat = frontend->flags & FRONTEND_REDIRECT ? SNAT_NONE : SNAT_ALWAYS;
 	if (!(frontend->flags & FRONTEND_CLUSTER_IP) && (!local || node))
 		return SET_CLUSTER;
 
@@ -218,10 +237,11 @@ VERIFIED_ONCE int try_choosing(const struct tuple *t, struct choice *choice)
 	if (!t || !choice)
 		return RETRY;
 
-	struct frontend *frontend = find_frontend(t, choice->client, &key);
+	struct frontend *frontend = find_frontend(t, choice->client, choice->layer, &key);
 
 	if (!frontend)
-		return choice->midstream ? UNTOUCHED : miss_frontend(&t->dst);
+		return choice->midstream || !is_served(choice->client) ? UNTOUCHED
+								       : miss_frontend(&t->dst);
 
 	struct id sources = frontend->sources;
 	int event = enter_frontend(frontend, &t->src, choice);
@@ -235,8 +255,6 @@ VERIFIED_ONCE int try_choosing(const struct tuple *t, struct choice *choice)
 /* TRACKED with a backend in `choice`, UNTOUCHED, or why the connection is refused. */
 static __always_inline enum event choose(const struct tuple *t, struct choice *choice)
 {
-	if (!is_served(choice->client))
-		return UNTOUCHED;
 #pragma nounroll
 	for (int i = 0; i < UPDATE_RACES; i++) {
 		int event = try_choosing(t, choice);

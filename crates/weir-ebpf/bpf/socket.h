@@ -80,12 +80,13 @@ static __always_inline void translate(struct bpf_sock_addr *ctx, bool v6)
 	struct tuple t = {.dst = frontend.addr, .dport = frontend.port, .protocol = IPPROTO_TCP};
 	struct choice choice = {.client = node ? CLIENT_NODE_SOCKET : CLIENT_POD_SOCKET};
 
+	choice.layer = is_set(HAS_REDIRECTS) ? LAYER_REDIRECTS : LAYER_SERVICES;
 	if (choose(&t, &choice) != TRACKED)
 		return;
 	/* The packet path would translate such a connection a second time. */
 	t.dst = choice.backend.addr;
 	t.dport = choice.backend.port;
-	if (is_frontend(&t, choice.client))
+	if (is_frontend(&t, choice.client, choice.layer))
 		return;
 
 	struct dialled *note = bpf_sk_storage_get(&dialled, sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);

@@ -15,6 +15,14 @@ static __always_inline int drop(enum event why)
 	return TC_ACT_SHOT;
 }
 
+static __always_inline int refuse_stranger(const struct flow *flow, const struct packet *p)
+{
+	struct ruling ruling = {DROP_NOT_THE_OWNER, DROP_NOT_THE_OWNER};
+
+	observe(flow, p, &ruling);
+	return drop(DROP_NOT_THE_OWNER);
+}
+
 /* Carries out a decision other than TRACKED. */
 VERIFIED_ONCE int conclude(struct __sk_buff *skb, const struct packet *p,
 			   const struct device *device, __u32 event)
@@ -96,6 +104,9 @@ VERIFIED_ONCE int arrive(struct __sk_buff *skb, struct packet *p, struct flow *f
 		return PASS;
 	if (flow->from_node && m->reply)
 		return to_node(skb, p->ip.l3);
+	if (!m->reply && needs_owner_check(flow, p) &&
+	    !reaches_owner(skb, &m->inner, flow->listener_cgroup))
+		return refuse_stranger(flow, p);
 	return device->bridged ? up_from_bridge(skb, device) : PASS;
 }
 
@@ -132,7 +143,14 @@ VERIFIED_ONCE int reroute(struct __sk_buff *skb, const struct packet *p, struct 
 		return drop(DROP_MALFORMED);
 	if (hop.mtu)
 		return split(skb, &p->ip, &flow->server, &hop);
-	return to_node ? back_to_node(skb, p->ip.l3) : to_neighbour(skb, p->ip.l3, &hop);
+	if (!to_node)
+		return to_neighbour(skb, p->ip.l3, &hop);
+
+	int action = back_to_node(skb, p->ip.l3);
+
+	if (needs_owner_check(flow, p))
+		skb->tc_index = HANDOFF_TO_OWNER;
+	return action;
 }
 
 VERIFIED_ONCE int leave(struct __sk_buff *skb, const struct packet *p, struct flow *flow,
@@ -219,7 +237,7 @@ static __always_inline int handle(struct __sk_buff *skb, const struct device *de
 			return conclude(skb, p, device, event);
 	}
 	if (flow && event == TRACKED && needs_review(flow, p, m, all))
-		event = review(flow, p, m, client_at(skb, p, device));
+		event = review(skb, flow, p, m, client_at(skb, p, device));
 	if (event != TRACKED) {
 		/* An error about a flow that has just ended. */
 		if (p->quoted_l3)
@@ -231,6 +249,32 @@ static __always_inline int handle(struct __sk_buff *skb, const struct device *de
 		flow = find_flow(p, m, leaving);
 	}
 	return leaving ? leave(skb, p, flow, m, device) : arrive(skb, p, flow, m, device);
+}
+
+/* Only an ingress hook can tell whose socket a packet will reach, so the node's own are checked
+ * here. */
+VERIFIED_ONCE int hand_to_owner(struct __sk_buff *skb)
+{
+	struct scratch *s = lookup_number(&scratch, 0);
+
+	if (!s)
+		return TC_ACT_SHOT;
+
+	struct packet *p = &s->packet;
+
+	__builtin_memset(p, 0, sizeof(*p));
+	p->ip.l3 = ETH_HLEN;
+	if (parse(skb, p) != PARSED)
+		return drop(DROP_MALFORMED);
+	reverse(&s->other_answer, &p->ip.tuple);
+
+	struct flow *flow = flow_arriving(&s->other_answer, &s->match);
+
+	if (!flow)
+		return drop(DROP_NOT_THE_OWNER);
+	if (!reaches_owner(skb, &p->ip.tuple, flow->listener_cgroup))
+		return refuse_stranger(flow, p);
+	return to_node(skb, ETH_HLEN);
 }
 
 static __always_inline __u32 take_handoff(struct __sk_buff *skb)
@@ -257,6 +301,8 @@ int weir_ingress(struct __sk_buff *skb)
 		return PASS;
 	if (device->role == ROLE_LOOPBACK && handoff == HANDOFF_PIECE)
 		return send_piece(skb);
+	if (device->role == ROLE_LOOPBACK && handoff == HANDOFF_TO_OWNER)
+		return hand_to_owner(skb);
 	if (device->role == ROLE_LOOPBACK)
 		return handoff == HANDOFF_TO_NODE ? to_node(skb, ETH_HLEN) : PASS;
 	/* Overheard, or meant for a macvlan device on top of this one. */

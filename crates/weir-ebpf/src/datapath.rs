@@ -122,6 +122,7 @@ impl Ebpf {
             | flag(options.policing != Policing::Off, POLICED)
             | flag(options.policing == Policing::Audit, AUDIT_ONLY)
             | flag(self.watched, MONITORED)
+            | flag(self.writer.has_redirects(), HAS_REDIRECTS)
             | flag(node.masquerade_all, MASQUERADE_ALL)
             | flag(pods_known(Family::V4), PODS_KNOWN_V4)
             | flag(pods_known(Family::V6), PODS_KNOWN_V6);
@@ -167,7 +168,10 @@ impl Ebpf {
 impl Datapath for Ebpf {
     fn apply(&mut self, mut changes: Changes) {
         let about_udp = changes.ports.iter().any(|(key, _)| key.protocol == Protocol::Udp);
-        let udp_may_be_stale = about_udp || changes.node.is_some() || !self.write_errors.is_empty();
+        let udp_may_be_stale = about_udp
+            || changes.node.is_some()
+            || changes.redirects.is_some()
+            || !self.write_errors.is_empty();
         let started = Instant::now();
         let policed = self.policy.apply(std::mem::take(&mut changes.policy));
         let written = self.writer.apply(changes);

@@ -139,6 +139,7 @@ pub fn refusal(event: u32) -> Option<(Verdict, &'static str)> {
         DROP_EGRESS_POLICY => (Verdict::Drop, Reason::EgressPolicy.word()),
         DROP_INGRESS_POLICY => (Verdict::Drop, Reason::IngressPolicy.word()),
         DROP_FORGED_SOURCE => (Verdict::Drop, "forged-source"),
+        DROP_NOT_THE_OWNER => (Verdict::Drop, "not-the-owner"),
         DROP_MALFORMED => (Verdict::Drop, "malformed"),
         DROP_NO_ROUTE => (Verdict::Drop, "no-route"),
         DROP_TABLE_FULL => (Verdict::Drop, "table-full"),

@@ -37,7 +37,7 @@ macro_rules! constants {
 
         #[cfg(test)]
         pub fn constant_facts() -> Vec<String> {
-            vec![$(format!("{} == {}", stringify!($name), $name)),*]
+            vec![$(format!("{} == {}ULL", stringify!($name), $name)),*]
         }
     };
 }
@@ -54,10 +54,10 @@ structs! {
         snat_v4: Addr, snat_v6: Addr, peer_mac: [u8; 6], mac: [u8; 6],
         role: u8, l3_offset: u8, bridged: u8, short_cut: u8, peer_netns: u32, pad: u32,
     }
-    FrontendKey = frontend_key { addr: Addr, port: Port, protocol: u16, pad: u32 }
+    FrontendKey = frontend_key { addr: Addr, port: Port, protocol: u16, layer: u32 }
     Frontend = frontend { port: Id, sources: Id, backends: [u32; 2], affinity_seconds: u32, flags: u32 }
     SlotKey = slot_key { port: Id, set: u32, index: u32 }
-    Backend = backend { addr: Addr, port: Port, pad: [u16; 3] }
+    Backend = backend { addr: Addr, port: Port, cgroup_high: u16, cgroup_low: u32 }
     MemberKey = member_key { port: Id, backend: Backend }
     RangeKey = range_key { prefix_length: u32, list: Id, addr: Addr }
     Peer = peer { class: Id, owner: u64 }
@@ -65,7 +65,7 @@ structs! {
     RuleKey = rule_key { prefix_length: u32, subject: Id, class: Id, protocol: u8, pad: u8, port: Port }
     Observation = observation { client: Tuple, server: Tuple, client_device: u32, server_device: u32, enforced: u32, audited: u32 }
     Flow = flow {
-        client: Tuple, server: Tuple, opened: u64, expires: u64,
+        client: Tuple, server: Tuple, opened: u64, expires: u64, listener_cgroup: u64,
         client_device: u32, server_device: u32, client_isn: u32, server_isn: u32, epoch: u32, seed: u32,
         client_owner: u32, server_owner: u32, generation: u32, pad: u32, seat: u32,
         flipped: u8, translated: u8, from_node: u8, midstream: u8, short_cut: u8, snat: u8,
@@ -76,7 +76,7 @@ structs! {
 /// The C side has one such struct for each `T`.
 #[repr(C, packed)]
 #[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
-pub struct Versions<T: Copy> {
+pub struct Versions<T> {
     pub before: T,
     pub after: T,
     pub since: u64,
@@ -93,6 +93,7 @@ constants! {
     POLICED: u32 = 1 << 7;
     AUDIT_ONLY: u32 = 1 << 8;
     MONITORED: u32 = 1 << 9;
+    HAS_REDIRECTS: u32 = 1 << 10;
 
     CHECK_SOURCE: u32 = 1 << 0;
     RESTRICTS_EGRESS: u32 = 1 << 1;
@@ -109,6 +110,12 @@ constants! {
     FRONTEND_CLUSTER_IP: u32 = 1 << 0;
     FRONTEND_LOCAL: u32 = 1 << 1;
     FRONTEND_GUARDED: u32 = 1 << 2;
+    FRONTEND_REDIRECT: u32 = 1 << 3;
+    FRONTEND_SPARES: u32 = 1 << 4;
+    FRONTEND_OWNED: u32 = 1 << 5;
+    LAYER_SERVICES: u32 = 0;
+    LAYER_REDIRECTS: u32 = 1;
+    CGROUP_PREFIX: u64 = u64::MAX;
     SET_CLUSTER: u32 = 0;
     SET_LOCAL: u32 = 1;
     LIST_POD_RANGES: u64 = 1;
@@ -133,17 +140,18 @@ constants! {
     DROP_EGRESS_POLICY: u32 = 14;
     DROP_INGRESS_POLICY: u32 = 15;
     DROP_FORGED_SOURCE: u32 = 16;
-    FLOW_OPENED: u32 = 17;
-    FLOW_SHORT_CUT: u32 = 18;
-    FLOW_EVICTED: u32 = 19;
-    FLOW_UNTRACKED: u32 = 20;
-    PORT_COLLISION: u32 = 21;
-    STALE_UDP_V4: u32 = 22;
-    STALE_UDP_V6: u32 = 23;
-    SOCKET_TRANSLATED: u32 = 24;
-    WOULD_DROP: u32 = 25;
-    WOULD_ALLOW: u32 = 26;
-    OBSERVATION_LOST: u32 = 27;
+    DROP_NOT_THE_OWNER: u32 = 17;
+    FLOW_OPENED: u32 = 18;
+    FLOW_SHORT_CUT: u32 = 19;
+    FLOW_EVICTED: u32 = 20;
+    FLOW_UNTRACKED: u32 = 21;
+    PORT_COLLISION: u32 = 22;
+    STALE_UDP_V4: u32 = 23;
+    STALE_UDP_V6: u32 = 24;
+    SOCKET_TRANSLATED: u32 = 25;
+    WOULD_DROP: u32 = 26;
+    WOULD_ALLOW: u32 = 27;
+    OBSERVATION_LOST: u32 = 28;
 }
 
 pub fn addr(address: IpAddr) -> Addr {
@@ -161,7 +169,7 @@ pub fn flag(on: bool, flag: u32) -> u32 {
 
 impl From<SocketAddr> for Backend {
     fn from(address: SocketAddr) -> Self {
-        Self { addr: addr(address.ip()), port: address.port().to_be_bytes(), pad: [0; 3] }
+        Self { addr: addr(address.ip()), port: address.port().to_be_bytes(), ..Self::default() }
     }
 }
 

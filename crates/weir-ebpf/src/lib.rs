@@ -27,3 +27,4 @@ pub use datapath::Ebpf;
 pub use error::Error;
 pub use options::{Clients, Limits, Options, Policing};
 pub use pins::cleanup;
+pub use preflight::mounted_cgroup;

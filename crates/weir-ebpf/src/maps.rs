@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 use aya::maps::{Map, MapData, RingBuf};
-use aya::programs::Program;
+use aya::programs::{Program, ProgramError};
 use aya::{EbpfLoader, VerifierLogLevel};
 use bytemuck::Pod;
 
@@ -55,6 +55,14 @@ fn program_name(hook: Hook) -> &'static str {
     }
 }
 
+fn verify(program: &mut Program) -> Result<(), ProgramError> {
+    match program {
+        Program::SchedClassifier(program) => program.load(),
+        Program::CgroupSockAddr(program) => program.load(),
+        _ => Err(ProgramError::UnexpectedProgramType),
+    }
+}
+
 pub struct Maps {
     object: aya::Ebpf,
     dir: PathBuf,
@@ -91,14 +99,18 @@ impl Maps {
         }
 
         let mut object = loader.load(OBJECT).map_err(|error| Error::Load(error.into()))?;
-        for &hook in hooks {
-            match object.program_mut(program_name(hook)) {
-                Some(Program::SchedClassifier(program)) => program.load(),
-                Some(Program::CgroupSockAddr(program)) => program.load(),
-                _ => Err(aya::programs::ProgramError::UnexpectedProgramType),
-            }
-            .map_err(|error| Error::Load(error.into()))?;
-        }
+        // Verifying takes most of the start, so the programs go side by side.
+        let wanted = object
+            .programs_mut()
+            .filter(|(name, _)| hooks.iter().any(|&hook| program_name(hook) == *name));
+        std::thread::scope(|scope| {
+            let loads: Vec<_> =
+                wanted.map(|(_, program)| scope.spawn(|| verify(program))).collect();
+            loads
+                .into_iter()
+                .try_for_each(|load| load.join().unwrap_or(Err(ProgramError::NotLoaded)))
+        })
+        .map_err(|error| Error::Load(error.into()))?;
         Ok(Self { object, dir: dir.into(), new })
     }
 

@@ -62,7 +62,8 @@ pub fn cgroup(chosen: Option<&Path>) -> Result<File, Error> {
     File::open(&path).doing(|| format!("open {}", path.display()))
 }
 
-fn mounted_cgroup() -> Option<PathBuf> {
+/// The root of cgroup v2.
+pub fn mounted_cgroup() -> Option<PathBuf> {
     fs::read_to_string("/proc/mounts").ok()?.lines().find_map(|line| {
         match line.split(' ').collect::<Vec<_>>()[..] {
             [_, path, "cgroup2", ..] => Some(path.replace("\\040", " ").into()),

@@ -4,9 +4,12 @@ use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
+use ipnet::IpNet;
 use weir_model::frontends::FrontendKind;
 use weir_model::{Family, Protocol, TrafficPolicy};
-use weir_plan::{AddressUse, ClusterIp, NodePlan, PortKey, PortPlan, Spot, id_of_bytes};
+use weir_plan::{
+    AddressUse, ClusterIp, NodePlan, PortKey, PortPlan, RedirectPlan, Spot, id_of_bytes,
+};
 
 use crate::layout::*;
 
@@ -73,7 +76,7 @@ fn frontend_key(spot: Spot) -> FrontendKey {
         addr: addr(spot.address.unwrap_or(any)),
         port: spot.port.to_be_bytes(),
         protocol: spot.protocol.number().into(),
-        pad: 0,
+        layer: LAYER_SERVICES,
     }
 }
 
@@ -99,15 +102,7 @@ impl Rows {
                 .map(|&backend| (MemberKey { port: id, backend: backend.into() }, 0)),
         );
 
-        // A list is named by its content. A new one is written beside the old, and the frontend
-        // switches from one to the other in a single write.
-        let sources = plan.sources.as_ref().map(|sources| {
-            let keys = |list| sources.iter().map(move |&range| RangeKey::new(list, range));
-            let list = id_of_bytes([bytemuck::cast_slice(&keys(id).collect::<Vec<_>>())]);
-            self.ranges.extend(keys(list).map(|key| (key, 1)));
-            list
-        });
-
+        let sources = plan.sources.as_ref().map(|sources| self.add_list(id, sources));
         for entrance in &plan.entrances {
             let sources = sources.filter(|_| entrance.kind == FrontendKind::LoadBalancer);
             let frontend = Frontend {
@@ -121,6 +116,51 @@ impl Rows {
             };
             self.frontends.insert(frontend_key(entrance.spot), frontend);
         }
+    }
+
+    /// A list is named by its content. A new one is written beside the old, and the frontend
+    /// switches from one to the other in a single write.
+    fn add_list(&mut self, owner: Id, ranges: &[IpNet]) -> Id {
+        let keys = |list| ranges.iter().map(move |&range| RangeKey::new(list, range));
+        let list = id_of_bytes([bytemuck::cast_slice(&keys(owner).collect::<Vec<_>>())]);
+        self.ranges.extend(keys(list).map(|key| (key, 1)));
+        list
+    }
+
+    pub fn add_redirect(&mut self, plan: &RedirectPlan) {
+        let key = FrontendKey {
+            addr: addr(plan.frontend.ip()),
+            port: plan.frontend.port().to_be_bytes(),
+            protocol: plan.protocol.number().into(),
+            layer: LAYER_REDIRECTS,
+        };
+        let id = id_of_bytes([bytemuck::bytes_of(&key)]);
+        for (index, (&address, cgroup)) in (0..).zip(&plan.backends) {
+            let cgroup = cgroup.unwrap_or(0);
+            let backend = Backend {
+                cgroup_high: (cgroup >> 32) as u16,
+                cgroup_low: cgroup as u32,
+                ..address.into()
+            };
+            self.backends.insert(SlotKey { port: id, set: SET_CLUSTER, index }, backend);
+            self.members.insert(MemberKey { port: id, backend }, 1 << SET_CLUSTER);
+        }
+
+        let as_address =
+            |&cgroup: &u64| IpAddr::from(bytemuck::cast::<_, Addr>([CGROUP_PREFIX, cgroup]));
+        let spared =
+            plan.spared_addresses.iter().copied().chain(plan.spared_cgroups.iter().map(as_address));
+        let spared: Vec<IpNet> = spared.map(IpNet::from).collect();
+        let frontend = Frontend {
+            port: id,
+            sources: self.add_list(id, &spared),
+            backends: [plan.backends.len() as u32, 0],
+            affinity_seconds: 0,
+            flags: FRONTEND_REDIRECT
+                | flag(!spared.is_empty(), FRONTEND_SPARES)
+                | flag(plan.backends.values().any(Option::is_some), FRONTEND_OWNED),
+        };
+        self.frontends.insert(key, frontend);
     }
 
     pub fn add_node_ranges(&mut self, node: &NodePlan) {

@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
-use weir_plan::{Changes, ClusterIp, NodePlan, TableReport};
+use weir_plan::{Changes, ClusterIp, NodePlan, RedirectPlan, TableReport};
 
 use crate::error::Error;
 use crate::layout::*;
@@ -17,6 +17,7 @@ pub struct Writer {
     ports: HashMap<Id, PlacedPort>,
     cluster_ips: HashSet<ClusterIp>,
     node: NodePlan,
+    redirects: Vec<RedirectPlan>,
     /// Whether the kernel is known to hold exactly the above. If not, the next write reads it first.
     in_step: bool,
     usage: [Usage; 5],
@@ -62,6 +63,7 @@ impl Writer {
             ports: HashMap::new(),
             cluster_ips: HashSet::new(),
             node: NodePlan::default(),
+            redirects: Vec::new(),
             in_step: false,
             usage: Default::default(),
         })
@@ -69,6 +71,10 @@ impl Writer {
 
     pub fn node(&self) -> &NodePlan {
         &self.node
+    }
+
+    pub fn has_redirects(&self) -> bool {
+        !self.redirects.is_empty()
     }
 
     pub fn apply(&mut self, changes: Changes) -> Result<(), Error> {
@@ -92,7 +98,7 @@ impl Writer {
         if let Some(node) = &changes.node {
             addresses.extend(node.addresses.keys().chain(self.node.addresses.keys()));
         }
-        let with_node = changes.node.is_some();
+        let with_node = changes.node.is_some() || changes.redirects.is_some();
         let touched = |writer: &Self| match writer.in_step {
             true => writer.rows(&ids, &addresses, with_node),
             false => Rows::default(),
@@ -112,6 +118,9 @@ impl Writer {
         if let Some(node) = changes.node {
             self.node = node;
         }
+        if let Some(redirects) = changes.redirects {
+            self.redirects = redirects;
+        }
         (old, touched(self))
     }
 
@@ -130,6 +139,7 @@ impl Writer {
         }
         if with_node {
             rows.add_node_ranges(&self.node);
+            self.redirects.iter().for_each(|redirect| rows.add_redirect(redirect));
         }
         rows
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use weir_model::Verdict;
 
 use crate::policy::PolicyChanges;
-use crate::{ClusterIp, Device, NodePlan, PortKey, PortPlan};
+use crate::{ClusterIp, Device, NodePlan, PortKey, PortPlan, RedirectPlan};
 
 /// The difference between two plans. `None` and `false` remove.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -17,6 +17,10 @@ pub struct Changes {
     pub ports: Vec<(PortKey, Option<Arc<PortPlan>>)>,
     pub cluster_ips: BTreeMap<ClusterIp, bool>,
     pub node: Option<NodePlan>,
+    /// All of them, if any has changed.
+    pub redirects: Option<Vec<RedirectPlan>>,
+    /// [`Planner::redirects`](crate::Planner::redirects) has changed, if only in why one is rejected.
+    pub standings: bool,
     pub policy: PolicyChanges,
     /// [`Planner::devices`](crate::Planner::devices) has changed, and must be served.
     pub devices: bool,

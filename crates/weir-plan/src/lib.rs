@@ -8,9 +8,11 @@ mod claims;
 mod datapath;
 mod id;
 mod node;
+mod ownership;
 mod planner;
 pub mod policy;
 mod port;
+mod redirects;
 mod services;
 mod veths;
 
@@ -20,7 +22,9 @@ pub use datapath::{
 };
 pub use id::{Id, id_of_bytes};
 pub use node::{AddressUse, Device, NodeFacts, NodePlan, Role};
+pub use ownership::{Listener, Ownership, PodCgroup};
 pub use planner::Planner;
 pub use port::{ClusterIp, Entrance, HealthCheck, PortKey, PortPlan};
+pub use redirects::RedirectPlan;
 pub use services::{ServicePlanner, Totals};
 pub use veths::Attachment;

@@ -6,11 +6,14 @@ use std::net::{IpAddr, Ipv4Addr};
 use ipnet::IpNet;
 use weir_model::{Cluster, Settings};
 
+use crate::Ownership;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeFacts {
     /// Every address of the node's own network.
     pub addresses: BTreeSet<IpAddr>,
     pub devices: Vec<Device>,
+    pub ownership: Ownership,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,26 +1,33 @@
-//! Keeps the whole plan of one node current: its Services, its veths and its pods' policy.
+//! Keeps the whole plan of one node current: its Services, redirects, veths and policy.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use weir_model::redirect::{Resolution, Site, resolve};
 use weir_model::{Cluster, Key, Name, Settings, Touched};
 
 use crate::policy::{PolicyOptions, PolicyPlanner};
 use crate::veths::{Occupant, Tenancy, Veths};
-use crate::{Attachment, Changes, Device, NodeFacts, Role, ServicePlanner};
+use crate::{
+    Attachment, Changes, Device, NodeFacts, RedirectPlan, Role, ServicePlanner, redirects,
+};
 
 #[derive(Debug)]
 pub struct Planner {
     node_name: Name,
     services: ServicePlanner,
     policy: Option<PolicyPlanner>,
-    /// This node's pods that have a network of their own.
+    settings: Settings,
+    /// This node's pods, and those of them that have a network of their own.
+    pods: BTreeSet<Key>,
     local: BTreeSet<Key>,
     facts: NodeFacts,
     veths: Veths,
     /// `None` when they must be settled again.
     tenancies: Option<BTreeMap<u32, Tenancy>>,
     devices: Vec<Device>,
+    resolution: Resolution,
+    redirects: Vec<RedirectPlan>,
 }
 
 impl Planner {
@@ -32,7 +39,11 @@ impl Planner {
         veth_addresses: BTreeMap<u32, Vec<IpAddr>>,
     ) -> Self {
         Self {
-            services: ServicePlanner::new(node_name.clone(), settings),
+            services: ServicePlanner::new(node_name.clone(), settings.clone()),
+            settings,
+            pods: BTreeSet::new(),
+            resolution: Resolution::default(),
+            redirects: Vec::new(),
             policy: policy.map(PolicyPlanner::new),
             local: BTreeSet::new(),
             facts: NodeFacts::default(),
@@ -73,19 +84,50 @@ impl Planner {
             policy.all_pods = all_pods;
             changes.policy = policy.update(cluster, &touched, &self.local, &tenancies, moved);
         }
+        if touched.redirects || cluster.redirects().next().is_some() {
+            self.redirect(cluster, &tenancies, all_pods, &mut changes);
+        }
         self.tenancies = Some(tenancies);
         changes
+    }
+
+    /// Almost any change can make or end a clash, so this is worked out afresh. It takes time only
+    /// in the redirects and the node's own pods.
+    fn redirect(
+        &mut self,
+        cluster: &Cluster,
+        tenancies: &BTreeMap<u32, Tenancy>,
+        all_pods: bool,
+        changes: &mut Changes,
+    ) {
+        let ownership = &self.facts.ownership;
+        let site = Site {
+            node: &self.node_name,
+            pods: &Vec::from_iter(self.pods.iter().filter_map(|key| cluster.pod(key))),
+            addresses: &self.facts.addresses,
+            all_pods,
+            proof: &|pod, address, protocol| ownership.prove(pod, address, protocol),
+        };
+        let resolution = resolve(cluster, &self.settings, &site);
+        let plans = redirects::plan(cluster, &resolution, ownership, tenancies);
+        if plans != self.redirects {
+            self.redirects.clone_from(&plans);
+            changes.redirects = Some(plans);
+        }
+        changes.standings = resolution != self.resolution;
+        self.resolution = resolution;
     }
 
     /// Says whether any of them was touched.
     fn note_local_pods(&mut self, cluster: &Cluster, touched: &Touched) -> bool {
         let mut any = false;
         for key in &touched.pods {
-            any |= self.local.remove(key);
-            if cluster.pod(key).is_some_and(|pod| {
-                pod.is_selectable() && pod.node.as_ref() == Some(&self.node_name)
-            }) {
-                any |= self.local.insert(key.clone());
+            any |= self.pods.remove(key) | self.local.remove(key);
+            if let Some(pod) =
+                cluster.pod(key).filter(|pod| pod.node.as_ref() == Some(&self.node_name))
+            {
+                any |= self.pods.insert(key.clone());
+                self.local.extend(pod.is_selectable().then(|| key.clone()));
             }
         }
         any
@@ -133,6 +175,16 @@ impl Planner {
     /// The node's devices, each veth with the addresses that are rightly its pod's.
     pub fn devices(&self) -> &[Device] {
         &self.devices
+    }
+
+    /// What became of each redirect policy on this node.
+    pub fn redirects(&self) -> &Resolution {
+        &self.resolution
+    }
+
+    /// This node's pods, as of the last update.
+    pub fn pods(&self) -> &BTreeSet<Key> {
+        &self.pods
     }
 
     pub fn services(&self) -> &ServicePlanner {

@@ -238,6 +238,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
                 .collect(),
         }),
         run_dir: args.state.run.run_dir.clone(),
+        cgroup_root: args.cgroup_root.clone().or_else(weir_ebpf::mounted_cgroup),
         healthz: args.healthz_bind_address.0,
         metrics: args.metrics_bind_address.0,
         health_ports: args.services == Services::All,

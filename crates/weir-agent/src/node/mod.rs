@@ -1,6 +1,7 @@
 //! Finds the node's addresses, its uplinks and its pods' veths, as they come and go.
 
 mod netlink;
+mod ownership;
 mod roles;
 mod scan;
 
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
+pub use ownership::ownership;
 pub use roles::facts;
 pub use scan::{Snapshot, scan};
 

@@ -109,6 +109,11 @@ pub fn number_at(bytes: &[u8], offset: usize) -> u32 {
 }
 
 impl Message {
+    /// For an answer whose header is not as long as its request's.
+    pub fn with_header(self, header: usize) -> Self {
+        Self { header, ..self }
+    }
+
     pub fn byte_at(&self, offset: usize) -> u8 {
         self.bytes.get(offset).copied().unwrap_or(0)
     }

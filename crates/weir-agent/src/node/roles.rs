@@ -59,7 +59,7 @@ pub fn facts(snapshot: &Snapshot, node: Option<&Node>) -> NodeFacts {
             role,
         })
     });
-    NodeFacts { devices: devices.collect(), addresses }
+    NodeFacts { devices: devices.collect(), addresses, ..NodeFacts::default() }
 }
 
 fn global(addresses: &[Address]) -> impl Iterator<Item = IpAddr> + Clone + '_ {

@@ -150,6 +150,7 @@ fn facts() -> NodeFacts {
         )
     });
     NodeFacts {
+        ownership: Default::default(),
         addresses: BTreeSet::from_iter(
             [both(NODE_IP), both(HELD_IP), vec![[127, 0, 0, 1].into()]].concat(),
         ),

@@ -64,8 +64,8 @@ impl Network {
         for &pod in pods {
             self.serial += 1;
             let node = self.node_layout(pod.node.as_deref().unwrap_or_default())?;
-            let uid = format!("00000000-0000-4000-8000-{:012x}", self.serial);
-            let cgroup = self.node_cgroup(node.index).join(format!("kubepods/pod{uid}/main"));
+            let container = format!("kubepods/pod{}/{}", pod.kubelet_uid(), self.serial);
+            let cgroup = self.node_cgroup(node.index).join(container);
             let link = (!pod.host_network).then(|| format!("veth{}", self.serial));
             let netns = match link {
                 Some(_) => Arc::new(Netns::new()?),

@@ -1,5 +1,5 @@
+use std::fmt;
 use std::net::IpAddr;
-use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use crate::{Key, Labels, Name, Overrides, Place, Protocol, Timestamp};
@@ -41,6 +41,11 @@ impl Pod {
         (!self.terminating, self.created, &self.key)
     }
 
+    /// Its uid, or for a manifest without one, what the lab gives it.
+    pub fn kubelet_uid(&self) -> Uid {
+        self.uid.unwrap_or_else(|| Uid::of(&self.key.to_string()))
+    }
+
     /// The name by which answers know it.
     pub fn shown(&self) -> Key {
         match &self.owner {
@@ -66,23 +71,40 @@ impl Pod {
     }
 }
 
-/// A digest of a uid, to tell a pod from an earlier one of its name. It is kept in pinned maps, so
-/// every release must compute the same.
+/// Tells a pod from an earlier one of its name. Pinned maps hold [`Uid::short`], so every release
+/// must compute the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Uid(NonZeroU64);
+pub struct Uid([u64; 2]);
 
 impl Uid {
+    /// 32 hexadecimal digits, however the API, the kubelet or systemd groups them.
+    pub fn parse(text: &str) -> Option<Self> {
+        let digits = text.replace(['-', '_'], "");
+        u128::from_str_radix(&digits, 16).ok().filter(|_| digits.len() == 32).map(Self::from_bits)
+    }
+
+    /// What is no uid, as in a manifest written by hand, is hashed (FNV-1a).
     pub fn of(text: &str) -> Self {
-        // FNV-1a. The API server chooses uids, so nobody can aim for a collision.
-        let digest = text.bytes().fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-        });
-        Self(NonZeroU64::MIN | digest << 1)
+        let step = |hash: u128, byte| (hash ^ u128::from(byte)).wrapping_mul(1 << 88 | 0x13b);
+        let hashed =
+            || Self::from_bits(text.bytes().fold(0x6c62272e07bb014262b821756295c58d, step));
+        Self::parse(text).unwrap_or_else(hashed)
+    }
+
+    fn from_bits(bits: u128) -> Self {
+        Self([(bits >> 64) as u64, bits as u64])
     }
 
     /// Never zero.
     pub fn short(self) -> u32 {
-        (self.0.get() >> 32) as u32 ^ (self.0.get() as u32) << 1 | 1
+        let folded = self.0[0] ^ self.0[1];
+        ((folded >> 32) as u32 ^ folded as u32).max(1)
+    }
+}
+
+impl fmt::Display for Uid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}{:016x}", self.0[0], self.0[1])
     }
 }
 

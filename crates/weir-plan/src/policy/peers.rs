@@ -6,9 +6,7 @@ use std::net::IpAddr;
 use std::rc::Rc;
 
 use ipnet::IpNet;
-use weir_model::{
-    Cluster, Family, Name, Namespaces, Peer, Pod, PodSelector, Selector, Touched, Uid,
-};
+use weir_model::{Cluster, Family, Name, Namespaces, Peer, Pod, PodSelector, Selector, Touched};
 
 use super::classes::{Class, Classes, Traits};
 use super::regions::{self, longest_match};
@@ -197,10 +195,7 @@ impl PeerIndex {
                         *known.entry(key).or_insert(class)
                     }
                 };
-                PodPeer {
-                    class,
-                    owner: pod.uid.unwrap_or_else(|| Uid::of(&pod.key.to_string())).short(),
-                }
+                PodPeer { class, owner: pod.kubelet_uid().short() }
             });
             let before = match peer {
                 Some(peer) => self.pods.insert(address, peer),

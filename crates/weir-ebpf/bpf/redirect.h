@@ -1,0 +1,108 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* Local redirects: who is exempt from one, and whether a redirected packet meets the right socket.
+ * A redirect is a frontend in a layer of its own, and picks its backend as a Service does. */
+#pragma once
+
+#include "packet.h"
+#include "service.h"
+
+/* No pod's cgroup lies deeper, even under kind. */
+#define CGROUP_LEVELS 12
+
+/* Whether the packet's socket was made by a hostNetwork pod that is in `list`. */
+static __always_inline bool cgroup_is_listed(struct __sk_buff *skb, const struct id *list)
+{
+#pragma nounroll
+	for (int level = 1; level <= CGROUP_LEVELS; level++) {
+		struct addr as_address = {
+			.half = {CGROUP_PREFIX, bpf_skb_ancestor_cgroup_id(skb, level)}};
+
+		if (!as_address.half[1])
+			break;
+		if (listed(list, &as_address))
+			return true;
+	}
+	return false;
+}
+
+/* The layer in which the client of `t` meets its frontend. */
+VERIFIED_ONCE int layer_for(struct __sk_buff *skb, const struct tuple *t, __u32 client)
+{
+	struct frontend *redirect = t && client != CLIENT_UPLINK ? find_redirect(t) : NULL;
+
+	if (!redirect)
+		return LAYER_SERVICES;
+	if (!(redirect->flags & FRONTEND_SPARES))
+		return LAYER_REDIRECTS;
+
+	struct id spared = redirect->sources;
+
+	if (client == CLIENT_NODE ? cgroup_is_listed(skb, &spared) : listed(&spared, &t->src))
+		return LAYER_SERVICES;
+	return LAYER_REDIRECTS;
+}
+
+/* Ties the packet to `socket`, which it releases, and says whether that is in the cgroup `owner`.
+ */
+static __always_inline bool assign_and_check(struct __sk_buff *skb, struct bpf_sock *socket,
+					     __u64 owner)
+{
+	if (!socket)
+		return false;
+
+	long error = bpf_sk_assign(skb, socket, 0);
+
+	bpf_sk_release(socket);
+#pragma nounroll
+	for (int level = 1; !error && level <= CGROUP_LEVELS; level++) {
+		__u64 cgroup = bpf_skb_ancestor_cgroup_id(skb, level);
+
+		if (!cgroup || cgroup == owner)
+			return cgroup;
+	}
+	return false;
+}
+
+/* Whether `t`, the packet's tuple at an ingress hook, leads to a socket of the pod whose cgroup is
+ * `owner`. The agent has proved that once, but another process may have taken the port since. */
+VERIFIED_ONCE int reaches_owner(struct __sk_buff *skb, const struct tuple *t, __u64 owner)
+{
+	struct bpf_sock_tuple key = {};
+
+	if (!t)
+		return false;
+
+	__u32 size = socket_key(&key, t);
+
+	if (t->protocol == IPPROTO_UDP)
+		return assign_and_check(
+			skb, bpf_sk_lookup_udp(skb, &key, size, BPF_F_CURRENT_NETNS, 0), owner);
+
+	struct bpf_sock *socket = bpf_skc_lookup_tcp(skb, &key, size, BPF_F_CURRENT_NETNS, 0);
+
+	if (!socket ||
+	    (socket->state != BPF_TCP_TIME_WAIT && socket->state != BPF_TCP_NEW_SYN_RECV))
+		return assign_and_check(skb, socket, owner);
+
+	/* Such a socket has no cgroup, and hands the SYN to the listener. No connection has port 0.
+	 */
+	if (size == sizeof(key.ipv4))
+		key.ipv4.sport = 0;
+	else
+		key.ipv6.sport = 0;
+
+	bool owned =
+		assign_and_check(skb, bpf_skc_lookup_tcp(skb, &key, size, BPF_F_CURRENT_NETNS, 0),
+				 owner) &&
+		!bpf_sk_assign(skb, socket, 0);
+
+	bpf_sk_release(socket);
+	return owned;
+}
+
+/* Whether a packet of the client's can come to another socket than its flow has met so far. */
+static __always_inline bool needs_owner_check(const struct flow *flow, const struct packet *p)
+{
+	return flow->listener_cgroup && !p->quoted_l3 && p->ip.piece != LATER_FRAGMENT &&
+	       (p->ip.tuple.protocol == IPPROTO_UDP || is_syn(p));
+}
