@@ -176,10 +176,10 @@ impl Args {
         if self.input.files.is_empty() {
             // Other Nodes matter only for their podCIDRs.
             let only_node = (!self.settings.cluster_cidr.is_empty()).then(|| node_name.clone());
-            let policy_node = (self.policy != Policy::Off).then(|| node_name.clone());
+            let (node, policy) = (Some(node_name.clone()), self.policy != Policy::Off);
             return Ok(Feed::live(
                 crate::input::connection(&self.input),
-                LiveOptions { only_node, policy_node },
+                LiveOptions { only_node, node, policy },
             )?);
         }
         let gaps = if self.make_up { Gaps::MakeUp } else { Gaps::Leave };

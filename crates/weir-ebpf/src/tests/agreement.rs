@@ -44,7 +44,17 @@ impl Trial {
         if side == Side::Node && self.node.side_of(address) == Side::Node {
             source = address;
         }
-        (side, Flow { origin, node: NAME.into(), source, target: (address, port).into(), protocol })
+        (
+            side,
+            Flow {
+                origin,
+                host_pod: None,
+                node: NAME.into(),
+                source,
+                target: (address, port).into(),
+                protocol,
+            },
+        )
     }
 
     fn check(&mut self, side: Side, flow: &Flow, context: &str) {

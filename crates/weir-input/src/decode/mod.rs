@@ -10,6 +10,7 @@ mod namespace;
 mod node;
 mod pod;
 mod policy;
+mod redirect;
 mod service;
 mod slice;
 mod spelling;
@@ -56,7 +57,7 @@ pub enum Watch {
     All,
     /// All, if it enforces policy.
     ForPolicy,
-    /// If it enforces policy: its own node's, and at times the others'.
+    /// Its own node's, and at times the others'.
     Pods,
     /// All, or only the agent's own Node.
     Nodes,
@@ -100,6 +101,8 @@ pub static KINDS: &[KindRow] = &[
     kind("policy.networking.k8s.io/v1alpha2", "ClusterNetworkPolicy", policy::cluster).live(Kind::ClusterNetworkPolicy, "clusternetworkpolicies", Watch::ForPolicy).optional(),
     kind("policy.networking.k8s.io/v1alpha1", "AdminNetworkPolicy", policy::admin).live(Kind::AdminNetworkPolicy, "adminnetworkpolicies", Watch::ForPolicy).optional(),
     kind("policy.networking.k8s.io/v1alpha1", "BaselineAdminNetworkPolicy", policy::baseline_admin).live(Kind::BaselineAdminNetworkPolicy, "baselineadminnetworkpolicies", Watch::ForPolicy).optional(),
+    kind("weir.dev/v1alpha1", "LocalRedirectPolicy", redirect::weir).live(Kind::LocalRedirectPolicy, "localredirectpolicies", Watch::All).optional(),
+    kind("cilium.io/v2", "CiliumLocalRedirectPolicy", redirect::cilium).live(Kind::CiliumLocalRedirectPolicy, "ciliumlocalredirectpolicies", Watch::All).optional(),
     kind("apps/v1", "Deployment", workload::deployment),
     kind("apps/v1", "StatefulSet", workload::stateful_set),
     kind("apps/v1", "DaemonSet", workload::daemon_set),

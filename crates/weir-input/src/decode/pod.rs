@@ -4,7 +4,7 @@ use weir_model::{ContainerPort, Pod, Uid};
 
 use super::field::{Known, known};
 use super::meta::{Meta, OBJECT};
-use super::{Decoded, Field, Result};
+use super::{Decoded, Field, Result, redirect};
 
 /// On the mirror of a static pod: the uid by which the kubelet and the runtime know it.
 const MIRROR: &str = "kubernetes.io/config.mirror";
@@ -61,7 +61,7 @@ pub fn pod(object: Field<'_>) -> Result<Decoded> {
         ready: phase != Phase::Finished && ready(status)?.unwrap_or(phase == Phase::Running),
         terminating: meta.is_being_deleted(),
         finished: phase == Phase::Finished,
-        ..template(object, &meta, meta.labels, object.get("spec"))?
+        ..template(object, &meta, object.get("metadata"), object.get("spec"))?
     };
     Ok(Decoded::Object(pod.into()))
 }
@@ -80,11 +80,11 @@ fn ready(status: Field<'_>) -> Result<Option<bool>> {
     Ok(ready)
 }
 
-/// A pod with no status, known by the name of `object`.
+/// A pod with no status, known by the name of `object`. `metadata` is the pod's own.
 pub fn template(
     object: Field<'_>,
     meta: &Meta<'_>,
-    labels: Field<'_>,
+    metadata: Field<'_>,
     spec: Field<'_>,
 ) -> Result<Pod> {
     let spec = spec.object(SPEC)?;
@@ -105,7 +105,8 @@ pub fn template(
         key: meta.key()?,
         place: object.place(),
         created: meta.created()?,
-        labels: labels.labels()?,
+        labels: metadata.get("labels").labels()?,
+        overrides: redirect::overrides(metadata.get("annotations").map()?)?,
         owner: meta.owner()?,
         node: spec.get("nodeName").name()?,
         host_network: spec.get("hostNetwork").flag()?.unwrap_or(false),

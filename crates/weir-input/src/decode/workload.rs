@@ -68,10 +68,10 @@ fn workload(kind: WorkloadKind, object: Field<'_>, spec: Field<'_>) -> Result<De
         );
         return Ok(Decoded::Nothing);
     }
-    let labels = template.get("metadata").object(METADATA)?.get("labels");
+    let metadata = template.get("metadata").object(METADATA)?;
     let template = Pod {
         ready: spec.get("replicas").number(0..=i32::MAX)? != Some(0),
-        ..pod::template(object, &meta, labels, template.get("spec"))?
+        ..pod::template(object, &meta, metadata, template.get("spec"))?
     };
     Ok(Decoded::Workload(Box::new(Workload { kind, template })))
 }

@@ -46,9 +46,11 @@ pub enum Event {
 pub struct LiveOptions {
     /// Watch this Node alone, rather than all.
     pub only_node: Option<Name>,
-    /// Follow what this node needs to enforce policy: policies, Namespaces, its own pods, and every
-    /// Node, whatever `only_node` says. For other pods see [`Feed::want_all_pods`].
-    pub policy_node: Option<Name>,
+    /// Follow this node's pods. For the others see [`Feed::want_all_pods`].
+    pub node: Option<Name>,
+    /// Follow what it takes to enforce policy: policies, Namespaces, and every Node, whatever
+    /// `only_node` says.
+    pub policy: bool,
 }
 
 /// It must be made inside a tokio runtime, where its tasks run until it is dropped.
@@ -70,6 +72,8 @@ pub struct Feed {
 
 struct PodWatches {
     node: Name,
+    /// Whether to go on without pods where they are forbidden.
+    optional: bool,
     pods: Pods,
     local: usize,
     others: Option<(usize, AbortHandle)>,
@@ -109,8 +113,9 @@ impl Feed {
             feed.tasks.spawn(Watcher::new(api.clone(), selection, outbox).run());
         }
         feed.api = Some(api);
-        feed.pod_watches = options.policy_node.zip(local).map(|(node, local)| PodWatches {
+        feed.pod_watches = options.node.zip(local).map(|(node, local)| PodWatches {
             node,
+            optional: !options.policy,
             pods: Pods::default(),
             local,
             others: None,
@@ -158,14 +163,14 @@ impl Feed {
     /// Starts or stops following the pods of other nodes; [`Event::AllPods`] says when that is done.
     /// It costs nothing to ask for what already is, and files always give every pod.
     ///
-    /// Before [`Event::Synced`] it cannot stop. The feed starts by itself then if a policy
-    /// [needs them](weir_model::Policy::needs_all_pods), and `Synced` waits for their list.
+    /// Before [`Event::Synced`] it cannot stop. The feed starts by itself then if a policy or
+    /// a redirect [needs them](weir_model::Policy::needs_all_pods), and `Synced` waits for their list.
     pub fn want_all_pods(&mut self, wanted: bool) {
         let (Some(watches), Some(api)) = (&mut self.pod_watches, &self.api) else { return };
         let is_synced = self.unlisted.is_empty();
         if wanted
             && watches.others.is_none()
-            && let Some(selection) = watch::other_pods(&watches.node)
+            && let Some(selection) = watch::other_pods(&watches.node, watches.optional)
         {
             let task = self.next_task;
             self.next_task += 1;
@@ -271,5 +276,10 @@ fn needs_all_pods(event: &Event) -> bool {
         Event::Update(Update::Replace(_, objects)) => objects,
         _ => &[],
     };
-    objects.iter().any(|it| matches!(it, Object::Policy(policy) if policy.needs_all_pods()))
+    objects.iter().any(|object| match object {
+        Object::Policy(policy) => policy.needs_all_pods(),
+        Object::RedirectPolicy(policy) => policy.needs_all_pods(),
+        Object::Pod(pod) => pod.needs_all_pods(),
+        _ => false,
+    })
 }

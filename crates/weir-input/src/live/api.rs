@@ -31,6 +31,8 @@ pub struct Selection {
     pub resource: &'static Resource,
     pub labels: &'static str,
     pub fields: String,
+    /// Whether to go on without them where the server lacks or forbids them.
+    pub optional: bool,
 }
 
 #[derive(Debug)]
@@ -53,7 +55,7 @@ pub struct Changes {
 
 impl Selection {
     pub fn all(row: &'static KindRow, resource: &'static Resource) -> Self {
-        Self { row, resource, labels: "", fields: String::new() }
+        Self { row, resource, labels: "", fields: String::new(), optional: resource.optional }
     }
 
     fn url(&self, more: &[(&str, &str)]) -> String {

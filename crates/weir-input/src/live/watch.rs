@@ -19,16 +19,17 @@ const LONGEST_ABSENCE: Duration = Duration::from_secs(15);
 
 /// What the agent follows all the time.
 pub fn selections(options: &LiveOptions) -> Vec<Selection> {
-    let policy_node = options.policy_node.as_ref();
     // Any node may be a policy's peer.
-    let only_node = options.only_node.as_ref().filter(|_| policy_node.is_none());
+    let only_node = options.only_node.as_ref().filter(|_| !options.policy);
     let selection = |row: &'static KindRow| {
         let all = Selection::all(row, row.resource.as_ref()?);
         Some(match (&all.resource.watch, only_node) {
             (Watch::All, _) | (Watch::Nodes, None) => all,
-            (Watch::ForPolicy, _) => policy_node.and(Some(all))?,
+            (Watch::ForPolicy, _) => options.policy.then_some(all)?,
             (Watch::Pods, _) => {
-                Selection { fields: format!("spec.nodeName={}", policy_node?), ..all }
+                let fields = format!("spec.nodeName={}", options.node.as_ref()?);
+                // Services do not wait for what only redirects need.
+                Selection { fields, optional: !options.policy, ..all }
             }
             (Watch::Nodes, Some(name)) => {
                 Selection { fields: format!("metadata.name={name}"), ..all }
@@ -42,12 +43,12 @@ pub fn selections(options: &LiveOptions) -> Vec<Selection> {
 }
 
 /// The pods that can be peers on nodes other than `node`: those that are placed and not finished.
-pub fn other_pods(node: &str) -> Option<Selection> {
+pub fn other_pods(node: &str, optional: bool) -> Option<Selection> {
     let mut rows = KINDS.iter().filter_map(|row| Some(Selection::all(row, row.resource.as_ref()?)));
     let fields = format!(
         "spec.nodeName!={node},spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
     );
-    Some(Selection { fields, ..rows.find(|all| all.resource.kind == Kind::Pod)? })
+    Some(Selection { fields, optional, ..rows.find(|all| all.resource.kind == Kind::Pod)? })
 }
 
 enum Next {
@@ -225,7 +226,7 @@ impl Watcher {
 
     /// Chooses the next step, and returns the longest pause before it.
     async fn recover(&mut self, failure: Failure) -> Duration {
-        let optional = self.selection.resource.optional;
+        let optional = self.selection.optional;
         let is_policy = self.selection.resource.kind.as_policy().is_some();
         let by_cluster_ip = self.selection.fields.starts_with("spec.clusterIP");
         match (&failure, &self.next) {

@@ -62,9 +62,11 @@ async fn the_feed_follows_edits_and_outlives_its_server() {
     let services = [service("web", 80), service("doomed", 80), headless, foreign];
     server.create_all(nodes.into_iter().chain(slices).chain(services)).unwrap();
 
-    let feed =
-        Feed::live(connection, LiveOptions { only_node: Some("a".into()), policy_node: None })
-            .unwrap();
+    let feed = Feed::live(
+        connection,
+        LiveOptions { only_node: Some("a".into()), ..LiveOptions::default() },
+    )
+    .unwrap();
     let mut receiver = Receiver::synced(feed).await;
     let names = Vec::from_iter(receiver.cluster.services().map(|it| it.key.name.as_str()));
     assert_eq!(names, ["doomed", "foreign", "kubernetes", "web"]);
@@ -116,7 +118,7 @@ async fn the_feed_follows_edits_and_outlives_its_server() {
 }
 
 #[tokio::test]
-async fn only_service_cidrs_may_be_forbidden() {
+async fn service_cidrs_may_be_forbidden() {
     let (server, _) = started();
     let guest = Connection { kubeconfig: Some(server.guest_kubeconfig()), context: None };
     let mut receiver = Receiver::new(Feed::live(guest, LiveOptions::default()).unwrap());

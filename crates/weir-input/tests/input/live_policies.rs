@@ -14,7 +14,7 @@ use crate::support::{Receiver, placeless, read};
 const GROUP: &str = "policy.networking.k8s.io";
 
 fn feed(connection: &Connection) -> Feed {
-    let options = LiveOptions { only_node: Some("a".into()), policy_node: Some("a".into()) };
+    let options = LiveOptions { only_node: Some("a".into()), node: Some("a".into()), policy: true };
     Feed::live(connection.clone(), options).unwrap()
 }
 

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use super::Draft;
 use super::pool::{Pool, Use};
-use crate::{Family, Key, Service, ServiceType};
+use crate::{Family, Key, Object, RedirectFrontend, Service, ServiceType};
 
 pub(super) fn fill(draft: &mut Draft) {
     let (used, claimed) = (used(draft), claimed(draft));
@@ -41,6 +41,13 @@ fn used(draft: &Draft) -> HashSet<IpAddr> {
         used.extend(&service.cluster_ips);
         used.extend(service.external_ips.iter().map(|ip| ip.value));
         used.extend(service.ingress.iter().map(|entry| entry.ip));
+    }
+    for object in &draft.whole {
+        if let Object::RedirectPolicy(policy) = object
+            && let RedirectFrontend::Address(address) = policy.frontend.value
+        {
+            used.insert(address);
+        }
     }
     used
 }

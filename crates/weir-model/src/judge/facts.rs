@@ -7,7 +7,8 @@ use super::nearest::Nearest;
 use crate::endpoints::{Candidate, LeftOut};
 use crate::frontends::Frontend;
 use crate::policy::{Decision, Question, RuleOf};
-use crate::{Ingress, Node, Placed, Pod, Service, ServiceCidr};
+use crate::redirect::{Redirect, Standing};
+use crate::{Ingress, Node, Placed, Pod, RedirectPolicy, Service, ServiceCidr};
 
 /// Who is calling, as one node sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +24,17 @@ pub(super) enum Client {
 
 pub(super) enum Fact<'a> {
     Start,
+    Redirected {
+        policy: &'a RedirectPolicy,
+        standing: Standing,
+        redirect: Redirect,
+        has_hairpin: bool,
+    },
+    RedirectSkipped(&'a RedirectPolicy, &'a Pod),
+    /// The policy names the target, but does not hold it on the client's node.
+    NotRedirected(&'a RedirectPolicy, Standing),
+    /// The policy names the target, but the client is outside.
+    RedirectIsLocal(&'a RedirectPolicy),
     /// Untranslated, the flow goes on to the node that holds its target.
     Forwarded(&'a Node),
     Matched(Frontend<'a>),

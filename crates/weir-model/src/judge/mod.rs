@@ -6,6 +6,7 @@ mod facts;
 mod landing;
 mod nearest;
 mod policies;
+mod redirects;
 mod resolve;
 mod services;
 mod suggest;
@@ -22,6 +23,8 @@ use crate::{Cluster, Key, Name, Place, Protocol, Reason, Settings, Verdict};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Flow {
     pub origin: Origin,
+    /// The hostNetwork pod that calls as its node. Only a redirect tells the two apart.
+    pub host_pod: Option<Key>,
     /// The node that sees it first: the client's own, or the one that outside traffic enters by.
     pub node: Name,
     pub source: std::net::IpAddr,
@@ -131,7 +134,11 @@ impl<'a> Case<'a> {
             Origin::Node => Client::ThisNode,
             Origin::Outside => self.stranger(),
         };
-        if let Some(mut landings) = self.serve(Hop { node: &flow.node, client })? {
+        let translated = match self.redirect() {
+            None => self.serve(Hop { node: &flow.node, client })?,
+            redirected => redirected,
+        };
+        if let Some(mut landings) = translated {
             self.police_egress(&mut landings);
             self.police_ingress(&flow.node, &mut landings);
             return Ok(landings);
@@ -163,6 +170,13 @@ impl<'a> Case<'a> {
             self.facts.push(Fact::StaysInPod);
         }
         Ok(landings)
+    }
+
+    /// Says, once, that the answer turns on where weir placed some pods.
+    fn note_placement(&mut self) {
+        if !self.facts.iter().any(|fact| matches!(fact, Fact::PlacementMadeUp)) {
+            self.facts.push(Fact::PlacementMadeUp);
+        }
     }
 
     /// What the client is to a node that the flow reaches from the network.

@@ -77,8 +77,8 @@ impl<'a> Case<'a> {
             rulings.push(ruling);
         }
         self.facts.push(Fact::Rulings(rulings));
-        if placement_decides && !self.facts.iter().any(|it| matches!(it, Fact::PlacementMadeUp)) {
-            self.facts.push(Fact::PlacementMadeUp);
+        if placement_decides {
+            self.note_placement();
         }
     }
 

@@ -8,6 +8,7 @@ use crate::{Cluster, Family, Host, Key, Name, Node, Pod, Query, Source};
 /// The sending end, before a family is chosen.
 struct Sender {
     origin: Origin,
+    host_pod: Option<Key>,
     /// `None` for the outside, whose node follows from the target.
     node: Option<Name>,
     addresses: Vec<IpAddr>,
@@ -39,7 +40,8 @@ pub fn resolve(cluster: &Cluster, query: &Query) -> Result<Flow, QueryError> {
     let node = (sender.node.or_else(entry))
         .ok_or_else(|| QueryError("there is no node by which outside traffic can enter".into()))?;
     let target = SocketAddr::new(target, query.to.port);
-    Ok(Flow { origin: sender.origin, node, source, target, protocol: query.to.protocol })
+    let Sender { origin, host_pod, .. } = sender;
+    Ok(Flow { origin, host_pod, node, source, target, protocol: query.to.protocol })
 }
 
 fn no_common_family(query: &Query, targets: &[IpAddr]) -> QueryError {
@@ -53,6 +55,7 @@ fn no_common_family(query: &Query, targets: &[IpAddr]) -> QueryError {
 fn sender(cluster: &Cluster, source: &Source, via: Option<&Node>) -> Result<Sender, QueryError> {
     let as_node = |node: &Node, addresses| Sender {
         origin: Origin::Node,
+        host_pod: None,
         node: Some(node.name.clone()),
         addresses,
     };
@@ -60,14 +63,15 @@ fn sender(cluster: &Cluster, source: &Source, via: Option<&Node>) -> Result<Send
         let node = pod.node.clone();
         let node = node.ok_or_else(|| QueryError(format!("{} is on no node yet", pod.shown())))?;
         let origin = if pod.host_network { Origin::Node } else { Origin::Pod(pod.key.clone()) };
-        Ok(Sender { origin, node: Some(node), addresses })
+        let host_pod = pod.host_network.then(|| pod.key.clone());
+        Ok(Sender { origin, host_pod, node: Some(node), addresses })
     };
     match source {
         Source::Node(name) => node(cluster, name).map(|node| as_node(node, primary_ips(node))),
         Source::Pod(key) => {
             let pod = pod(cluster, key, via)?;
             match pod.node.as_deref().and_then(|name| cluster.node(name)) {
-                Some(node) if pod.host_network => Ok(as_node(node, primary_ips(node))),
+                Some(node) if pod.host_network => as_pod(pod, primary_ips(node)),
                 _ => as_pod(pod, pod.ips.clone()),
             }
         }
@@ -83,7 +87,12 @@ fn sender(cluster: &Cluster, source: &Source, via: Option<&Node>) -> Result<Send
             } else if let Some(pod) = cluster.pod_at(ip) {
                 as_pod(pod, vec![ip])
             } else {
-                Ok(Sender { origin: Origin::Outside, node: None, addresses: vec![ip] })
+                Ok(Sender {
+                    origin: Origin::Outside,
+                    host_pod: None,
+                    node: None,
+                    addresses: vec![ip],
+                })
             }
         }
     }

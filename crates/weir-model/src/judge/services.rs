@@ -136,7 +136,7 @@ impl<'a> Case<'a> {
         };
         self.facts.extend([fact, Fact::Unused(unused)]);
         if guessed && (policy == TrafficPolicy::Local || hinted) {
-            self.facts.push(Fact::PlacementMadeUp);
+            self.note_placement();
         }
         if let Some(refusal) = refusal {
             return Err(refusal);

@@ -7,6 +7,7 @@ mod policy;
 mod redirect;
 mod service;
 mod slice;
+mod stored;
 
 pub use namespace::Namespace;
 pub use node::Node;
@@ -24,6 +25,7 @@ pub use service::{
     TrafficPolicy,
 };
 pub use slice::{Endpoint, EndpointSlice, Hints, SlicePort};
+pub use stored::{Complaint, RedirectStatus, Stored};
 
 use crate::Key;
 

@@ -2,7 +2,8 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::{Key, Labels, Name, Overrides, Place, Protocol, Timestamp};
+use super::may_be_a_pods;
+use crate::{Key, Labels, Name, Override, Overrides, Place, Protocol, Timestamp};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pod {
@@ -33,6 +34,12 @@ impl Pod {
     /// Whether policy can select it, as subject or peer: it has a network of its own and still runs.
     pub fn is_selectable(&self) -> bool {
         !self.host_network && !self.finished
+    }
+
+    /// Whether its annotations name an address that a pod of another node might have.
+    pub fn needs_all_pods(&self) -> bool {
+        let mut named = self.overrides.iter().flat_map(Override::valid);
+        self.host_network && named.any(|ip| may_be_a_pods(ip) && !self.ips.contains(&ip))
     }
 
     /// Of two pods that claim one address, the greater owns it: the one that is not being deleted,

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use crate::{Family, Key, Kind, Name, Place, Placed, Protocol, Selector, Timestamp};
+use crate::{Family, Key, Kind, Name, Place, Placed, Pod, Protocol, Selector, Stored, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RedirectPolicy {
@@ -20,11 +20,20 @@ pub struct RedirectPolicy {
     pub skip_from_backend: Placed<bool>,
     /// The checks that the annotation `weir.dev/ignore` names.
     pub silenced: Box<[Name]>,
+    /// `None` for one from a file.
+    pub stored: Option<Stored>,
 }
 
 impl RedirectPolicy {
     pub fn id(&self) -> RedirectId {
         RedirectId { key: self.key.clone(), kind: self.kind }
+    }
+
+    /// Ready or not, and on any node.
+    pub fn selects(&self, pod: &Pod) -> bool {
+        pod.key.namespace == self.key.namespace
+            && !pod.finished
+            && self.selector.value.matches(&pod.labels)
     }
 
     /// Whether it names an address that a pod of another node might have. A pod's annotation may

@@ -33,18 +33,15 @@ impl<'a> Trial<'a> {
     /// The routes that have a backend here.
     pub(super) fn with_backends(&mut self, routes: &[Route]) -> Result<Redirects, Rejection> {
         let policy = self.policy;
-        let mut selected = Vec::from_iter(self.site.pods.iter().copied().filter(|pod| {
-            pod.key.namespace == policy.key.namespace
-                && !pod.finished
-                && policy.selector.value.matches(&pod.labels)
-        }));
+        let mut selected = self.site.pods.to_vec();
+        selected.retain(|pod| policy.selects(pod));
         selected.sort_by_key(|pod| &pod.key);
         // Ready or not: a proxy may need its upstream to become ready.
         let skipped = selected.iter().filter(|_| policy.skip_from_backend.value);
         let skipped = Vec::from_iter(skipped.map(|pod| pod.key.clone()));
         selected.retain(|pod| pod.ready && !pod.terminating);
         if selected.is_empty() {
-            let text = format!("it selects no ready pod on {}", self.site.node);
+            let text = "it selects no ready pod on this node";
             self.notes.push(Note::plain(text, &policy.selector.place));
         }
 
@@ -100,8 +97,13 @@ impl<'a> Trial<'a> {
         let listeners = offers.iter().map(|(route, backend)| (backend.address, route.protocol));
         let listeners = BTreeSet::from_iter(listeners);
         for (address, _) in &listeners {
-            self.check_address(address.ip())
-                .map_err(|text| failure(Cause::OverrideRefused, pod, chosen, &text))?;
+            let ip = address.ip();
+            if let Some(text) = self.other_owner(ip) {
+                return Err(failure(Cause::OverrideRefused, pod, chosen, &text));
+            } else if !self.site.addresses.contains(&ip) {
+                let text = format!("{ip} is not an address of the node");
+                return Err(failure(Cause::NotOnTheNode, pod, chosen, &text));
+            }
         }
         let is_open = |ip: IpAddr| may_be_a_pods(ip) && !self.is_node_ip(ip);
         if listeners.iter().any(|(address, _)| is_open(address.ip())) && !self.knows_all_pods() {
@@ -143,17 +145,14 @@ impl<'a> Trial<'a> {
         Ok(Some(chosen))
     }
 
-    fn check_address(&self, address: IpAddr) -> Result<(), String> {
+    /// Whose `address` is, if it is a Service's or a pod's.
+    fn other_owner(&self, address: IpAddr) -> Option<String> {
         if let Some(service) = self.cluster.services_at(address).next() {
-            Err(format!("{address} is the {} of Service {}", role(service, address), service.key))
-        } else if let Some(pod) = self.cluster.pod_at(address).filter(|_| !self.is_node_ip(address))
-        {
-            Err(format!("{address} is the address of pod {}", pod.shown()))
-        } else if !self.site.addresses.contains(&address) {
-            Err(format!("{address} is not an address of {}", self.site.node))
-        } else {
-            Ok(())
+            let role = role(service, address);
+            return Some(format!("{address} is the {role} of Service {}", service.key));
         }
+        let pod = self.cluster.pod_at(address).filter(|_| !self.is_node_ip(address))?;
+        Some(format!("{address} is the address of pod {}", pod.shown()))
     }
 
     fn is_node_ip(&self, address: IpAddr) -> bool {

@@ -123,11 +123,11 @@ impl Trial<'_> {
         self.check_pod_clash()?;
         let redirects = self.with_backends(&routes)?;
         match redirects.keys().find_map(|frontend| taken.get_key_value(frontend)) {
-            Some(((address, protocol), winner)) => Err(Rejection::new(
-                Cause::Conflict,
-                format!("{address}/{protocol} is already redirected by {}", winner.policy),
-                &self.policy.frontend.place,
-            )),
+            Some(((address, protocol), winner)) => {
+                let (port, winner) = (address.port(), &winner.policy);
+                let text = format!("{winner} comes first, and already redirects {port}/{protocol}");
+                Err(Rejection::new(Cause::Conflict, text, &self.policy.frontend.place))
+            }
             None => Ok(redirects),
         }
     }

@@ -84,6 +84,8 @@ pub enum Cause {
     Conflict,
     /// Every ready pod breaks a rule of the override.
     OverrideRefused,
+    /// The node lacks the address that an override names.
+    NotOnTheNode,
     /// The pod that names an override does not listen there.
     NotTheOwner,
 }
@@ -97,6 +99,7 @@ impl Cause {
             Self::AddressInUse => "AddressInUse",
             Self::Conflict => "Conflict",
             Self::OverrideRefused => "OverrideRefused",
+            Self::NotOnTheNode => "NotOnTheNode",
             Self::NotTheOwner => "NotTheOwner",
         }
     }

@@ -3,6 +3,7 @@
 mod explain;
 mod live;
 mod policy;
+mod redirects;
 mod terminal;
 mod test;
 

@@ -7,15 +7,15 @@ use serde_json::json;
 
 use crate::{Run, command};
 
-fn root(path: &str) -> PathBuf {
+pub fn root(path: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
 }
 
-fn files(folder: &str) -> Vec<PathBuf> {
+pub fn files(folder: &str) -> Vec<PathBuf> {
     fs::read_dir(root(folder)).unwrap().map(|entry| entry.unwrap().path()).collect()
 }
 
-fn holds(files: &[PathBuf]) {
+pub fn holds(files: &[PathBuf]) {
     let mut command = command("test -o json", "");
     let mut flows = 0;
     for file in files {

@@ -15,7 +15,7 @@ use super::{Field, Result};
 use crate::problem::quoted;
 
 /// An absent one matches everything.
-fn selector(field: Field<'_>) -> Result<Selector> {
+pub fn selector(field: Field<'_>) -> Result<Selector> {
     let field = field.object(known![matchLabels matchExpressions])?;
     let labels = field.get("matchLabels").labels()?;
     let mut all = field.get("matchExpressions").each(|entry| requirement(entry).map(Some))?;

@@ -3,6 +3,7 @@
 mod backends;
 mod frontend;
 mod policies;
+mod redirects;
 
 use std::net::SocketAddr;
 
@@ -67,6 +68,12 @@ impl Teller<'_> {
     fn tell(&mut self, fact: &Fact) {
         match fact {
             Fact::Start => self.client(),
+            Fact::Redirected { policy, standing, redirect, has_hairpin } => {
+                self.redirected(policy, standing, redirect, *has_hairpin)
+            }
+            Fact::RedirectSkipped(policy, pod) => self.redirect_skipped(policy, pod),
+            Fact::NotRedirected(policy, standing) => self.not_redirected(policy, standing),
+            Fact::RedirectIsLocal(policy) => self.redirect_is_local(policy),
             Fact::Forwarded(node) => self.forwarded(node),
             Fact::Matched(frontend) => self.matched(frontend),
             Fact::Clash { winner, losers } => self.clash(winner, losers),

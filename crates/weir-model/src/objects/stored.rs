@@ -1,0 +1,42 @@
+//! What an API server keeps with a redirect policy. Agents need it to report, and never to decide.
+
+use crate::{Name, Timestamp};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Stored {
+    pub uid: Name,
+    /// Rises with each edit of the spec.
+    pub generation: i64,
+    /// The `resourceVersion`, which changes with the status too.
+    pub version: Name,
+    pub status: RedirectStatus,
+}
+
+impl Stored {
+    /// Those of the status, if it is about the present spec.
+    pub fn complaints(&self) -> &[Complaint] {
+        if self.status.generation == self.generation { &self.status.complaints } else { &[] }
+    }
+}
+
+/// The status of a `LocalRedirectPolicy`. Its condition follows from this.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RedirectStatus {
+    /// That of the spec which it is about, or 0.
+    pub generation: i64,
+    /// When it last went from having no complaint to having some, or back.
+    pub since: Timestamp,
+    pub complaints: Vec<Complaint>,
+}
+
+/// One node's word that it has rejected the policy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Complaint {
+    pub node: Name,
+    /// Nothing on that node is the cause, so it speaks for all.
+    pub everywhere: bool,
+    pub reason: Name,
+    pub message: String,
+    /// When the node last said so.
+    pub confirmed: Timestamp,
+}
