@@ -19,6 +19,7 @@ use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
+use tokio::task::coop::unconstrained;
 use weir_model::{Family, Protocol};
 
 use crate::host::{Host, domain};
@@ -104,7 +105,9 @@ impl Servers {
             let serve = async move {
                 match protocol {
                     Protocol::Tcp => serve_tcp(socket, name).await,
-                    _ => serve_datagrams(socket, name, protocol, transparent).await,
+                    // It empties its queue before another has a turn. A probe's control packet
+                    // could otherwise overtake its tries, and their wait would pass for a drop.
+                    _ => unconstrained(serve_datagrams(socket, name, protocol, transparent)).await,
                 }
             };
             self.tasks.spawn_on(serve, &runtime.handle);
@@ -199,7 +202,6 @@ async fn serve_datagrams(
     let socket = UdpSocket::from_std(socket.into())?;
     let mut buffer = vec![0; 1 << 16];
     loop {
-        tokio::task::coop::consume_budget().await;
         let received = socket.async_io(Interest::READABLE, || receive(&socket, &mut buffer));
         let Ok(Some((length, local, peer))) = received.await else { continue };
         let (request, report) = (&buffer[..length], Report { host: host.clone(), local, peer });
