@@ -1,5 +1,6 @@
 //! The offline commands, run as a user runs them.
 
+mod cni;
 mod explain;
 mod live;
 mod policy;

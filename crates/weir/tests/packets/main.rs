@@ -3,6 +3,7 @@
 mod affinity;
 mod bed;
 mod cases;
+mod cni;
 mod command;
 mod craft;
 mod devices;
@@ -13,6 +14,7 @@ mod icmp;
 mod lab;
 mod live;
 mod manifests;
+mod monitor;
 mod node_ports;
 mod odd_packets;
 mod refusals;

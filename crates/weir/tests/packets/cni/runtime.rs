@@ -1,0 +1,143 @@
+//! Plays the container runtime on node A, with Debian's real plugins.
+
+use std::fs::File;
+use std::io::{Seek, Write};
+use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::AsRawFd;
+use std::process::{Child, Stdio};
+
+use nix::sched::{CloneFlags, setns, unshare};
+use serde_json::{Value, json};
+use weir_lab::Datagrams;
+use weir_model::Family;
+
+use crate::bed::{Bed, WEIR};
+use crate::manifests::{A, Dual};
+
+const PLUGINS: &str = "/usr/lib/cni";
+
+pub struct Sandbox<'a> {
+    bed: &'a Bed,
+    netns: File,
+    /// That of the plugin before weir.
+    config: Value,
+    pub ips: Dual,
+    pub container: String,
+    pub arguments: String,
+    pub result: Value,
+    pub timeout: u32,
+}
+
+fn on_a_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(work).join().unwrap())
+}
+
+/// `host` is from 130 to 139.
+pub fn ips(host: u8) -> Dual {
+    Dual::new(&format!("10.244.1.{host}"), &format!("fd00:10:244:1::1:{host}"))
+}
+
+pub fn uid(pod: &str) -> String {
+    format!("uid-of-{pod}")
+}
+
+impl<'a> Sandbox<'a> {
+    /// A new namespace that `plugin` has wired, and that weir has not been told of.
+    pub fn wired(bed: &'a Bed, plugin: &str, pod: &str, host: u8) -> Self {
+        let netns = on_a_thread(|| {
+            unshare(CloneFlags::CLONE_NEWNET).unwrap();
+            std::fs::write("/proc/sys/net/ipv6/conf/default/accept_dad", "0").unwrap();
+            File::open("/proc/thread-self/ns/net").unwrap()
+        });
+        let subnets = [(Family::V4, "10.244.1.128/28"), (Family::V6, "fd00:10:244:1::1:0/112")];
+        let ranges = subnets.map(|(family, subnet)| {
+            let ip = ips(host).ip(family);
+            json!([{"subnet": subnet, "rangeStart": ip, "rangeEnd": ip}])
+        });
+        let config = json!({
+            "cniVersion": "1.0.0", "name": "pods", "type": plugin,
+            "bridge": "pods0", "isGateway": true,
+            "ipam": {
+                "type": "host-local", "dataDir": bed.lab.dir().join("ipam"), "ranges": ranges,
+                "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}],
+            },
+        });
+        let mut sandbox = Self {
+            bed,
+            netns,
+            config,
+            ips: ips(host),
+            container: format!("container-of-{pod}"),
+            arguments: format!(
+                "IgnoreUnknown=1;K8S_POD_UID={};K8S_POD_NAME={pod};K8S_POD_NAMESPACE=default",
+                uid(pod)
+            ),
+            result: Value::Null,
+            timeout: 20,
+        };
+        sandbox.result = sandbox.first_plugin("ADD");
+        sandbox
+    }
+
+    pub fn first_plugin(&self, verb: &str) -> Value {
+        let program = format!("{PLUGINS}/{}", self.config["type"].as_str().unwrap());
+        answer(self.start(&program, verb, &self.config)).unwrap()
+    }
+
+    pub fn start_weir(&self, verb: &str) -> Child {
+        let config = json!({
+            "cniVersion": if verb == "STATUS" { "1.1.0" } else { "1.0.0" },
+            "name": "pods", "type": "weir", "prevResult": self.result,
+            "runDir": self.bed.agent(A).run_dir, "timeoutSeconds": self.timeout,
+        });
+        self.start(WEIR, verb, &config)
+    }
+
+    pub fn weir(&self, verb: &str) -> Result<Value, Value> {
+        answer(self.start_weir(verb))
+    }
+
+    #[track_caller]
+    pub fn add(&self) {
+        assert_eq!(self.weir("ADD").as_ref(), Ok(&self.result));
+    }
+
+    fn start(&self, program: &str, verb: &str, config: &Value) -> Child {
+        let mut stdin = tempfile::tempfile().unwrap();
+        stdin.write_all(config.to_string().as_bytes()).unwrap();
+        stdin.rewind().unwrap();
+        let netns = format!("/proc/{}/fd/{}", std::process::id(), self.netns.as_raw_fd());
+        let mut command = self.bed.node(A).command(program).unwrap();
+        command.envs([
+            ("CNI_COMMAND", verb),
+            ("CNI_CONTAINERID", &self.container),
+            ("CNI_ARGS", &self.arguments),
+            ("CNI_NETNS", &netns),
+            ("CNI_IFNAME", "eth0"),
+            ("CNI_PATH", PLUGINS),
+        ]);
+        let child = command.stdin(stdin).stdout(Stdio::piped()).spawn();
+        child.unwrap_or_else(|error| panic!("{program}: {error}; see `./dev test`"))
+    }
+
+    pub fn bind(&self, family: Family, port: u16) -> UdpSocket {
+        on_a_thread(|| {
+            setns(&self.netns, CloneFlags::CLONE_NEWNET).unwrap();
+            UdpSocket::bind(self.ips.at(family, port)).unwrap()
+        })
+    }
+
+    pub fn udp(&self, port: u16, to: SocketAddr) -> Datagrams {
+        Datagrams::over(self.bind(Family::of(to.ip()), port).into(), to).unwrap()
+    }
+}
+
+/// What a plugin printed, by whether it succeeded.
+pub fn answer(plugin: Child) -> Result<Value, Value> {
+    let output = plugin.wait_with_output().unwrap();
+    let printed = match output.stdout.as_slice() {
+        [] => Value::Null,
+        bytes => serde_json::from_slice(bytes).unwrap(),
+    };
+    if output.status.success() { Ok(printed) } else { Err(printed) }
+}

@@ -1,0 +1,311 @@
+//! `weir monitor`, on node A.
+
+use std::io::{BufRead, BufReader, Read};
+use std::net::SocketAddr;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, ChildStderr, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+use weir_lab::{Host, Options, PATIENCE};
+use weir_model::Family::{V4, V6};
+
+use crate::bed::{Bed, MOMENT, eventually};
+use crate::manifests::*;
+
+struct Monitor {
+    child: Child,
+    stderr: BufReader<ChildStderr>,
+    lines: Option<Receiver<String>>,
+}
+
+impl Monitor {
+    /// Returns once it watches. Nothing reads its output before the first [`Self::line`].
+    fn start(bed: &Bed, flags: &str) -> Self {
+        let mut command = bed.agent(A).weir("monitor").unwrap();
+        command.args(flags.split_whitespace()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        let (mut stderr, mut first) = (BufReader::new(child.stderr.take().unwrap()), String::new());
+        stderr.read_line(&mut first).unwrap();
+        assert!(first.starts_with("Watching new flows on node-a"), "{first}");
+        Self { child, stderr, lines: None }
+    }
+
+    #[track_caller]
+    fn line(&mut self) -> String {
+        let lines = self.lines.get_or_insert_with(|| {
+            let ((sender, lines), stdout) = (channel(), self.child.stdout.take().unwrap());
+            let mut read = BufReader::new(stdout).lines().map_while(Result::ok);
+            std::thread::spawn(move || read.try_for_each(|line| sender.send(line)));
+            lines
+        });
+        lines.recv_timeout(PATIENCE).unwrap()
+    }
+
+    #[track_caller]
+    fn json(&mut self) -> Value {
+        serde_json::from_str(&self.line()).unwrap()
+    }
+
+    /// The next line of text, without its time and padding.
+    #[track_caller]
+    fn text(&mut self) -> String {
+        Vec::from_iter(self.line().split_whitespace().skip(1)).join(" ")
+    }
+
+    /// Its exit code or signal, and what else it wrote to standard error.
+    fn end(mut self) -> (Option<i32>, Option<i32>, String) {
+        eventually("the monitor to end", || self.child.try_wait().unwrap().is_some());
+        let (status, mut said) = (self.child.wait().unwrap(), String::new());
+        self.stderr.read_to_string(&mut said).unwrap();
+        (status.code(), status.signal(), said)
+    }
+}
+
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// The shared cluster, each pod with its name as the label `app`.
+fn cluster(services: &[&Service], policies: &[Value]) -> Value {
+    let mut cluster = list(&PODS, services);
+    let items = cluster["items"].as_array_mut().unwrap();
+    for pod in items.iter_mut().filter(|item| item["kind"] == "Pod") {
+        pod["metadata"]["labels"] = json!({"app": pod["metadata"]["name"]});
+    }
+    items.extend_from_slice(policies);
+    cluster
+}
+
+fn bed(flags: &[&str], services: &[&Service], policies: &[Value]) -> Bed {
+    let bed = Bed::without_agents(&Options::default(), &cluster(services, policies));
+    bed.agent(A).spawn(&bed.agent_command(flags)).unwrap();
+    eventually("the agent", || bed.agent(A).generation().is_ok_and(|generation| generation > 0));
+    bed
+}
+
+/// Isolates `pod` for ingress, but for these UDP ports.
+fn isolate(name: &str, pod: Pod, audit: bool, ports: &[u16]) -> Value {
+    let rules = ports.iter().map(|port| json!({"ports": [{"protocol": "UDP", "port": port}]}));
+    json!({
+        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
+        "metadata": {"name": name, "annotations": {"weir.dev/audit": audit.to_string()}},
+        "spec": {"podSelector": {"matchLabels": {"app": pod.name}}, "ingress": Vec::from_iter(rules)},
+    })
+}
+
+fn no_ssh(name: &str) -> Value {
+    json!({
+        "apiVersion": "policy.networking.k8s.io/v1alpha1", "kind": "AdminNetworkPolicy",
+        "metadata": {"name": name},
+        "spec": {
+            "priority": 5, "subject": {"namespaces": {}},
+            "egress": [{
+                "name": "ssh", "action": "Deny", "to": [{"networks": ["0.0.0.0/0"]}],
+                "ports": [{"portNumber": {"protocol": "UDP", "port": 22}}],
+            }],
+        },
+    })
+}
+
+/// One datagram, which is one verdict.
+fn send(from: &Host, to: SocketAddr) {
+    from.udp(to).unwrap().socket.send(b"?").unwrap();
+}
+
+#[test]
+fn each_verdict_is_told_with_its_names_and_its_cause() {
+    let (web, empty) = (Service::new(2, &[WEB_A]).ranges(&OFFICE), Service::new(3, &[]));
+    let policies = [
+        isolate("web", WEB_A, false, &[BACKEND_PORT]),
+        isolate("also", WEB_A, false, &[]),
+        isolate("opening", WEB_A, true, &[81]),
+        isolate("trial", WEB_A2, true, &[]),
+        no_ssh("guard"),
+    ];
+    let bed = bed(&[], &[&web, &empty], &policies);
+    // The servers' answers to closed ports belong to their flows, and so get no line.
+    let [mut text, mut json, mut by_pod, mut by_verdict, mut elsewhere] =
+        ["", "-o json", "--pod default/web-a2", "-n default --verdict reject,would-allow", "-n x"]
+            .map(|flags| Monitor::start(&bed, flags));
+    let (client, cafe) = (bed.pod(CLIENT_A), bed.outside(cafe(1).ip(V4), A));
+    let isolated = "default/web-a is isolated by NetworkPolicy default/also and NetworkPolicy \
+                    default/web, and no rule allows it";
+    let rows = [
+        (
+            (&client, web.cluster_ip(V4)),
+            "allow default/client-a → svc:default/service-2:80 → default/web-a:8080/udp".into(),
+            json!([]),
+        ),
+        (
+            (&bed.node(B), WEB_A.ips().at(V6, 82)),
+            format!("drop node:node-b → default/web-a:82/udp ingress-policy: {isolated}"),
+            json!(["NetworkPolicy/default/also", "NetworkPolicy/default/web"]),
+        ),
+        (
+            (&client, WEB_B.ips().at(V4, 22)),
+            "drop default/client-a → default/web-b:22/udp egress-policy: egress rule 1 (ssh) of \
+             AdminNetworkPolicy guard denies it"
+                .into(),
+            json!(["AdminNetworkPolicy/guard"]),
+        ),
+        (
+            (&cafe, web.balancer(V4)),
+            "drop 192.168.79.1 → svc:default/service-2:80/udp source-range: 192.168.79.1 is \
+             outside the source ranges of Service default/service-2"
+                .into(),
+            json!([]),
+        ),
+        (
+            (&client, empty.cluster_ip(V6)),
+            "reject default/client-a → svc:default/service-3:80/udp no-endpoints: Service \
+             default/service-3 has no ready endpoint"
+                .into(),
+            json!([]),
+        ),
+        (
+            (&client, WEB_A.ips().at(V4, 81)),
+            format!(
+                "would-allow default/client-a → default/web-a:81/udp ingress-policy: with audited \
+                 NetworkPolicy default/opening enforced, it would pass; now {isolated}"
+            ),
+            json!(["NetworkPolicy/default/opening"]),
+        ),
+        (
+            (&client, WEB_A2.ips().at(V4, BACKEND_PORT)),
+            "would-drop default/client-a → default/web-a2:8080/udp ingress-policy: with audited \
+             NetworkPolicy default/trial enforced, default/web-a2 is isolated by NetworkPolicy \
+             default/trial, and no rule allows it"
+                .into(),
+            json!(["NetworkPolicy/default/trial"]),
+        ),
+    ];
+    for ((from, to), line, policies) in &rows {
+        send(from, *to);
+        assert_eq!(text.text(), *line);
+        assert_eq!(json.json()["policies"], *policies, "{line}");
+    }
+    assert_eq!(by_pod.text(), rows[6].1);
+    assert_eq!([by_verdict.text(), by_verdict.text()], [&*rows[4].1, &*rows[5].1]);
+
+    // This one is translated at the socket, and dropped.
+    let socket = client.socket(socket2::Domain::IPV4, socket2::Type::STREAM, 0).unwrap();
+    socket.connect_timeout(&web.cluster_ip(V4).into(), MOMENT).unwrap_err();
+    let (mut seen, port) = (json.json(), socket.local_addr().unwrap().as_socket().unwrap().port());
+    seen["time"].take().as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
+    let want = json!({
+        "time": null, "node": A, "verdict": "drop", "reason": "ingress-policy", "protocol": "tcp",
+        "from": {"ip": "10.244.1.11", "port": port, "pod": "default/client-a", "node": null},
+        "to": {"ip": "10.244.1.10", "port": 8080, "pod": "default/web-a", "node": null},
+        "service": "default/service-2", "dialled": "10.96.0.2:80",
+        "policies": rows[1].2, "message": isolated,
+    });
+    assert_eq!(seen, want);
+
+    bed.agent(A).stop().unwrap();
+    let mut stdout = elsewhere.child.stdout.take().unwrap();
+    let (code, _, said) = elsewhere.end();
+    assert!(code == Some(2) && said.contains("the agent has stopped"), "{said}");
+    assert_eq!(stdout.read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
+fn a_drop_that_no_rule_asked_for_says_so() {
+    let ports = Vec::from_iter((1..50).map(|n| 1000 + 2 * n));
+    let policies = [isolate("web", WEB_A, false, &ports)];
+    let bed = bed(&["--max-policy-rules", "8"], &[], &policies);
+    let mut monitor = Monitor::start(&bed, "-o json");
+    let mut cause = |pod: Pod| {
+        send(&bed.pod(CLIENT_A), pod.ips().at(V4, ports[0]));
+        monitor.json()["message"].as_str().unwrap().to_owned()
+    };
+    let full = cause(WEB_A);
+    assert!(
+        full.starts_with("default/web-a is closed only because the map `rules` is full"),
+        "{full}"
+    );
+
+    // The pod loses its address, as if the kubelet had not reported it yet.
+    let mut starting = cluster(&[], &[isolate("web", WEB_A, false, &ports[..1])]);
+    starting["items"][2]["status"] = json!({});
+    bed.agent(A).stop().unwrap();
+    std::fs::write(bed.file(), starting.to_string()).unwrap();
+    let mut command = bed.agent_command(&[]);
+    command.arguments.retain(|argument| argument != "--make-up");
+    bed.agent(A).spawn(&command).unwrap();
+    bed.agent(A).wait_until_ready().unwrap();
+    let mut monitor = Monitor::start(&bed, "-o json");
+    send(&bed.pod(CLIENT_A), WEB_A.ips().at(V4, ports[0]));
+    assert_eq!(monitor.json()["message"], "the pod is closed only because it is not yet known");
+}
+
+#[test]
+fn an_agent_that_only_audits_names_the_policy_and_equal_priorities_are_a_problem() {
+    let bed = bed(&["--policy", "audit"], &[], &[no_ssh("one"), no_ssh("two")]);
+    let mut monitor = Monitor::start(&bed, "-o json");
+    send(&bed.pod(CLIENT_A), WEB_A.ips().at(V4, 22));
+    let seen = monitor.json();
+    assert_eq!(seen["verdict"], "would-drop");
+    assert_eq!(seen["policies"], json!(["AdminNetworkPolicy/one"]));
+
+    let tie = "AdminNetworkPolicy one and AdminNetworkPolicy two share priority 5";
+    let problems = || bed.agent(A).status().unwrap()["problems"].to_string();
+    assert!(problems().contains(tie) && bed.agent(A).log().contains(tie), "{}", problems());
+    bed.rewrite(&cluster(&[], &[no_ssh("one")]));
+    assert_eq!(problems(), "[]");
+}
+
+#[test]
+fn a_flood_is_counted_to_the_last_verdict_and_a_stopped_reader_harms_nobody() {
+    /// More than the kernel holds.
+    const BURST: u64 = 4000;
+    let (service, policies) = (Service::new(2, &[WEB_A2]), [isolate("web", WEB_A, false, &[])]);
+    let bed = bed(&[], &[], &policies);
+    let (agent, denied) = (bed.agent(A), bed.pod(CLIENT_A).udp(WEB_A.ips().at(V4, 9)).unwrap());
+    let burst = || (0..BURST).for_each(|_| assert_eq!(denied.socket.send(b"?").unwrap(), 1));
+    let [mut keen, mut stopped] = [(); 2].map(|()| Monitor::start(&bed, "-o json --verdict drop"));
+    // Verdicts shown, skipped in the kernel, and skipped in the agent.
+    let account = |monitor: &mut Monitor, sent: u64| {
+        let mut counts = [0; 3];
+        while counts.iter().sum::<u64>() < sent {
+            let skipped = &monitor.json()["skipped"];
+            counts[0] += u64::from(skipped.is_null());
+            counts[1] += skipped["kernel"].as_u64().unwrap_or(0);
+            counts[2] += skipped["agent"].as_u64().unwrap_or(0);
+        }
+        assert_eq!(counts.iter().sum::<u64>(), sent, "{counts:?}");
+        counts
+    };
+
+    // A stopped agent cannot keep up, however fast the machine is.
+    let pid = Pid::from_raw(agent.pid().unwrap() as i32);
+    kill(pid, Signal::SIGSTOP).unwrap();
+    burst();
+    kill(pid, Signal::SIGCONT).unwrap();
+    burst();
+    bed.rewrite(&cluster(&[&service], &policies));
+    bed.pod(CLIENT_A).udp(service.cluster_ip(V4)).unwrap().ask().unwrap();
+    let [shown, in_kernel, _] = account(&mut keen, 2 * BURST);
+    let [_, also_in_kernel, in_agent] = account(&mut stopped, 2 * BURST);
+    assert!(shown > 0 && in_kernel > 0 && in_agent > 0, "{shown} {in_kernel} {in_agent}");
+    let skipped = || agent.status().unwrap()["counters"]["verdictsSkipped"].as_u64().unwrap();
+    assert_eq!([also_in_kernel, skipped()], [in_kernel; 2]);
+
+    let mut piped = Monitor::start(&bed, "");
+    drop(piped.child.stdout.take());
+    assert_eq!(piped.end(), (Some(0), None, String::new()));
+    for monitor in [keen, stopped] {
+        kill(Pid::from_raw(monitor.child.id() as i32), Signal::SIGINT).unwrap();
+        assert_eq!(monitor.end(), (None, Some(libc::SIGINT), String::new()));
+    }
+
+    // With nobody watching, the kernel collects nothing, and so has nothing to skip.
+    assert_eq!(skipped(), in_kernel);
+    burst();
+    assert_eq!(skipped(), in_kernel);
+}
