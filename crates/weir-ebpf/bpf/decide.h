@@ -41,6 +41,15 @@ static __always_inline bool needs_review(const struct flow *flow, const struct p
 	       starts_anew(flow, p, m) || may_be_stale(flow, p, m, all->epoch);
 }
 
+/* Whether the flow was let through to a veth before its pod was known, and no process there has
+ * answered it. It would else be a way past the policy of a pod that started only later. */
+static __always_inline bool predates_its_pod(const struct flow *flow)
+{
+	return flow->server_device && !flow->server_owner &&
+	       (flow->stage == STAGE_OPENING || !has_ports(flow->client.protocol)) &&
+	       owner_of(&flow->server.dst);
+}
+
 /* TRACKED if the packet's flow stands, UNTOUCHED if it has none any more, and RETRY for a SYN
  * within an established connection. That must be admitted like any other SYN, but may well be
  * forged, and so does not end the connection. */
@@ -56,7 +65,7 @@ VERIFIED_ONCE int review(struct __sk_buff *skb, struct flow *flow, const struct 
 	__u32 epoch = *(volatile __u32 *)&all->epoch, generation = current_generation();
 
 	if (flow->expires < p->now || changed_hands(flow->client_owner, &flow->client.src) ||
-	    changed_hands(flow->server_owner, &flow->server.dst))
+	    changed_hands(flow->server_owner, &flow->server.dst) || predates_its_pod(flow))
 		goto over;
 	flow->generation = generation;
 	if (starts_anew(flow, p, m)) {
