@@ -129,7 +129,6 @@ fn each_verdict_is_told_with_its_names_and_its_cause() {
         no_ssh("guard"),
     ];
     let bed = bed(&[], &[&web, &empty], &policies);
-    // The servers' answers to closed ports belong to their flows, and so get no line.
     let [mut text, mut json, mut by_pod, mut by_verdict, mut elsewhere] =
         ["", "-o json", "--pod default/web-a2", "-n default --verdict reject,would-allow", "-n x"]
             .map(|flags| Monitor::start(&bed, flags));
@@ -290,8 +289,10 @@ fn a_flood_is_counted_to_the_last_verdict_and_a_stopped_reader_harms_nobody() {
     burst();
     bed.rewrite(&cluster(&[&service], &policies));
     bed.pod(CLIENT_A).udp(service.cluster_ip(V4)).unwrap().ask().unwrap();
-    let [shown, in_kernel, _] = account(&mut keen, 2 * BURST);
-    let [_, also_in_kernel, in_agent] = account(&mut stopped, 2 * BURST);
+    let [shown, at_first, _] = account(&mut keen, 2 * BURST);
+    burst();
+    let in_kernel = at_first + account(&mut keen, BURST)[1];
+    let [_, also_in_kernel, in_agent] = account(&mut stopped, 3 * BURST);
     assert!(shown > 0 && in_kernel > 0 && in_agent > 0, "{shown} {in_kernel} {in_agent}");
     let skipped = || agent.status().unwrap()["counters"]["verdictsSkipped"].as_u64().unwrap();
     assert_eq!([also_in_kernel, skipped()], [in_kernel; 2]);
