@@ -19,8 +19,9 @@ use crate::http::Site;
 use crate::metrics::Metrics;
 use crate::node::{self, Snapshot};
 use crate::problems::{self, Problems};
+use crate::redirects::Redirects;
 use crate::run::Config;
-use crate::status::{ServicePort, Status};
+use crate::status::{RedirectPolicy, ServicePort, Status};
 
 /// All of the agent runs on one thread, and no borrow is held across an `await`.
 pub type Shared = Rc<RefCell<Agent>>;
@@ -47,6 +48,7 @@ pub struct Agent {
     pub health: Health,
     pub metrics: Metrics,
     pub problems: Problems,
+    pub redirects: Redirects,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -94,6 +96,7 @@ impl Agent {
             health: Health::default(),
             metrics: Metrics::new(),
             problems: Problems::default(),
+            redirects: Redirects::default(),
         }
     }
 
@@ -189,7 +192,11 @@ impl Agent {
             self.problems.set("policies' priorities", problems::equal_priorities(&self.cluster));
         }
 
+        let redirects_touched = touched.redirects;
         let changes = self.planner.update(&self.cluster, touched, &self.facts, self.all_pods);
+        if redirects_touched || changes.standings {
+            self.redirects.note(self.planner.redirects(), &mut self.problems);
+        }
         // Served again after every scan, which is when another program on a veth is noticed.
         let devices = devices || changes.devices;
         self.sites_changed |= changes.health_ports || changes.node.is_some();
@@ -281,8 +288,7 @@ impl Agent {
     }
 
     pub fn wants_all_pods(&self) -> bool {
-        !self.need_all_pods.is_empty()
-            || self.cluster.redirects().any(|policy| policy.needs_all_pods())
+        !self.need_all_pods.is_empty() || self.planner.redirects().needs_all_pods
     }
 
     /// Whether the policy of `pod` fails closed for want of other nodes' pods.
@@ -330,6 +336,7 @@ impl Agent {
             backends: totals.backends,
             datapath: self.datapath.report(),
             problems: self.problems.list(),
+            redirects: RedirectPolicy::all(self.planner.redirects()),
             service_ports: with_services.then(|| {
                 self.planner
                     .services()

@@ -13,6 +13,7 @@ mod metrics;
 pub mod monitor;
 mod node;
 mod problems;
+mod redirects;
 mod run;
 pub mod status;
 

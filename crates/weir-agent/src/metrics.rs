@@ -9,6 +9,7 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets, linear_buckets};
 use prometheus_client::registry::Registry;
 use weir_model::Family;
+use weir_model::redirect::Cause;
 use weir_plan::Totals;
 
 use crate::health::Health;
@@ -110,6 +111,7 @@ impl Metrics {
         let mut page = Page(Registry::default());
         self.add_kube_proxy(&mut page, health, totals, status);
         page.add_own(status);
+        page.add_redirects(status);
         page.add_process();
         let mut text = String::new();
         // Writing to a string cannot fail.
@@ -287,6 +289,18 @@ impl Page {
         ] {
             self.counter(name, help, value);
         }
+    }
+
+    fn add_redirects(&mut self, status: &Status) {
+        let rejected = Cause::ALL.map(|cause| ("rejected", Some(cause.word())));
+        let all = [("active", None), ("inactive", None)].into_iter().chain(rejected);
+        let series = all.map(|(state, reason)| {
+            let policies = status.redirects.iter();
+            let count = policies.filter(|it| it.state == state && it.reason.as_deref() == reason);
+            let reason = reason.unwrap_or_default();
+            (vec![("state", state.into()), ("reason", reason.into())], count.count() as f64)
+        });
+        self.gauges("weir_redirect_policies", "Redirect policies, as this node has them", series);
     }
 
     fn add_process(&mut self) {

@@ -69,6 +69,9 @@ async fn follow(config: &Config, mut feed: Feed, datapath: Box<dyn Datapath>) ->
     let mut snapshots = node::watch().context("cannot list the node's devices")?;
     let agent = Rc::new(RefCell::new(Agent::new(config, datapath, snapshots.borrow().clone())));
     spawn_local(control.serve(agent.clone()));
+    if let Some(writer) = feed.writer() {
+        spawn_local(crate::redirects::report(agent.clone(), writer, feed.follows_all_nodes()));
+    }
     let mut ports = Ports {
         listeners: Listeners::new(agent.clone()),
         failing: false,

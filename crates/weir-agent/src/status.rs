@@ -1,8 +1,11 @@
 //! What a running agent says about itself. This is the JSON of `weir status`.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
+use weir_model::Kind;
+use weir_model::redirect::Resolution;
 pub use weir_plan::Report;
 use weir_plan::{PortKey, PortPlan};
 
@@ -22,6 +25,8 @@ pub struct Status {
     #[serde(flatten)]
     pub datapath: Report,
     pub problems: Vec<Problem>,
+    #[serde(default)]
+    pub redirects: Vec<RedirectPolicy>,
     /// Only if asked for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub service_ports: Option<Vec<ServicePort>>,
@@ -44,6 +49,46 @@ pub struct ServicePort {
     pub backends: Vec<SocketAddr>,
     /// Those that a traffic policy of `Local` picks from.
     pub local_backends: Vec<SocketAddr>,
+}
+
+/// What became of one on this node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RedirectPolicy {
+    pub kind: String,
+    pub policy: String,
+    /// `active`, `inactive` or `rejected`.
+    pub state: String,
+    /// One word, if it is rejected.
+    pub reason: Option<String>,
+    pub messages: Vec<String>,
+    pub frontends: Vec<RedirectedFrontend>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RedirectedFrontend {
+    pub address: SocketAddr,
+    pub protocol: String,
+    pub backends: Vec<SocketAddr>,
+}
+
+impl RedirectPolicy {
+    pub(crate) fn all(resolution: &Resolution) -> Vec<Self> {
+        let mut frontends = BTreeMap::<_, Vec<_>>::new();
+        for (&(address, protocol), redirect) in &resolution.redirects {
+            let backends = redirect.backends.iter().map(|backend| backend.address).collect();
+            let frontend = RedirectedFrontend { address, protocol: protocol.to_string(), backends };
+            frontends.entry(&redirect.policy).or_default().push(frontend);
+        }
+        let all = resolution.standings.iter().map(|(id, standing)| Self {
+            kind: Kind::from(id.kind).name().into(),
+            policy: id.key.to_string(),
+            state: standing.word().into(),
+            reason: standing.rejection().map(|rejection| rejection.cause.word().into()),
+            messages: standing.notes().iter().map(|note| note.text.clone()).collect(),
+            frontends: frontends.remove(id).unwrap_or_default(),
+        });
+        all.collect()
+    }
 }
 
 impl ServicePort {

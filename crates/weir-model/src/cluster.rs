@@ -259,6 +259,10 @@ impl Cluster {
         self.nodes.values().map(Box::as_ref)
     }
 
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
+    }
+
     pub fn node(&self, name: &str) -> Option<&Node> {
         self.nodes.get(&Key::cluster_scoped(name)).map(Box::as_ref)
     }

@@ -1,5 +1,6 @@
 //! `weir status`.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::process::ExitCode;
 
@@ -49,6 +50,18 @@ fn describe(status: &Status, pen: Pen) -> String {
             clean(problem.message.replace('\n', "; "))
         );
     }
+
+    let redirects = status.redirects.iter().map(|policy| {
+        let frontends = policy.frontends.iter().map(|it| format!("{}/{}", it.address, it.protocol));
+        let backends: BTreeSet<_> = policy.frontends.iter().flat_map(|it| &it.backends).collect();
+        let state = match &policy.reason {
+            Some(reason) => format!("{} ({reason})", policy.state),
+            None => policy.state.clone(),
+        };
+        let (frontends, backends) = (Vec::from_iter(frontends), Vec::from_iter(backends));
+        [policy.policy.clone(), policy.kind.clone(), state, list(&frontends), list(&backends)]
+    });
+    text += &table(pen, ["REDIRECT", "KIND", "STATE", "FRONTENDS", "BACKENDS"], redirects);
 
     let report = &status.datapath;
     let devices = report.devices.iter().map(|device| {

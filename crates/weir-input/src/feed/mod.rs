@@ -14,7 +14,7 @@ use weir_model::{Key, Kind, Name, Object, Update};
 
 use self::pods::Pods;
 use crate::live::watch::{self, Watcher};
-use crate::live::{Api, Connection, warning};
+use crate::live::{Api, Connection, Writer, warning};
 use crate::{Errors, Problem};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,6 +64,7 @@ pub struct Feed {
     unreachable: Option<Problem>,
     tasks: JoinSet<()>,
     api: Option<Api>,
+    all_nodes: bool,
     sender: mpsc::Sender<(usize, Note)>,
     /// The number of the next task. None is used twice, so a stopped task's last notes can be told.
     next_task: usize,
@@ -113,6 +114,7 @@ impl Feed {
             feed.tasks.spawn(Watcher::new(api.clone(), selection, outbox).run());
         }
         feed.api = Some(api);
+        feed.all_nodes = options.policy || options.only_node.is_none();
         feed.pod_watches = options.node.zip(local).map(|(node, local)| PodWatches {
             node,
             optional: !options.policy,
@@ -152,6 +154,7 @@ impl Feed {
                 unreachable,
                 tasks: JoinSet::new(),
                 api: None,
+                all_nodes: true,
                 sender,
                 next_task: tasks,
                 pod_watches: None,
@@ -186,6 +189,15 @@ impl Feed {
             // Frees the watches that were stopped before.
             while self.tasks.try_join_next().is_some() {}
         }
+    }
+
+    /// `None` for files, which have no place for a status or an Event.
+    pub fn writer(&self) -> Option<Writer> {
+        self.api.clone().map(|api| Writer { api })
+    }
+
+    pub fn follows_all_nodes(&self) -> bool {
+        self.all_nodes
     }
 
     /// Posts a Warning Event in the background. Files have no place for one.

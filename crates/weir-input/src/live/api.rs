@@ -1,4 +1,4 @@
-//! The requests that weir makes of an API server: list, watch, and posting an Event.
+//! The requests that weir makes of an API server: list, watch, patch, and posting an Event.
 
 use std::pin::Pin;
 use std::time::Duration;
@@ -107,6 +107,13 @@ impl Api {
         let request = http::Request::post(format!("/api/v1/namespaces/{namespace}/events"))
             .header("content-type", "application/json");
         self.send(request, event.to_string().into_bytes(), PATIENCE).await.map(drop)
+    }
+
+    /// Sends a JSON merge patch.
+    pub async fn patch(&self, path: String, patch: &serde_json::Value) -> Result<(), Failure> {
+        let request =
+            http::Request::patch(path).header("content-type", "application/merge-patch+json");
+        self.send(request, patch.to_string().into_bytes(), PATIENCE).await.map(drop)
     }
 
     async fn get(

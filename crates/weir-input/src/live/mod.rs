@@ -7,6 +7,7 @@ mod api;
 mod connection;
 mod event;
 mod item;
+mod report;
 mod split;
 pub(crate) mod watch;
 
@@ -16,6 +17,7 @@ pub(crate) use self::api::Api;
 use self::api::Selection;
 pub use self::connection::Connection;
 pub(crate) use self::event::warning;
+pub use self::report::{Writer, Written};
 use crate::decode::KINDS;
 use crate::{Errors, Problem};
 

@@ -13,14 +13,11 @@ pub enum Standing {
 }
 
 impl Standing {
-    pub const WORDS: [&str; 3] = ["active", "inactive", "rejected"];
-
     pub fn word(&self) -> &'static str {
-        let [active, inactive, rejected] = Self::WORDS;
         match self {
-            Self::Active(_) => active,
-            Self::Inactive(_) => inactive,
-            Self::Rejected(_) => rejected,
+            Self::Active(_) => "active",
+            Self::Inactive(_) => "inactive",
+            Self::Rejected(_) => "rejected",
         }
     }
 
@@ -91,6 +88,16 @@ pub enum Cause {
 }
 
 impl Cause {
+    pub const ALL: [Self; 7] = [
+        Self::Invalid,
+        Self::OutOfRange,
+        Self::AddressInUse,
+        Self::Conflict,
+        Self::OverrideRefused,
+        Self::NotOnTheNode,
+        Self::NotTheOwner,
+    ];
+
     /// The `reason` of a condition and of an Event.
     pub fn word(self) -> &'static str {
         match self {

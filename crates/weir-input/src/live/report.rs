@@ -1,0 +1,117 @@
+//! What the agent writes about a redirect policy: its status, and Events.
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use weir_model::{Complaint, Kind, RedirectId, RedirectStatus, Stored};
+
+use super::api::{Api, Failure};
+use super::event::warning;
+use crate::decode::KINDS;
+
+pub struct Writer {
+    pub(crate) api: Api,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Written {
+    Done,
+    /// Another came first, or the policy is gone.
+    Overtaken,
+    Failed(String),
+}
+
+impl Writer {
+    /// Replaces the status, unless the policy has changed since it was `stored`.
+    pub async fn status(
+        &mut self,
+        id: &RedirectId,
+        stored: &Stored,
+        new: &RedirectStatus,
+    ) -> Written {
+        let RedirectId { key, .. } = id;
+        let path = format!(
+            "/apis/weir.dev/v1alpha1/namespaces/{}/localredirectpolicies/{}/status",
+            key.namespace, key.name
+        );
+        let patch = json!({"metadata": {"resourceVersion": stored.version}, "status": status(new)});
+        let outcome = self.api.patch(path, &patch).await;
+        self.judge(outcome, "grant `patch` on localredirectpolicies/status")
+    }
+
+    /// Posts a Warning, unless one with this `digest` is there.
+    pub async fn event(
+        &mut self,
+        id: &RedirectId,
+        stored: &Stored,
+        digest: u64,
+        complaint: &Complaint,
+    ) -> Written {
+        let (key, kind) = (&id.key, Kind::from(id.kind).name());
+        let version = KINDS.iter().find(|row| row.name == kind).map(|row| row.api_version);
+        let mut event = warning(key, &complaint.reason, &complaint.node, &sentence(complaint));
+        let stem = key.name[..key.name.floor_char_boundary(200)].trim_end_matches(['-', '.']);
+        event["metadata"] = json!({"name": format!("{stem}.{digest:016x}")});
+        event["involvedObject"] = json!({
+            "apiVersion": version,
+            "kind": kind,
+            "namespace": key.namespace,
+            "name": key.name,
+            "uid": stored.uid,
+        });
+        let outcome = self.api.post_event(&key.namespace, &event).await;
+        self.judge(outcome, "grant `create` on events")
+    }
+
+    fn judge(&mut self, outcome: Result<(), Failure>, grant: &str) -> Written {
+        if outcome.as_ref().is_err_and(|failure| failure.is(401)) {
+            self.api.renew();
+        }
+        match outcome {
+            Ok(()) => Written::Done,
+            Err(Failure::Refused(404 | 409, _)) => Written::Overtaken,
+            Err(Failure::Refused(403, words)) => Written::Failed(format!("{words}; {grant}")),
+            Err(Failure::Refused(_, words) | Failure::Broken(words)) => Written::Failed(words),
+        }
+    }
+}
+
+fn sentence(Complaint { node, everywhere, message, .. }: &Complaint) -> String {
+    if *everywhere { message.clone() } else { format!("on {node}, {message}") }
+}
+
+fn time(seconds: i64) -> String {
+    Timestamp::from_second(seconds).unwrap_or_default().to_string()
+}
+
+fn status(status: &RedirectStatus) -> Value {
+    let all = &status.complaints;
+    let (accepted, reason, message) = match all.iter().min_by_key(|it| !it.everywhere) {
+        None => ("True", "Accepted", "no node has rejected it".into()),
+        Some(first) if all.len() == 1 => ("False", first.reason.as_str(), sentence(first)),
+        Some(first) => {
+            ("False", first.reason.as_str(), sentence(first) + "; see status.rejections for more")
+        }
+    };
+    let rejections = all.iter().map(|it| {
+        json!({
+            "node": it.node,
+            "everywhere": it.everywhere,
+            "reason": it.reason,
+            "message": it.message,
+            "lastConfirmedTime": time(it.confirmed),
+        })
+    });
+    json!({
+        "observedGeneration": status.generation,
+        "conditions": [{
+            "type": "Accepted",
+            "status": accepted,
+            "reason": reason,
+            "message": message,
+            "observedGeneration": status.generation,
+            "lastTransitionTime": time(status.since),
+        }],
+        // In a merge patch, null removes the field.
+        "rejections": (!all.is_empty()).then(|| Vec::from_iter(rejections)),
+    })
+}
