@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use weir_model::judge::{self, Flow, Judgement, Origin, judge};
-use weir_model::{Cluster, Protocol, Reason, Settings, Verdict};
+use weir_model::{Cluster, Family, Protocol, Reason, Settings, Verdict};
 
-use super::node::{Fate, NAME, Node, Side, sealed};
+use super::node::{Fate, NAME, Node, Side, ip, sealed};
 use super::packet::Ends;
 use super::random::Random;
+use super::random_policy::REDIRECTED_IP;
 use super::seeds;
 
 /// With a dozen backends, the chance of missing one in so many picks is below 1 in 10^14.
@@ -20,6 +21,7 @@ struct Trial {
     next_port: u16,
     /// How often each kind of answer came up.
     met: BTreeMap<(Verdict, Option<Reason>), usize>,
+    redirected: usize,
 }
 
 impl Trial {
@@ -92,6 +94,10 @@ impl Trial {
                         "seen as {seen:?} in {}",
                         story()
                     );
+                    self.redirected += usize::from(
+                        seen.to != flow.target
+                            && flow.target.ip() == ip(Family::of(flow.source), REDIRECTED_IP),
+                    );
                     Ok(seen.to)
                 }
             };
@@ -133,8 +139,13 @@ fn compare(short_cut: bool, policed: bool, clusters: u64) -> (usize, BTreeSet<Re
             Cluster::default(),
             Settings::default(),
         );
-        let mut trial =
-            Trial { node, settings: Settings::default(), next_port: 32_768, met: BTreeMap::new() };
+        let mut trial = Trial {
+            node,
+            settings: Settings::default(),
+            next_port: 32_768,
+            met: BTreeMap::new(),
+            redirected: 0,
+        };
         for seed in seeds(clusters).map(|seed| 2 * seed + u64::from(short_cut)) {
             let mut random = Random::new(seed);
             trial.settings = random.settings();
@@ -147,13 +158,14 @@ fn compare(short_cut: bool, policed: bool, clusters: u64) -> (usize, BTreeSet<Re
                 trial.node.update(random.some(6, |random| random.edit(policed)));
             }
         }
+        assert!(trial.redirected > 0, "no flow was redirected");
         met = trial.met;
     });
     (met.values().sum(), met.keys().filter_map(|(_, reason)| *reason).collect())
 }
 
 #[test]
-fn on_random_services_and_after_random_edits() {
+fn on_random_services_and_redirects_and_after_random_edits() {
     for short_cut in [true, false] {
         let (_, reasons) = compare(short_cut, false, 40);
         assert_eq!(reasons.len(), 5, "the clusters are too tame: {reasons:?}");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use weir_model::{Cluster, Settings, Touched};
+use weir_model::{Cluster, Kind, Settings, Touched, Update};
 use weir_plan::Datapath;
 
 use super::node::{LIMITS, Node, new_planner, sealed};
@@ -119,10 +119,9 @@ fn full_maps_name_their_flag_leave_no_holes_and_recover() {
                 "seed {seed}"
             );
 
-            let keys: Vec<_> = node.cluster.services().map(|service| service.key.clone()).collect();
             node.update(
-                keys.into_iter()
-                    .map(|key| weir_model::Update::Delete(weir_model::Kind::Service, key)),
+                [Kind::Service, Kind::LocalRedirectPolicy]
+                    .map(|kind| Update::Replace(kind, Vec::new())),
             );
             assert_eq!(node.datapath.faults(), [], "seed {seed}");
             assert_eq!(

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use weir_model::*;
 
 use super::node::{BACKEND_PORTS, HELD_IP, NAME, NODE_IP, PODS, both, ip, local_pod_ip};
-use super::random_policy::{NAMESPACES, POLICIES};
+use super::random_policy::{NAMESPACES, POLICIES, REDIRECTED_IP, REDIRECTS};
 
 const SERVICES: u8 = 6;
 const OTHER_NODE: &str = "there";
@@ -76,6 +76,7 @@ impl Random {
         objects.extend(self.0.bool().then(service_cidr));
         objects.extend(self.0.bool().then(|| self.namespace(NAMESPACES[0])));
         objects.extend((0..POLICIES).filter(|_| policed).map(|index| self.network_policy(index)));
+        objects.extend((0..REDIRECTS).map(|index| self.redirect(index)));
         objects.into_iter().collect()
     }
 
@@ -85,7 +86,8 @@ impl Random {
         let (service, slice) = (self.0.u8(..SERVICES), self.0.u8(..3 * SERVICES));
         let object = match self.0.u8(..if policed { 24 } else { 10 }) {
             0 => return Update::Put(self.node(true)),
-            1 => service_cidr(),
+            1 if self.one_in(3) => service_cidr(),
+            1 => self.redirect(policy % REDIRECTS),
             2..5 => self.service(service),
             5..10 => self.slice(slice),
             10 => return Update::Put(self.node(false)),
@@ -122,6 +124,7 @@ impl Random {
         let node = if here { NAME } else { OTHER_NODE };
         Object::from(Pod {
             key: Key::new(NAMESPACES[usize::from(index % 2)], format!("{node}-{index}")),
+            ready: !self.one_in(4),
             labels: self.labels(),
             ports: self.container_ports().into(),
             node: Some(node.into()),
@@ -134,7 +137,7 @@ impl Random {
         self.pick(&[TrafficPolicy::Cluster, TrafficPolicy::Cluster, TrafficPolicy::Local]).into()
     }
 
-    fn external_ip(&mut self) -> IpAddr {
+    pub fn external_ip(&mut self) -> IpAddr {
         ip(self.family(), self.pick(&EXTERNAL_IPS))
     }
 
@@ -274,6 +277,9 @@ impl Random {
             .flat_map(|service| service.ports.iter().map(move |port| (service, port)));
         let all: Vec<_> =
             ports.flat_map(|(service, port)| frontends::frontends(service, port, family)).collect();
+        if self.one_in(8) {
+            return (ip(family, REDIRECTED_IP), self.pick(&PORTS), self.pick(&Protocol::ALL));
+        }
         if all.is_empty() || self.one_in(5) {
             let (external, service) = (self.pick(&EXTERNAL_IPS), self.0.u8(1..SERVICES + 3));
             let address =

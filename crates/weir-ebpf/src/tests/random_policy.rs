@@ -1,11 +1,13 @@
-//! Random labels, and random policies of every tier over them.
+//! Random labels, and random redirects and policies of every tier over them.
 
 use weir_model::*;
 
-use super::node::BACKEND_PORTS;
+use super::node::{BACKEND_PORTS, ip};
 use super::random::Random;
 
 pub const POLICIES: u8 = 8;
+pub const REDIRECTS: u8 = 4;
+pub const REDIRECTED_IP: [u8; 4] = [169, 254, 77, 254];
 pub const NAMESPACES: [&str; 2] = ["a", "b"];
 const KEYS: [&str; 2] = ["app", "tier"];
 const VALUES: [&str; 2] = ["x", "y"];
@@ -113,6 +115,54 @@ impl Random {
             ingress: self.rules(own_namespace),
             egress: self.rules(own_namespace),
             ..Policy::default()
+        })
+    }
+
+    /// An override needs a listener in a pod's cgroup, so here each one is rejected.
+    pub fn redirect(&mut self, index: u8) -> Object {
+        let namespace = NAMESPACES[usize::from(index % 2)];
+        let ports = |random: &mut Self, numbers: &[u16]| -> Vec<RedirectPort> {
+            let names = [("a", Protocol::Tcp), ("b", Protocol::Udp)];
+            let chosen = random.pick(&[&names[..1], &names[1..], &names[..]]);
+            chosen
+                .iter()
+                .map(|&(name, protocol)| RedirectPort {
+                    name: name.into(),
+                    protocol,
+                    port: random.pick(numbers),
+                    ..RedirectPort::default()
+                })
+                .collect()
+        };
+        let (frontend, frontend_ports) = match self.0.u8(..4) {
+            0 => (
+                RedirectFrontend::Service(Key::new(
+                    namespace,
+                    format!("service-{}", self.0.u8(..6)),
+                )),
+                Vec::new(),
+            ),
+            1 => (RedirectFrontend::Address(self.external_ip()), ports(self, &[80, 81])),
+            _ => (
+                RedirectFrontend::Address(ip(self.family(), REDIRECTED_IP)),
+                ports(self, &[80, 81]),
+            ),
+        };
+        Object::from(RedirectPolicy {
+            kind: RedirectKind::Weir,
+            key: Key::new(namespace, format!("redirect-{index}")),
+            place: Place::default(),
+            created: Some(self.0.i64(0..3)),
+            frontend: frontend.into(),
+            frontend_ports,
+            selector: self.selector().into(),
+            backend_ports: ports(self, &BACKEND_PORTS),
+            to_ip: self
+                .one_in(10)
+                .then(|| Override::parse(Override::TO_IP, "169.254.77.252", Place::default())),
+            skip_from_backend: self.0.bool().into(),
+            silenced: Box::default(),
+            stored: Default::default(),
         })
     }
 }
