@@ -1,0 +1,169 @@
+//! Sets of IP addresses over both families.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+use weir_model::{Cluster, Family, Peer};
+
+use crate::ranges::Ranges;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Addresses([Ranges; 2]);
+
+pub(crate) fn number(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V6(address) => address.to_bits(),
+    }
+}
+
+fn address(family: Family, number: u128) -> IpAddr {
+    match family {
+        Family::V4 => Ipv4Addr::from_bits(number as u32).into(),
+        Family::V6 => Ipv6Addr::from_bits(number).into(),
+    }
+}
+
+fn width(family: Family) -> u32 {
+    if family == Family::V4 { 32 } else { 128 }
+}
+
+/// The number with the lowest `bits` bits set.
+fn mask(bits: u32) -> u128 {
+    u128::MAX.checked_shr(128 - bits).unwrap_or(0)
+}
+
+impl Addresses {
+    pub fn all() -> Self {
+        Self::family(Family::V4).or(&Self::family(Family::V6))
+    }
+
+    pub fn family(family: Family) -> Self {
+        Self::of_ranges(family, [(0, mask(width(family)))])
+    }
+
+    pub(crate) fn of_ranges(
+        family: Family,
+        ranges: impl IntoIterator<Item = (u128, u128)>,
+    ) -> Self {
+        let mut set = Self::default();
+        set.0[family as usize] = ranges.into_iter().collect();
+        set
+    }
+
+    /// Those that a peer names by address. A selector of pods names none.
+    pub(crate) fn of_peer(peer: &Peer, cluster: &Cluster) -> Self {
+        match peer {
+            Peer::Pods(_) => Self::default(),
+            Peer::Block { cidr, except } => {
+                Self::from_iter([*cidr]).minus(&except.iter().copied().collect())
+            }
+            Peer::Nodes(selector) => (cluster.nodes())
+                .filter(|node| selector.matches(&node.labels))
+                .flat_map(|node| node.status_addresses().map(IpNet::from))
+                .collect(),
+        }
+    }
+
+    pub(crate) fn ranges(&self, family: Family) -> &[(u128, u128)] {
+        self.0[family as usize].as_slice()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.iter().all(Ranges::is_empty)
+    }
+
+    pub fn contains(&self, address: IpAddr) -> bool {
+        self.0[Family::of(address) as usize].contains(number(address))
+    }
+
+    pub fn or(&self, other: &Self) -> Self {
+        Self([0, 1].map(|at| self.0[at].or(&other.0[at])))
+    }
+
+    pub fn and(&self, other: &Self) -> Self {
+        Self([0, 1].map(|at| self.0[at].and(&other.0[at])))
+    }
+
+    pub fn minus(&self, other: &Self) -> Self {
+        Self([0, 1].map(|at| self.0[at].minus(&other.0[at])))
+    }
+
+    pub fn meets(&self, other: &Self) -> bool {
+        self.0.iter().zip(&other.0).any(|(ours, theirs)| ours.meets(theirs))
+    }
+
+    pub fn last(&self, family: Family) -> Option<IpAddr> {
+        self.ranges(family).last().map(|range| address(family, range.1))
+    }
+
+    /// The fewest CIDRs that hold exactly these addresses.
+    pub fn cidrs(&self) -> Vec<IpNet> {
+        let mut cidrs = Vec::new();
+        for family in Family::ALL {
+            for &(first, last) in self.ranges(family) {
+                let mut next = Some(first);
+                while let Some(first) = next.filter(|&first| first <= last) {
+                    let fits = (last - first).checked_add(1).map_or(128, u128::ilog2);
+                    let bits = first.trailing_zeros().min(fits);
+                    cidrs.extend(IpNet::new(address(family, first), (width(family) - bits) as u8));
+                    next = (first | mask(bits)).checked_add(1);
+                }
+            }
+        }
+        cidrs
+    }
+
+    /// As a list of CIDRs, or as one with holes where that is shorter.
+    fn words(&self, family: Family) -> Option<String> {
+        let (first, last) = (self.ranges(family).first()?.0, self.ranges(family).last()?.1);
+        let spread = mask(128 - (first ^ last).leading_zeros());
+        let around = Self::of_ranges(family, [(first & !spread, first | spread)]);
+        let list = |cidrs: &[IpNet]| Vec::from_iter(cidrs.iter().map(IpNet::to_string)).join(", ");
+        let (held, holes) = (around.and(self).cidrs(), around.minus(self).cidrs());
+        Some(if holes.len() + 1 < held.len() {
+            format!("{} except {}", list(&around.cidrs()), list(&holes))
+        } else {
+            list(&held)
+        })
+    }
+}
+
+impl FromIterator<IpNet> for Addresses {
+    fn from_iter<I: IntoIterator<Item = IpNet>>(cidrs: I) -> Self {
+        let cidrs = Vec::from_iter(cidrs);
+        Self(Family::ALL.map(|family| {
+            let ours = cidrs.iter().filter(|cidr| family.holds(cidr.addr()));
+            ours.map(|cidr| (number(cidr.network()), number(cidr.broadcast()))).collect()
+        }))
+    }
+}
+
+impl fmt::Display for Addresses {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let families = Family::ALL.into_iter().filter_map(|family| self.words(family));
+        f.write_str(&Vec::from_iter(families).join(" and "))
+    }
+}
+
+/// Cuts the addresses of `family` wherever one of `sets` starts or ends. Each piece comes with the
+/// indices of the sets that hold it.
+pub(crate) fn cut(family: Family, sets: &[&Addresses]) -> Vec<((u128, u128), Vec<usize>)> {
+    let top = mask(width(family));
+    let ranges = sets.iter().flat_map(|set| set.ranges(family));
+    let edges = ranges.flat_map(|&(first, last)| [Some(first), (last < top).then(|| last + 1)]);
+    let mut starts = Vec::from_iter(edges.flatten().chain([0]));
+    starts.sort_unstable();
+    starts.dedup();
+    let ends = starts.iter().skip(1).map(|next| next - 1).chain([top]);
+    let mut pieces: Vec<_> = starts.iter().copied().zip(ends).map(|it| (it, Vec::new())).collect();
+    for (index, set) in sets.iter().enumerate() {
+        for &(first, last) in set.ranges(family) {
+            let held =
+                starts.partition_point(|&at| at < first)..starts.partition_point(|&at| at <= last);
+            pieces[held].iter_mut().for_each(|piece| piece.1.push(index));
+        }
+    }
+    pieces
+}

@@ -1,0 +1,128 @@
+//! Stray dashes, each of which turns an AND into an OR. Both shapes are also written on purpose, so
+//! the pods decide whether one is a warning.
+
+use weir_model::{Direction, Namespace, Namespaces, Peer, Placed, PodSelector, Policy, Rule, Tier};
+
+use super::scene::{Scene, names, pods_of, rules_of};
+use super::{Check, Culprit, Report, Severity};
+use crate::dns::{LABEL, NAMESPACE, PORT, PROTOCOLS};
+use crate::{Ports, words};
+
+pub(super) fn check(scene: &Scene, report: &mut Report) {
+    for policy in scene.cluster.policies().filter(|policy| policy.tier == Tier::Network) {
+        for (_, rule) in rules_of(policy) {
+            for pair in rule.peers.as_deref().unwrap_or_default().windows(2) {
+                split_peer(scene, policy, pair, report);
+            }
+        }
+        for direction in Direction::ALL {
+            for pair in policy.rules(direction).unwrap_or_default().windows(2) {
+                split_rule(scene, policy, direction, pair, report);
+            }
+        }
+    }
+}
+
+fn split_peer(scene: &Scene, policy: &Policy, pair: &[Placed<Peer>], report: &mut Report) {
+    let (Some(first), Some(second)) = (pods_of(&pair[0]), pods_of(&pair[1])) else { return };
+    let is_namespaces =
+        |it: &PodSelector| matches!(it.namespaces, Namespaces::Matching(_)) && it.pods.is_empty();
+    let is_pods =
+        |it: &PodSelector| matches!(it.namespaces, Namespaces::Named(_)) && !it.pods.is_empty();
+    let (namespaces, pods, side) = match (first, second) {
+        _ if is_namespaces(first) && is_pods(second) => (first, second, "above"),
+        _ if is_pods(first) && is_namespaces(second) => (second, first, "below"),
+        _ => return,
+    };
+    if !scene.labelled(pods).is_empty() {
+        return;
+    }
+    let joined = PodSelector { namespaces: namespaces.namespaces.clone(), pods: pods.pods.clone() };
+    let there = scene.labelled(&joined);
+    let is_dns = scene.dns.is_none()
+        && joined.matches(&Namespace::implied(NAMESPACE), &[LABEL].into_iter().collect())
+        && joined.pods.requirements().iter().any(|it| it.key == LABEL.0);
+    let (here, away) = (&policy.key.namespace, words::namespaces(&joined.namespaces));
+    let message = if !there.is_empty() || is_dns {
+        let who =
+            if there.is_empty() { "cluster DNS".into() } else { names(there.iter().copied()) };
+        format!(
+            "this `podSelector` matches no pod in {here}, but matches {who} in the namespace named just {side} it"
+        )
+    } else if scene.homes(&joined.namespaces).next().is_none() {
+        format!(
+            "this `podSelector` matches no pod in {here}, and may be meant for the namespace named just {side} it"
+        )
+    } else {
+        return;
+    };
+    let (at_pods, at_namespaces) =
+        if side == "above" { (&pair[1], &pair[0]) } else { (&pair[0], &pair[1]) };
+    let dashed = if side == "above" { "podSelector" } else { "namespaceSelector" };
+    let severity = Severity::warning_if(!there.is_empty() || is_dns);
+    (report.add(Check::SplitPeer, severity, Culprit::Policy(policy), &at_pods.place, message))
+        .help(format!(
+            "drop the dash before `{dashed}`, to allow only {}",
+            words::selector(&joined)
+        ))
+        .related(&at_namespaces.place, format!("on its own, this allows every pod in {away}"));
+}
+
+fn split_rule(
+    scene: &Scene,
+    policy: &Policy,
+    direction: Direction,
+    pair: &[Rule],
+    report: &mut Report,
+) {
+    let shape = |rule: &Rule| (rule.ports.is_some(), rule.peers.is_some());
+    let (of_ports, of_peers, order) = match (shape(&pair[0]), shape(&pair[1])) {
+        ((true, false), (false, true)) => (&pair[0], &pair[1], "precedes"),
+        ((false, true), (true, false)) => (&pair[1], &pair[0], "follows"),
+        _ => return,
+    };
+    let targets = scene.targets(policy, direction, of_peers).unwrap_or_default();
+    let declared = Vec::from_iter(targets.iter().flat_map(|pod| pod.ports.iter().cloned()));
+    let (ports, served) = (Ports::of_rule(of_ports, &declared), scene.serves(&targets));
+    let dns = Ports::from_iter(PROTOCOLS.map(|protocol| Ports::one(protocol, PORT)));
+    let peers = || of_peers.peers.iter().flatten();
+    let is_specific = peers().any(|peer| match pods_of(peer) {
+        Some(PodSelector { namespaces: Namespaces::Matching(labels), .. })
+            if !labels.is_empty() =>
+        {
+            true
+        }
+        selector => selector.is_none_or(|it| !it.pods.is_empty()),
+    });
+    let serves_all = !ports.is_empty() && ports.minus(&served).is_empty();
+    // "DNS anywhere, and these peers" is a common pair, as is "this port for all, and all for these".
+    let sure = serves_all && is_specific && (direction == Direction::Egress || served == ports);
+    if !sure
+        && (!serves_all && !served.is_empty() || !ports.is_empty() && ports.minus(&dns).is_empty())
+    {
+        return;
+    }
+    let list = if direction == Direction::Egress { "to" } else { "from" };
+    let evidence = match (serves_all, direction) {
+        (false, _) => "",
+        (true, Direction::Egress) => ", whose pods serve every one of those ports",
+        (true, Direction::Ingress) => ", and the policy's pods serve every one of those ports",
+    };
+    let message = format!("a rule of ports alone {order} a rule of peers alone{evidence}");
+    let (first_allows, dashed) = if order == "precedes" {
+        (format!("on its own, this allows these ports {list} anyone"), list)
+    } else {
+        ("on its own, this allows these peers every port".into(), "ports")
+    };
+    (report.add(
+        Check::SplitRule,
+        Severity::warning_if(sure),
+        Culprit::Policy(policy),
+        &pair[1].place,
+        message,
+    ))
+    .help(format!(
+        "drop the dash before `{dashed}`, to allow only those ports {list} only those peers"
+    ))
+    .related(&pair[0].place, first_allows);
+}

@@ -1,0 +1,179 @@
+//! Rules and policies that undo each other.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use weir_model::{Action, Direction, Pod, Policy, Rule, Settings, Tier};
+
+use super::scene::{Scene, names, pods_of, rules_of};
+use super::{Check, Culprit, Report, Severity};
+use crate::space::{Budget, Flows, Statement, TooIntricate, Universe};
+use crate::{Citation, Ports};
+
+/// What the search for pointless rules may spend. Past it, the remaining rules are not compared.
+const STEPS: usize = 1_000_000;
+
+pub(super) fn check(scene: &Scene, report: &mut Report) {
+    let universe = Universe::of(&[scene.cluster], &Settings::default());
+    let mut neighbours = BTreeMap::<_, Vec<&Policy>>::new();
+    for policy in scene.in_force() {
+        neighbours.entry((policy.tier, &policy.key.namespace)).or_default().push(policy);
+        for (_, rule) in rules_of(policy)
+            .filter(|(way, rule)| *way == Direction::Egress && rule.action == Action::Allow)
+        {
+            refused(scene, policy, rule, report);
+        }
+    }
+    let budget = Budget::of(STEPS);
+    for ((tier, _), mut policies) in neighbours {
+        policies.sort_by_key(|policy| policy.order());
+        if tier != Tier::Network {
+            equal_priorities(scene, &universe, &policies, report);
+        }
+        for direction in Direction::ALL {
+            let statements = policies
+                .iter()
+                .flat_map(|it| Statement::of_policy(&universe, scene.cluster, it, direction));
+            let _ = pointless(&Vec::from_iter(statements), &budget, report);
+        }
+    }
+}
+
+fn equal_priorities(scene: &Scene, universe: &Universe, policies: &[&Policy], report: &mut Report) {
+    for equals in policies.chunk_by(|a, b| a.priority == b.priority) {
+        for (at, later) in equals.iter().enumerate().skip(1) {
+            let collides = |earlier: &&&Policy| {
+                let has_rules =
+                    |policy: &Policy, way| policy.rules(way).is_some_and(|it| !it.is_empty());
+                let [ours, theirs] =
+                    [later, *earlier].map(|it| universe.selected(scene.cluster, &it.subject));
+                ours.meets(&theirs)
+                    && Direction::ALL
+                        .into_iter()
+                        .any(|way| has_rules(later, way) && has_rules(earlier, way))
+            };
+            let colliding = equals[..at].iter().find(collides);
+            let earlier = colliding.unwrap_or(&equals[0]);
+            let effect = if colliding.is_some() {
+                "can apply to the same traffic"
+            } else {
+                "applies to other traffic for now"
+            };
+            let message =
+                format!("{} also has priority {}, and {effect}", earlier.id(), later.priority);
+            (report.add(
+                Check::EqualPriority,
+                Severity::warning_if(colliding.is_some()),
+                Culprit::Policy(later),
+                &later.place,
+                message,
+            ))
+            .help("give each its own priority; Kubernetes leaves the order open")
+            .related(&earlier.place, "weir goes by name, and takes this one first");
+        }
+    }
+}
+
+/// `statements` are those of one tier, namespace and direction, in the order of evaluation.
+fn pointless(
+    statements: &[Statement],
+    budget: &Budget,
+    report: &mut Report,
+) -> Result<(), TooIntricate> {
+    let rule_of =
+        |it: &Statement| (std::ptr::from_ref(it.line.policy), it.line.rule.map(|rule| rule.0));
+    let rules = Vec::from_iter(statements.chunk_by(|a, b| rule_of(a) == rule_of(b)));
+    let flows_of = |rule: &&[Statement]| {
+        Ok(rule.iter().map(|it| it.flows(budget)).collect::<Result<Vec<_>, _>>()?.concat())
+    };
+    let flows = rules.iter().map(flows_of).collect::<Result<Vec<Vec<Flows>>, _>>()?;
+    let covers = |wide: usize, narrow: usize| {
+        budget.glance()?;
+        if !flows[narrow].iter().all(|flows| rules[wide].iter().any(|it| flows.may_meet(it))) {
+            return Ok(false);
+        }
+        let mut left = flows[narrow].clone();
+        rules[wide].iter().try_for_each(|statement| statement.take(&mut left, budget).map(drop))?;
+        Ok(left.is_empty())
+    };
+    for narrow in (0..rules.len()).filter(|&at| !flows[at].is_empty()) {
+        let line = rules[narrow][0].line;
+        let unordered = line.policy.tier == Tier::Network;
+        for wide in (0..if unordered { rules.len() } else { narrow }).filter(|&wide| wide != narrow)
+        {
+            // Of two that say the same, the later one is reported.
+            if covers(wide, narrow)? && (wide < narrow || !covers(narrow, wide)?) {
+                report_pointless(line, rules[wide][0].line, report);
+                break;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn report_pointless(narrow: Citation, wide: Citation, report: &mut Report) {
+    let overruled = narrow.action() != wide.action();
+    let (message, help) = if overruled {
+        (
+            format!("this rule never applies: {} comes first and matches all of it", wide.words()),
+            "move it before that rule, or remove it",
+        )
+    } else {
+        (
+            format!("this rule adds nothing to {}", wide.words()),
+            "remove it, or narrow the other if that is wider than meant",
+        )
+    };
+    (report.add(
+        Check::RedundantRule,
+        Severity::warning_if(overruled),
+        Culprit::Policy(narrow.policy),
+        narrow.rule_place(),
+        message,
+    ))
+    .help(help)
+    .related(wide.rule_place(), "this matches all of it");
+}
+
+/// An egress rule that singles out pods, which then refuse every pod that it is for.
+fn refused(scene: &Scene, policy: &Policy, rule: &Rule, report: &mut Report) {
+    let matrix = &scene.matrix;
+    let sources = scene.selected(&policy.subject);
+    let classes = Vec::from_iter(BTreeSet::from_iter(
+        sources.iter().flat_map(|pod| matrix.classes_of(pod)).copied(),
+    ));
+    for (peer, selector) in rule.peers.iter().flatten().filter_map(|it| Some((it, pods_of(it)?))) {
+        if selector.pods.is_empty() {
+            continue;
+        }
+        let (mut shut, mut any_open) = (Vec::<(&Pod, Citation)>::new(), false);
+        for target in scene
+            .selected(selector)
+            .into_iter()
+            .filter(|it| sources.len() > 1 || !sources.contains(it))
+        {
+            let (ports, mut cause) = (Ports::of_rule(rule, &target.ports), None);
+            let is_open =
+                matrix.pairs(&classes, matrix.classes_of(target)).into_iter().any(|pair| {
+                    let note = |line: Citation<'_>, hit: &Ports| {
+                        line.action() == Action::Deny && hit.meets(&ports)
+                    };
+                    let allowed = matrix.side(Direction::Ingress, pair, |line, hit| {
+                        cause = cause.or(note(line, hit).then_some(line))
+                    });
+                    allowed.meets(&ports)
+                });
+            any_open |= is_open;
+            shut.extend(cause.filter(|_| !is_open).map(|cause| (target, cause)));
+        }
+        let Some(&(_, cause)) = shut.first() else { continue };
+        let targets = names(shut.iter().map(|it| it.0));
+        let message = format!(
+            "this lets {} out to {targets}, whose ingress refuses it",
+            names(sources.iter().copied())
+        );
+        let sure = !any_open && !policy.subject.pods.is_empty();
+        (report.add(Check::IngressRefuses, Severity::warning_if(sure), Culprit::Policy(policy), &peer.place, message))
+            .help("a connection needs both ends: allow it in the target's ingress too, or remove this peer")
+            .related(cause.place(), format!("refused by {}", cause.words()));
+    }
+}

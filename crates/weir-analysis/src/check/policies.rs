@@ -1,0 +1,233 @@
+//! Parts of one policy that do less, or more, than they seem to.
+
+use std::collections::BTreeSet;
+
+use weir_model::{
+    Action, Direction, Namespace, Namespaces, Operator, Place, PodSelector, Policy, PortMatch,
+    Rule, Tier,
+};
+
+use super::scene::{Scene, names, pods_of, rules_of};
+use super::{Check, Culprit, Report, Severity};
+use crate::{Ports, some_of, words};
+
+pub(super) fn check(scene: &Scene, report: &mut Report) {
+    for policy in scene.cluster.policies() {
+        policy_types(scene, policy, report);
+        selector(scene, policy, &policy.subject, None, report);
+        for (direction, rule) in rules_of(policy) {
+            port_names(scene, policy, direction, rule, report);
+            for (peer, pods) in
+                rule.peers.iter().flatten().filter_map(|it| Some((it, pods_of(it)?)))
+            {
+                selector(scene, policy, pods, Some(&peer.place), report);
+                if rule.action == Action::Allow {
+                    claimable(policy, direction, pods, &peer.place, report);
+                }
+            }
+        }
+        for rule in
+            policy.ingress.iter().chain(&policy.egress).flatten().filter(|it| it.failed_closed)
+        {
+            let effect =
+                if rule.action == Action::Allow { "allows nothing" } else { "denies everything" };
+            let message = format!("weir cannot follow this rule, so it {effect}");
+            (report.add(
+                Check::UnsupportedRule,
+                Severity::Warning,
+                Culprit::Policy(policy),
+                &rule.place,
+                message,
+            ))
+            .help("name its peers by `namespaces`, `pods`, `nodes` or `networks`");
+        }
+    }
+}
+
+fn policy_types(scene: &Scene, policy: &Policy, report: &mut Report) {
+    let culprit = Culprit::Policy(policy);
+    if let Some(ignored) = &policy.ignored_rules {
+        let (direction, word) =
+            (ignored.value, if ignored.value == Direction::Egress { "Egress" } else { "Ingress" });
+        let message =
+            format!("these {direction} rules are ignored, because `policyTypes` lacks `{word}`");
+        let finding =
+            report.add(Check::IgnoredRules, Severity::Warning, culprit, &ignored.place, message);
+        finding.help(format!("add `{word}` to `policyTypes`, or remove the rules"));
+        policy
+            .policy_types
+            .iter()
+            .for_each(|place| finding.related(place, format!("`{word}` is not here")));
+    }
+    let implied = policy.tier == Tier::Network && policy.policy_types.is_none();
+    if implied && policy.egress.is_some() && policy.ingress.as_ref().is_some_and(Vec::is_empty) {
+        let isolates_too = |other: &Policy| {
+            let deliberate = other
+                .ingress
+                .as_ref()
+                .is_some_and(|it| !it.is_empty() || other.policy_types.is_some());
+            let theirs = other.subject.pods.requirements();
+            let wider = theirs.iter().all(|it| policy.subject.pods.requirements().contains(it));
+            deliberate && wider && !scene.cluster.is_audited(other)
+        };
+        let harmless = scene.cluster.policies_in(&policy.key.namespace).any(isolates_too);
+        let message = format!(
+            "without `policyTypes`, this policy also shuts all ingress to {}{}",
+            words::selector(&policy.subject),
+            if harmless { ", as another does already" } else { "" },
+        );
+        (report.add(
+            Check::IngressShut,
+            Severity::warning_if(!harmless),
+            culprit,
+            &policy.place,
+            message,
+        ))
+        .help("add `policyTypes: [Egress]`, or `[Ingress, Egress]` if that is meant");
+    }
+}
+
+/// `peer` is where it stands, unless it is the policy's subject.
+fn selector(
+    scene: &Scene,
+    policy: &Policy,
+    selector: &PodSelector,
+    peer: Option<&Place>,
+    report: &mut Report,
+) {
+    let (culprit, place) = (Culprit::Policy(policy), peer.unwrap_or(&policy.place));
+    let pods = scene.labelled(selector);
+    let on_host = Vec::from_iter(pods.iter().copied().filter(|pod| pod.host_network));
+    if !on_host.is_empty() && (peer.is_none() || !selector.pods.is_empty()) {
+        let sure = on_host.len() == pods.len() && !selector.pods.is_empty();
+        let (effect, help) = match peer {
+            None => (
+                "this policy does not apply to",
+                "take `hostNetwork` off the pods, or guard them with the node's firewall",
+            ),
+            Some(_) => ("this peer does not match", "name the nodes' addresses in an `ipBlock`"),
+        };
+        let message = format!("{effect} {}, because of `hostNetwork: true`", names(on_host));
+        report
+            .add(Check::HostNetwork, Severity::warning_if(sure), culprit, place, message)
+            .help(help);
+    }
+    // Of a namespace whose pods are not in the input, nothing can be said.
+    if pods.is_empty() && scene.homes(&selector.namespaces).next().is_some() {
+        let near = scene.labelled(&PodSelector {
+            namespaces: selector.namespaces.clone(),
+            ..PodSelector::default()
+        });
+        let keys = BTreeSet::from_iter(selector.pods.requirements().iter().map(|it| &it.key));
+        let seen =
+            near.iter().flat_map(|pod| pod.labels.iter()).filter(|label| keys.contains(&label.0));
+        let seen = BTreeSet::from_iter(seen.map(|(key, value)| format!("{key}={value}")));
+        let help = if seen.is_empty() {
+            "check the spelling; no pod there has such a label".into()
+        } else {
+            format!("the pods there have {}", some_of(seen, 6))
+        };
+        let message =
+            format!("the input has no {}", words::selector(selector).trim_start_matches("all "));
+        report.add(Check::UnmatchedSelector, Severity::Note, culprit, place, message).help(help);
+    } else if let Namespaces::Matching(labels) = &selector.namespaces
+        && pods.is_empty()
+        && words::named_namespace(&selector.namespaces).is_none()
+        && scene
+            .cluster
+            .namespaces()
+            .any(|it| it.labels.iter().count() > 1 || it.place.file().is_some())
+        && !scene.cluster.namespaces().any(|it| labels.matches(&it.labels))
+    {
+        let message = format!("the input has no namespace with {labels}");
+        (report.add(Check::UnmatchedSelector, Severity::Note, culprit, place, message))
+            .help(format!("label the namespace, or select it by `{}`", Namespace::NAME_LABEL));
+    }
+}
+
+fn port_names(
+    scene: &Scene,
+    policy: &Policy,
+    direction: Direction,
+    rule: &Rule,
+    report: &mut Report,
+) {
+    for entry in
+        rule.ports.iter().flatten().filter(|it| matches!(it.value, PortMatch::Named { .. }))
+    {
+        let only_addresses = direction == Direction::Egress
+            && rule
+                .peers
+                .as_ref()
+                .is_some_and(|peers| peers.iter().all(|it| pods_of(it).is_none()));
+        let targets = scene.targets(policy, direction, rule).unwrap_or_default();
+        let has_it = |pod: &&weir_model::Pod| !Ports::of_entry(&entry.value, &pod.ports).is_empty();
+        let (sure, message, help) = if only_addresses {
+            let message = format!(
+                "the port `{}` is a name, which matches nothing at an address that is no pod",
+                entry.value
+            );
+            (false, message, "write its number".into())
+        } else if !targets.is_empty() && !targets.iter().any(has_it) {
+            let declared =
+                targets.iter().flat_map(|pod| pod.ports.iter()).filter(|it| !it.name.is_empty());
+            let declared =
+                BTreeSet::from_iter(declared.map(|it| format!("{}/{}", it.name, it.protocol)));
+            let help = match declared.is_empty() {
+                true => "name the port in the pod's `containers[].ports`; a Service's port names play no part".into(),
+                false => format!("the container ports are {}; a Service's port names play no part", some_of(declared, 6)),
+            };
+            // A rule for every pod may be waiting for those that have the port.
+            let sure = match direction {
+                Direction::Ingress => !policy.subject.pods.is_empty(),
+                Direction::Egress => (rule.peers.iter().flatten().filter_map(pods_of))
+                    .all(|it| !it.pods.is_empty() && !scene.labelled(it).is_empty()),
+            };
+            (sure, format!("no container port of {} is `{}`", names(targets), entry.value), help)
+        } else {
+            continue;
+        };
+        report
+            .add(
+                Check::UnmatchedPortName,
+                Severity::warning_if(sure),
+                Culprit::Policy(policy),
+                &entry.place,
+                message,
+            )
+            .help(help);
+    }
+}
+
+fn claimable(
+    policy: &Policy,
+    direction: Direction,
+    peer: &PodSelector,
+    place: &Place,
+    report: &mut Report,
+) {
+    let Namespaces::Matching(labels) = &peer.namespaces else { return };
+    let pinned = |it: &weir_model::Requirement| {
+        it.key == Namespace::NAME_LABEL && matches!(it.operator, Operator::In(_))
+    };
+    let wanted = labels
+        .requirements()
+        .iter()
+        .find(|it| matches!(it.operator, Operator::In(_) | Operator::Exists));
+    let verb = if direction == Direction::Ingress { "be let in" } else { "be a target" };
+    let message = match wanted {
+        _ if labels.requirements().iter().any(pinned) => return,
+        Some(wanted) if wanted.key != Namespace::NAME_LABEL => {
+            format!("whoever can label a namespace can give it {wanted}, and so {verb}")
+        }
+        _ if !peer.pods.is_empty() => {
+            format!("a pod of any namespace can take the label {}, and so {verb}", peer.pods)
+        }
+        _ => return,
+    };
+    (report.add(Check::ClaimableLabel, Severity::Note, Culprit::Policy(policy), place, message))
+        .help(format!(
+            "select the namespace by `{}`, which only the API server sets",
+            Namespace::NAME_LABEL
+        ));
+}

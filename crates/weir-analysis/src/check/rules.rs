@@ -1,0 +1,50 @@
+//! The names of the checks. They stand in users' annotations and pipelines, so none may change.
+
+macro_rules! checks {
+    ($($variant:ident = $name:literal: $summary:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum Check {
+            $($variant,)*
+        }
+
+        impl Check {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            pub fn summary(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $summary,)*
+                }
+            }
+        }
+    };
+}
+
+checks! {
+    DnsBlocked = "dns-blocked": "Pods cannot reach cluster DNS",
+    SplitPeer = "split-peer": "A stray dash makes two peers of one",
+    SplitRule = "split-rule": "A stray dash parts ports from their peers",
+    ServicePort = "service-port": "A rule names a Service's port, but policy sees the backend's",
+    ServiceIp = "service-ip": "A rule names a cluster IP, but policy sees the backend's address",
+    IngressRefuses = "ingress-refuses": "Egress is allowed to pods whose ingress refuses it",
+    ServiceUnreachable = "service-unreachable": "Policy lets nobody reach a Service",
+    IgnoredRules = "ignored-rules": "Rules are ignored because policyTypes omits their direction",
+    IngressShut = "ingress-shut": "A policy with only egress rules also shuts ingress",
+    RedundantRule = "redundant-rule": "Another rule makes this one pointless",
+    UnmatchedSelector = "unmatched-selector": "A selector matches no pod",
+    UnmatchedPortName = "unmatched-port-name": "No target pod has a port of this name",
+    ClaimableLabel = "claimable-label": "A rule trusts a label that any namespace can claim",
+    HostNetwork = "host-network": "A selector names hostNetwork pods, which policy never selects",
+    EqualPriority = "equal-priority": "Cluster-wide policies of one tier share a priority",
+    UnsupportedRule = "unsupported-rule": "Weir cannot follow a rule, so it fails closed",
+    RangesOpenFamily = "ranges-open-family": "Source ranges leave the other address family open",
+    RangesBypassed = "ranges-bypassed": "A node port or external IP leads around the source ranges",
+    RangesIgnored = "ranges-ignored": "Source ranges are not enforced on the nodes",
+    FrontendClash = "frontend-clash": "Two Services claim one address and port",
+    UnknownCheck = "unknown-check": "The annotation weir.dev/ignore names no check",
+}

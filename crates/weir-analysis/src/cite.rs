@@ -1,0 +1,83 @@
+//! Pointers to the line that decided something.
+
+use weir_model::{Action, Direction, Place, Policy};
+
+use crate::words;
+
+/// A line of a policy.
+#[derive(Clone, Copy, Debug)]
+pub struct Citation<'a> {
+    pub policy: &'a Policy,
+    pub direction: Direction,
+    /// The index of the rule and of its peer. `None` is the policy's isolating its pods.
+    pub rule: Option<(usize, usize)>,
+}
+
+impl<'a> Citation<'a> {
+    fn written(&self) -> Option<&'a weir_model::Rule> {
+        self.policy.rules(self.direction)?.get(self.rule?.0)
+    }
+
+    pub fn action(&self) -> Action {
+        self.written().map_or(Action::Deny, |rule| rule.action)
+    }
+
+    pub fn place(&self) -> &'a Place {
+        let Some((rule, (_, peer))) = self.written().zip(self.rule) else {
+            return &self.policy.place;
+        };
+        rule.peers.iter().flatten().nth(peer).map_or(&rule.place, |peer| &peer.place)
+    }
+
+    pub(crate) fn rule_place(&self) -> &'a Place {
+        self.written().map_or(&self.policy.place, |rule| &rule.place)
+    }
+
+    /// `NetworkPolicy shop/db, ingress rule 2`.
+    pub fn words(&self) -> String {
+        let (policy, direction) = (self.policy.id(), self.direction);
+        let Some((rule, (index, _))) = self.written().zip(self.rule) else {
+            return format!("{policy}, which isolates for {direction}");
+        };
+        let name = if rule.name.is_empty() { String::new() } else { format!(" `{}`", rule.name) };
+        let action = match rule.action {
+            Action::Allow => "",
+            Action::Deny => " (Deny)",
+            Action::Pass => " (Pass)",
+        };
+        format!("{policy}, {direction} rule {}{name}{action}", index + 1)
+    }
+
+    /// Whom the policy selects, the peer, and the ports, as they are written.
+    pub fn terms(&self) -> (String, String, String) {
+        let rule = self.written();
+        let peer = rule.zip(self.rule).and_then(|(rule, (_, at))| rule.peers.as_ref()?.get(at));
+        let ports = rule.and_then(|rule| rule.ports.as_ref()).map(|entries| {
+            Vec::from_iter(entries.iter().map(|entry| entry.value.to_string())).join(", ")
+        });
+        (
+            words::selector(&self.policy.subject),
+            peer.map_or("anyone".into(), |peer| words::peer(&peer.value)),
+            ports.unwrap_or("all ports".into()),
+        )
+    }
+
+    /// Tells it from all others, of either side of a diff too, since no two policies share an address.
+    fn identity(&self) -> (*const Policy, Direction, Option<(usize, usize)>) {
+        (self.policy, self.direction, self.rule)
+    }
+}
+
+impl PartialEq for Citation<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+}
+
+impl Eq for Citation<'_> {}
+
+impl std::hash::Hash for Citation<'_> {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.identity().hash(state);
+    }
+}

@@ -1,0 +1,59 @@
+//! Where cluster DNS is.
+
+use std::net::SocketAddr;
+
+use weir_model::{Cluster, Key, Protocol};
+
+use crate::backends::{Backend, Backends};
+
+/// What most distributions call it, and then what the others do.
+const SERVICES: [(&str, &str); 4] = [
+    (NAMESPACE, "kube-dns"),
+    (NAMESPACE, "coredns"),
+    (NAMESPACE, "rke2-coredns-rke2-coredns"),
+    ("openshift-dns", "dns-default"),
+];
+pub(crate) const NAMESPACE: &str = "kube-system";
+pub(crate) const LABEL: (&str, &str) = ("k8s-app", "kube-dns");
+pub(crate) const PORT: u16 = 53;
+pub(crate) const PROTOCOLS: [Protocol; 2] = [Protocol::Udp, Protocol::Tcp];
+pub const ASSUMPTION: &str = "the input has no cluster DNS, so it is assumed to be the k8s-app=kube-dns pods of kube-system, on port 53";
+
+pub(crate) struct Dns<'a> {
+    pub service: Key,
+    /// Where queries land, for each of [`PROTOCOLS`].
+    pub backends: [Vec<Backend<'a>>; 2],
+}
+
+impl<'a> Dns<'a> {
+    /// By its Service, else by the label of its pods.
+    pub fn find(cluster: &'a Cluster, backends: &Backends<'a>) -> Option<Self> {
+        let services = SERVICES
+            .iter()
+            .filter_map(|&(namespace, name)| cluster.service(&Key::new(namespace, name)));
+        let by_service = services.map(|service| Self {
+            service: service.key.clone(),
+            backends: PROTOCOLS.map(|protocol| {
+                let ports =
+                    service.ports.iter().filter(|it| (it.protocol, it.port) == (protocol, PORT));
+                ports.flat_map(|port| backends.behind(service, port)).collect()
+            }),
+        });
+        let by_label = Self {
+            service: Key::new(NAMESPACE, LABEL.1),
+            backends: PROTOCOLS.map(|_| {
+                let pods = cluster.pods_in(NAMESPACE).filter(|pod| !pod.finished);
+                let pods =
+                    pods.filter(|pod| pod.labels.get(LABEL.0).is_some_and(|it| it == LABEL.1));
+                let at = |pod: &'a weir_model::Pod| {
+                    pod.ips.iter().map(move |&ip| Backend {
+                        address: SocketAddr::new(ip, PORT),
+                        pod: Some(pod),
+                    })
+                };
+                pods.flat_map(at).collect()
+            }),
+        };
+        by_service.chain([by_label]).find(|dns| !dns.backends[0].is_empty())
+    }
+}

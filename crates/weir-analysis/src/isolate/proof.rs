@@ -1,0 +1,131 @@
+//! Shows that policies allow all that is needed and nothing else, by other means than made them.
+
+use std::collections::HashMap;
+
+use weir_model::{Cluster, Key, Kind, Object, Peer, Place, Pod, Settings, Tier, Touched, Update};
+
+use super::{Demand, Plan, is_met};
+use crate::diff::{Cause, diff};
+use crate::reach::{Filter, reach};
+use crate::{Addresses, Ports, workload_of};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Objection {
+    pub message: String,
+    pub place: Place,
+    /// False for what an administrator allows, which no NetworkPolicy can take away.
+    pub fatal: bool,
+}
+
+/// `written` are the plan's policies as they were read back from their text.
+pub fn prove(
+    cluster: &Cluster,
+    settings: &Settings,
+    plan: &Plan,
+    written: Vec<Object>,
+    demands: &[Demand],
+) -> Vec<Objection> {
+    let mut together = cluster.clone();
+    together.extend(written.iter().cloned());
+    let mut alone = cluster.clone();
+    for kind in Kind::ALL.into_iter().filter(|kind| kind.as_policy().is_some()) {
+        alone.apply(Update::Replace(kind, Vec::new()), &mut Touched::default());
+    }
+    alone.extend(written);
+
+    let fatal = |message, place: &Place| Objection { message, place: place.clone(), fatal: true };
+    let unmet = demands
+        .iter()
+        .filter_map(|it| Some(fatal(is_met(&together, settings, it).err()?, &it.place)));
+    let mut objections = Vec::from_iter(unmet);
+    objections.extend(surplus(&alone, plan).map(|message| fatal(message, &Place::default())));
+    if together
+        .policies()
+        .any(|policy| together.is_audited(policy) && alone.policy(&policy.id()).is_some())
+    {
+        objections.push(fatal(
+            "the namespace is audited, so the policies would not be enforced".into(),
+            &Place::default(),
+        ));
+    }
+    let wider = diff(&alone, &together, settings);
+    if !wider.complete {
+        objections.push(fatal(
+            "the other policies overlap in too many ways to tell what they add".into(),
+            &Place::default(),
+        ));
+    }
+    for effect in &wider.opened {
+        if let Cause::Policy(line) = &effect.cause {
+            let message = format!("{} allows more than the flows need", line.words());
+            objections.push(Objection {
+                message,
+                place: effect.place.clone(),
+                fatal: line.policy.tier == Tier::Network,
+            });
+        }
+    }
+    objections
+}
+
+/// A connection of an isolated pod that no flow asked for.
+fn surplus(cluster: &Cluster, plan: &Plan) -> Option<String> {
+    let pods: HashMap<Key, &Pod> = cluster
+        .pods()
+        .filter(|pod| pod.is_selectable())
+        .map(|pod| (workload_of(pod), pod))
+        .collect();
+    let selects = |selector: &weir_model::PodSelector, pod: &Pod| {
+        selector.matches(&cluster.namespace(&pod.key.namespace), &pod.labels)
+    };
+    let isolated = pods.iter().filter(|(_, pod)| plan.subjects.iter().any(|it| selects(it, pod)));
+    let reach = reach(
+        cluster,
+        &Filter { workloads: isolated.map(|it| it.0.clone()).collect(), ..Filter::default() },
+    );
+    // A hostNetwork workload is its node, whose addresses are among the ends as well.
+    let members = |end: u32| -> Vec<Result<&Pod, Addresses>> {
+        let end = &reach.ends[end as usize];
+        let cidrs = end.addresses().into_iter().flat_map(Addresses::cidrs);
+        let pods = end.workloads().iter().filter_map(|key| pods.get(key).copied());
+        pods.map(Ok).chain(cidrs.map(|cidr| Err(Addresses::from_iter([cidr])))).collect()
+    };
+    for link in &reach.links {
+        let ports = &reach.ports[link.ports as usize];
+        for (from, to) in members(link.from)
+            .iter()
+            .flat_map(|from| members(link.to).into_iter().map(move |to| (from, to)))
+        {
+            let mut asked = HashMap::<Option<&Peer>, Ports>::new();
+            for ((source, target), granted) in &plan.grants {
+                let fits = |peer: &Peer, member: &Result<&Pod, Addresses>| match (peer, member) {
+                    (Peer::Pods(selector), Ok(pod)) => selects(selector, pod),
+                    (Peer::Block { .. }, Err(set)) => set.meets(&Addresses::of_peer(peer, cluster)),
+                    _ => false,
+                };
+                if fits(source, from) && fits(target, &to) {
+                    let block =
+                        [source, target].into_iter().find(|it| matches!(it, Peer::Block { .. }));
+                    let all = asked.entry(block).or_default();
+                    *all = all.or(granted);
+                }
+            }
+            asked.retain(|_, granted| ports.minus(granted).is_empty());
+            let covered = asked
+                .keys()
+                .flatten()
+                .fold(Addresses::default(), |all, it| all.or(&Addresses::of_peer(it, cluster)));
+            let outside = [from, &to].into_iter().find_map(|member| member.as_ref().err());
+            if asked.is_empty() || outside.is_some_and(|set| !set.minus(&covered).is_empty()) {
+                let [from, to] = [from, &to].map(|it| {
+                    it.as_ref()
+                        .map_or_else(Addresses::to_string, |pod| workload_of(pod).to_string())
+                });
+                return Some(format!(
+                    "the policies would allow {from} -> {to} on {ports}, which no flow needs"
+                ));
+            }
+        }
+    }
+    None
+}

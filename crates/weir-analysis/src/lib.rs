@@ -1,0 +1,28 @@
+//! What a cluster allows as a whole, worked out on sets of labels, addresses and ports.
+//!
+//! Internal to weir: nothing here is a stable interface. The judge follows one flow. Here `matrix`
+//! answers for all pairs of existing pods at once, and `space` for pods that do not exist yet.
+//! Audited policies are not in force, so both leave them out.
+#![forbid(unsafe_code)]
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod addresses;
+mod backends;
+pub mod check;
+mod cite;
+pub mod diff;
+mod dns;
+pub mod exposure;
+pub mod isolate;
+mod matrix;
+mod ports;
+mod ranges;
+pub mod reach;
+mod space;
+mod words;
+
+pub use addresses::Addresses;
+pub use cite::Citation;
+pub use matrix::workload_of;
+pub use ports::Ports;
+pub use words::{list_workloads, some_of};

@@ -1,0 +1,192 @@
+//! Sorts pods and addresses into the classes that policy cannot tell apart.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use indexmap::{IndexMap, IndexSet};
+use weir_model::{
+    Cluster, ContainerPort, Direction, Family, Key, Name, Peer, Pod, Policy, PortMatch, Rule,
+};
+
+use super::index::SelectorIndex;
+use super::shortlist::Shortlist;
+use super::{Group, Matrix, Members, workload_of};
+use crate::addresses::{cut, number};
+use crate::{Addresses, Ports};
+
+/// The id of the peer that a rule without peers has, and that everybody matches.
+const ANYONE: usize = 0;
+
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub(super) struct Class {
+    pub family: Family,
+    /// For each direction, the policies that apply, in the order of evaluation.
+    pub policies: [Vec<usize>; 2],
+    /// The ids of the peers that it matches, sorted.
+    pub peers: Vec<usize>,
+    /// Its ports whose names some rule uses.
+    pub named: Vec<ContainerPort>,
+}
+
+pub(super) struct Compiled<'a> {
+    pub policy: &'a Policy,
+    pub rules: [Vec<CompiledRule<'a>>; 2],
+}
+
+pub(super) struct CompiledRule<'a> {
+    pub rule: &'a Rule,
+    pub peers: Vec<usize>,
+    /// `None` where they depend on the target.
+    pub ports: Option<Ports>,
+}
+
+/// What one workload's pods add up to. Workloads that are equal in it form a group.
+#[derive(Default, PartialEq, Eq, Hash)]
+struct Traits {
+    namespace: Name,
+    classes: BTreeSet<usize>,
+    host: Option<usize>,
+    hosts_beside: BTreeSet<usize>,
+    replicated: bool,
+    apart: bool,
+}
+
+#[derive(Default)]
+struct Compiler<'a> {
+    peers: IndexSet<Option<&'a Peer>>,
+    port_names: HashSet<&'a Name>,
+}
+
+impl<'a> Compiler<'a> {
+    fn rule(&mut self, rule: &'a Rule) -> CompiledRule<'a> {
+        let mut id = |peer| self.peers.insert_full(Some(peer)).0;
+        let peers = match &rule.peers {
+            None => vec![ANYONE],
+            Some(peers) => peers.iter().map(|peer| id(&peer.value)).collect(),
+        };
+        let mut ports = Some(Ports::of_rule(rule, &[]));
+        for entry in rule.ports.iter().flatten() {
+            if let PortMatch::Named { name, .. } = &entry.value {
+                self.port_names.insert(name);
+                ports = None;
+            }
+        }
+        CompiledRule { rule, peers, ports }
+    }
+
+    fn policies(&mut self, cluster: &'a Cluster) -> Vec<Compiled<'a>> {
+        self.peers.insert(None);
+        let mut policies = Vec::from_iter(cluster.policies().filter(|it| !cluster.is_audited(it)));
+        policies.sort_by_key(|policy| policy.order());
+        let compile = |policy: &'a Policy| {
+            let rules = Direction::ALL.map(|direction| {
+                policy.rules(direction).into_iter().flatten().map(|it| self.rule(it)).collect()
+            });
+            Compiled { policy, rules }
+        };
+        policies.into_iter().map(compile).collect()
+    }
+}
+
+impl<'a> Matrix<'a> {
+    /// The workloads that `apart` holds for share no group with the others.
+    pub fn of(cluster: &'a Cluster, apart: impl Fn(&Key) -> bool) -> Self {
+        let mut compiler = Compiler::default();
+        let policies = compiler.policies(cluster);
+        let peers = || compiler.peers.iter().enumerate();
+        let subjects = SelectorIndex::of(policies.iter().map(|it| &it.policy.subject).enumerate());
+        let selectors = SelectorIndex::of(peers().filter_map(|(id, peer)| match peer {
+            Some(Peer::Pods(selector)) => Some((id, selector)),
+            _ => None,
+        }));
+        let blocks = Vec::from_iter(peers().map(|(_, peer)| {
+            peer.map_or_else(Addresses::all, |peer| Addresses::of_peer(peer, cluster))
+        }));
+        let pieces = Family::ALL.map(|family| cut(family, &Vec::from_iter(&blocks)));
+
+        let mut classes = IndexSet::new();
+        let mut workloads = BTreeMap::<Key, Traits>::new();
+        let mut pod_classes = HashMap::<_, Vec<_>>::new();
+        let hosts = hosts_by_node(cluster);
+        for pod in cluster.pods().filter(|pod| !pod.finished && !pod.ips.is_empty()) {
+            let mut class = Class::default();
+            if pod.is_selectable() {
+                let namespace = cluster.namespace(&pod.key.namespace);
+                let applying = subjects.matching(&namespace, &pod.labels);
+                class.policies = Direction::ALL.map(|direction| {
+                    let applies = |at: &usize| policies[*at].policy.rules(direction).is_some();
+                    applying.iter().copied().filter(applies).collect()
+                });
+                class.peers = selectors.matching(&namespace, &pod.labels);
+                let used = pod.ports.iter().filter(|port| compiler.port_names.contains(&port.name));
+                class.named = used.cloned().collect();
+            }
+            let name = workload_of(pod);
+            let beside = pod.node.as_ref().and_then(|node| hosts.1.get(node));
+            let host = hosts.0.get_index_of(&name).filter(|_| pod.host_network);
+            let traits = workloads.entry(name).or_default();
+            traits.replicated = !traits.classes.is_empty();
+            traits.host = traits.host.or(host);
+            traits.hosts_beside.extend(beside.into_iter().flatten());
+            for &ip in &pod.ips {
+                let mut class = Class { family: Family::of(ip), ..class.clone() };
+                let pieces = &pieces[class.family as usize];
+                class.peers.extend(&pieces[pieces.partition_point(|it| it.0.1 < number(ip))].1);
+                class.peers.sort_unstable();
+                let id = classes.insert_full(class).0;
+                traits.classes.insert(id);
+                pod_classes.entry(&pod.key).or_default().push(id);
+            }
+        }
+
+        let mut groups = group_workloads(workloads, apart);
+        let mut outside = IndexMap::<usize, Vec<_>>::new();
+        for (family, pieces) in Family::ALL.into_iter().zip(&pieces) {
+            for (range, peers) in pieces {
+                let class = Class { family, peers: peers.clone(), ..Class::default() };
+                outside.entry(classes.insert_full(class).0).or_default().push(*range);
+            }
+        }
+        groups.extend(outside.into_iter().map(|(class, ranges)| Group {
+            members: Members::Addresses(Addresses::of_ranges(classes[class].family, ranges)),
+            classes: vec![class],
+            host: None,
+            hosts_beside: BTreeSet::new(),
+            replicated: false,
+        }));
+
+        let classes = Vec::from_iter(classes);
+        let mut groups_of = vec![Vec::new(); classes.len()];
+        for (at, group) in groups.iter().enumerate() {
+            group.classes.iter().for_each(|&class| groups_of[class].push(at));
+        }
+        let shortlist = Shortlist::of(&policies, &classes, compiler.peers.len());
+        Self { policies, classes, groups, groups_of, pod_classes, shortlist }
+    }
+}
+
+fn group_workloads(workloads: BTreeMap<Key, Traits>, apart: impl Fn(&Key) -> bool) -> Vec<Group> {
+    let mut alike = IndexMap::<Traits, Vec<Key>>::new();
+    for (key, traits) in workloads {
+        let traits = Traits { namespace: key.namespace.clone(), apart: apart(&key), ..traits };
+        alike.entry(traits).or_default().push(key);
+    }
+    let group = |(traits, keys): (Traits, _)| Group {
+        members: Members::Workloads(keys),
+        classes: traits.classes.into_iter().collect(),
+        host: traits.host,
+        hosts_beside: traits.hosts_beside,
+        replicated: traits.replicated,
+    };
+    alike.into_iter().map(group).collect()
+}
+
+/// The hostNetwork workloads, and which of them run on each node.
+fn hosts_by_node(cluster: &Cluster) -> (IndexSet<Key>, HashMap<&Name, Vec<usize>>) {
+    let (mut hosts, mut by_node) = (IndexSet::new(), HashMap::<_, Vec<_>>::new());
+    let runs_on_host = |pod: &&Pod| pod.host_network && !pod.finished && !pod.ips.is_empty();
+    for pod in cluster.pods().filter(runs_on_host) {
+        let id = hosts.insert_full(workload_of(pod)).0;
+        pod.node.iter().for_each(|node| by_node.entry(node).or_default().push(id));
+    }
+    (hosts, by_node)
+}

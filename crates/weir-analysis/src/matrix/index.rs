@@ -1,0 +1,48 @@
+//! Finds the selectors that match a pod without trying them all.
+
+use std::collections::HashMap;
+
+use weir_model::{Labels, Namespace, Namespaces, Operator, PodSelector, Selector};
+
+/// A namespace and a label that a pod must have, where its selector demands one.
+type Demand<'a> = (Option<&'a str>, Option<(&'a str, &'a str)>);
+
+pub(super) struct SelectorIndex<'a>(HashMap<Demand<'a>, Vec<(usize, &'a PodSelector)>>);
+
+/// The labels that a selector asks for by one value.
+fn demanded(selector: &Selector) -> impl Iterator<Item = (&str, &str)> {
+    selector.requirements().iter().filter_map(|requirement| match &requirement.operator {
+        Operator::In(values) if values.len() == 1 => Some((&*requirement.key, &*values[0])),
+        _ => None,
+    })
+}
+
+impl<'a> SelectorIndex<'a> {
+    pub fn of(selectors: impl Iterator<Item = (usize, &'a PodSelector)>) -> Self {
+        let mut index = HashMap::<_, Vec<_>>::new();
+        for (id, selector) in selectors {
+            let namespace = match &selector.namespaces {
+                Namespaces::Named(name) => Some(name.as_str()),
+                Namespaces::Matching(labels) => {
+                    demanded(labels).find(|label| label.0 == Namespace::NAME_LABEL).map(|it| it.1)
+                }
+            };
+            let demand = (namespace, demanded(&selector.pods).last());
+            index.entry(demand).or_default().push((id, selector));
+        }
+        Self(index)
+    }
+
+    /// Their ids, sorted.
+    pub fn matching(&self, namespace: &Namespace, labels: &Labels) -> Vec<usize> {
+        let mut ids = Vec::new();
+        for home in [None, Some(namespace.name.as_str())] {
+            for label in labels.iter().map(|(key, value)| Some((&**key, &**value))).chain([None]) {
+                let near = self.0.get(&(home, label)).into_iter().flatten();
+                ids.extend(near.filter(|it| it.1.matches(namespace, labels)).map(|it| it.0));
+            }
+        }
+        ids.sort_unstable();
+        ids
+    }
+}

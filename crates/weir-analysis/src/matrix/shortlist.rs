@@ -1,0 +1,76 @@
+//! Rules out most pairs of classes a word at a time, so that the cost follows the pairs that connect.
+
+use fixedbitset::FixedBitSet;
+use weir_model::{Action, Direction, Tier};
+
+use super::classes::{Class, Compiled};
+
+/// What a class's policies say of peers in one direction, ports aside.
+#[derive(Default)]
+struct Stance {
+    isolated: bool,
+    /// The peers of the rules that allow.
+    welcome: Vec<usize>,
+    /// The peers that the Baseline tier denies on every port, unless they are welcome.
+    barred: Vec<usize>,
+}
+
+impl Stance {
+    fn of(policies: &[Compiled], class: &Class, direction: Direction) -> Self {
+        let (mut stance, mut passed) = (Self::default(), false);
+        for compiled in class.policies[direction as usize].iter().map(|&at| &policies[at]) {
+            let tier = compiled.policy.tier;
+            stance.isolated |= tier == Tier::Network;
+            for rule in &compiled.rules[direction as usize] {
+                match (rule.rule.action, tier) {
+                    (Action::Allow, _) => stance.welcome.extend(&rule.peers),
+                    (Action::Pass, Tier::Baseline) => passed = true,
+                    (Action::Deny, Tier::Baseline) if !passed && rule.rule.ports.is_none() => {
+                        stance.barred.extend(&rule.peers)
+                    }
+                    _ => {}
+                }
+            }
+        }
+        stance
+    }
+}
+
+/// Each set is one of classes, and each list has one for each peer.
+pub(super) struct Shortlist {
+    matching: Vec<FixedBitSet>,
+    welcoming: Vec<FixedBitSet>,
+    barring: Vec<FixedBitSet>,
+    unisolated: FixedBitSet,
+}
+
+impl Shortlist {
+    pub fn of(policies: &[Compiled], classes: &[Class], peers: usize) -> Self {
+        let empty = || vec![FixedBitSet::new(); peers];
+        let (mut matching, mut welcoming, mut barring) = (empty(), empty(), empty());
+        let mut unisolated = FixedBitSet::with_capacity(classes.len());
+        for (at, class) in classes.iter().enumerate() {
+            let stance = Stance::of(policies, class, Direction::Ingress);
+            unisolated.set(at, !stance.isolated);
+            class.peers.iter().for_each(|&peer| matching[peer].grow_and_insert(at));
+            stance.welcome.iter().for_each(|&peer| welcoming[peer].grow_and_insert(at));
+            stance.barred.iter().for_each(|&peer| barring[peer].grow_and_insert(at));
+        }
+        Self { matching, welcoming, barring, unisolated }
+    }
+
+    /// Every class that `source` can reach, and some that it cannot.
+    pub fn targets(&self, policies: &[Compiled], source: &Class) -> FixedBitSet {
+        let stance = Stance::of(policies, source, Direction::Egress);
+        let mut out = FixedBitSet::with_capacity(self.unisolated.len());
+        out.set_range(.., !stance.isolated);
+        stance.barred.iter().for_each(|&peer| out.difference_with(&self.matching[peer]));
+        stance.welcome.iter().for_each(|&peer| out.union_with(&self.matching[peer]));
+
+        let mut into = self.unisolated.clone();
+        source.peers.iter().for_each(|&peer| into.difference_with(&self.barring[peer]));
+        source.peers.iter().for_each(|&peer| into.union_with(&self.welcoming[peer]));
+        out.intersect_with(&into);
+        out
+    }
+}

@@ -1,0 +1,264 @@
+//! Sets of possible flows: sources × targets × ports.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use weir_model::{Direction, Family, Name};
+
+use super::pods::Pods;
+use super::{Budget, Statement, TooIntricate};
+use crate::{Addresses, Ports};
+
+/// Whom a selector or block matches.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Who {
+    pub(super) pods: Option<Pods>,
+    /// Among the addresses that no pod holds.
+    pub(super) addresses: Addresses,
+}
+
+impl Who {
+    pub fn ends(&self) -> impl Iterator<Item = End> + use<> {
+        let pods = self.pods.clone().map(|all| End(Kind::Pods { all, except: Vec::new() }));
+        let addresses = Some(self.addresses.clone()).filter(|set| !set.is_empty());
+        pods.into_iter().chain(addresses.map(|set| End(Kind::Addresses(set))))
+    }
+
+    pub fn meets(&self, other: &Self) -> bool {
+        self.pods.as_ref().zip(other.pods.as_ref()).is_some_and(|(a, b)| a.meets(b))
+            || self.addresses.meets(&other.addresses)
+    }
+}
+
+/// One end of a set of flows.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct End(pub(super) Kind);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Kind {
+    Pods { all: Pods, except: Vec<Pods> },
+    Addresses(Addresses),
+}
+
+impl End {
+    /// `None` for pods.
+    pub fn addresses(&self) -> Option<&Addresses> {
+        match &self.0 {
+            Kind::Pods { .. } => None,
+            Kind::Addresses(set) => Some(set),
+        }
+    }
+
+    /// False only if they share nobody.
+    pub(super) fn may_meet(&self, who: &Who) -> bool {
+        match &self.0 {
+            Kind::Pods { all, .. } => who.pods.as_ref().is_some_and(|pods| all.meets(pods)),
+            Kind::Addresses(set) => set.meets(&who.addresses),
+        }
+    }
+
+    fn and(&self, who: &Who) -> Option<Self> {
+        Some(Self(match &self.0 {
+            Kind::Addresses(set) => Kind::Addresses(set.and(&who.addresses)),
+            Kind::Pods { all, except } => {
+                let all = all.and(who.pods.as_ref()?)?;
+                Kind::Pods { except: except.iter().filter_map(|it| it.and(&all)).collect(), all }
+            }
+        }))
+    }
+
+    fn minus(mut self, who: &Who) -> Self {
+        match &mut self.0 {
+            Kind::Addresses(set) => *set = set.minus(&who.addresses),
+            Kind::Pods { all, except } => {
+                if let Some(hole) = who.pods.as_ref().and_then(|pods| pods.and(all)) {
+                    except.retain(|smaller| !(smaller.meets(&hole) && smaller.is_within(&hole)));
+                    except.push(hole);
+                }
+            }
+        }
+        self
+    }
+
+    /// Some of its pods that have an address of `family`.
+    pub(super) fn some_pods(
+        &self,
+        family: Family,
+        budget: &Budget,
+    ) -> Result<Option<Pods>, TooIntricate> {
+        let Kind::Pods { all, except } = &self.0 else { return Ok(None) };
+        let addresses = all.addresses.and(&Addresses::family(family));
+        (Pods { addresses, ..all.clone() }.checked())
+            .map_or(Ok(None), |it| it.outside(except, budget))
+    }
+
+    fn has(&self, family: Family, budget: &Budget) -> Result<bool, TooIntricate> {
+        match &self.0 {
+            Kind::Addresses(set) => Ok(set.last(family).is_some()),
+            Kind::Pods { .. } => Ok(self.some_pods(family, budget)?.is_some()),
+        }
+    }
+
+    /// True only if all of it is in `other`.
+    fn is_within(&self, other: &Self) -> bool {
+        match (&self.0, &other.0) {
+            (Kind::Addresses(ours), Kind::Addresses(theirs)) => ours.minus(theirs).is_empty(),
+            (Kind::Pods { all, except }, Kind::Pods { all: theirs, except: holes }) => {
+                let is_ours =
+                    |hole: Pods| except.iter().any(|it| it.meets(&hole) && hole.is_within(it));
+                all.meets(theirs)
+                    && all.is_within(theirs)
+                    && holes.iter().filter_map(|hole| hole.and(all)).all(is_ours)
+            }
+            _ => false,
+        }
+    }
+}
+
+/// What a new pod calls its ports is as open as its labels are, so names are kept as conditions.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct PortNames {
+    /// The target's port has all of these names.
+    pub with: BTreeSet<Name>,
+    /// It does not have the name while it is among those ports.
+    pub without: BTreeMap<Name, Ports>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Flows {
+    pub from: End,
+    pub to: End,
+    pub ports: Ports,
+    pub names: PortNames,
+}
+
+impl Flows {
+    /// The subject and the peer of a policy in `direction`.
+    pub fn roles(&self, direction: Direction) -> (&End, &End) {
+        if direction == Direction::Egress { (&self.from, &self.to) } else { (&self.to, &self.from) }
+    }
+
+    pub(super) fn between(
+        direction: Direction,
+        subject: End,
+        peer: End,
+        ports: Ports,
+        names: PortNames,
+    ) -> Self {
+        let (from, to) =
+            if direction == Direction::Egress { (subject, peer) } else { (peer, subject) };
+        Self { from, to, ports, names }
+    }
+
+    /// Itself, tidied, if it holds a flow.
+    pub(super) fn checked(mut self, budget: &Budget) -> Result<Option<Self>, TooIntricate> {
+        let PortNames { with, without } = &mut self.names;
+        for clash in with.iter().filter_map(|name| without.remove(name)) {
+            self.ports = self.ports.minus(&clash);
+        }
+        without.retain(|_, ports| ports.meets(&self.ports));
+        if self.ports.is_empty() || !with.is_empty() && self.to.addresses().is_some() {
+            return Ok(None);
+        }
+        let mut any = false;
+        for family in Family::ALL {
+            if self.from.has(family, budget)? && self.to.has(family, budget)? {
+                any = true;
+            } else {
+                for end in [&mut self.from, &mut self.to] {
+                    if let Kind::Addresses(set) = &mut end.0 {
+                        *set = set.minus(&Addresses::family(family));
+                    }
+                }
+            }
+        }
+        Ok(any.then_some(self))
+    }
+
+    /// False only if `statement` matches none of them.
+    pub(crate) fn may_meet(&self, statement: &Statement) -> bool {
+        let (scope, (subject, peer)) = (&statement.scope, self.roles(statement.line.direction));
+        self.ports.meets(&scope.ports)
+            && subject.may_meet(&scope.subject)
+            && peer.may_meet(&scope.peer)
+    }
+
+    /// Those that `statement` matches.
+    pub(super) fn and(
+        &self,
+        statement: &Statement,
+        budget: &Budget,
+    ) -> Result<Option<Self>, TooIntricate> {
+        let (direction, scope) = (statement.line.direction, &statement.scope);
+        let (subject, peer) = self.roles(direction);
+        if !self.may_meet(statement) {
+            return Ok(None);
+        }
+        let Some((subject, peer)) = subject.and(&scope.subject).zip(peer.and(&scope.peer)) else {
+            return Ok(None);
+        };
+        let mut names = self.names.clone();
+        names.with.extend(scope.port_name.clone());
+        Self::between(direction, subject, peer, self.ports.and(&scope.ports), names).checked(budget)
+    }
+
+    /// Those that `statement` does not match, in sets that do not overlap. `inside` is [`Self::and`].
+    pub(super) fn around(
+        self,
+        inside: &Self,
+        statement: &Statement,
+        budget: &Budget,
+    ) -> Result<Vec<Self>, TooIntricate> {
+        let (direction, scope) = (statement.line.direction, &statement.scope);
+        let ((subject, peer), (inner_subject, inner_peer)) =
+            (self.roles(direction), inside.roles(direction));
+        let part = |subject, peer| {
+            Self::between(direction, subject, peer, self.ports.clone(), self.names.clone())
+        };
+        let mut other_ports = part(inner_subject.clone(), inner_peer.clone());
+        match &scope.port_name {
+            None => other_ports.ports = self.ports.minus(&scope.ports),
+            Some(name) => {
+                let ports = other_ports.names.without.entry(name.clone()).or_default();
+                *ports = ports.or(&scope.ports);
+            }
+        }
+        let other_peers = part(subject.clone(), peer.clone().minus(&scope.peer));
+        let other_subjects = part(subject.clone().minus(&scope.subject), inner_peer.clone());
+        let parts = [other_peers, other_subjects, other_ports];
+        parts.into_iter().filter_map(|part| part.checked(budget).transpose()).collect()
+    }
+
+    /// Those whose subject is none of `subjects`.
+    pub(super) fn apart_from<'w>(
+        &self,
+        direction: Direction,
+        subjects: impl Iterator<Item = &'w Who>,
+        budget: &Budget,
+    ) -> Result<Option<Self>, TooIntricate> {
+        let (subject, peer) = self.roles(direction);
+        let subject = subjects.fold(subject.clone(), End::minus);
+        Self::between(direction, subject, peer.clone(), self.ports.clone(), self.names.clone())
+            .checked(budget)
+    }
+
+    /// True only if `statement` matches all of them.
+    pub(crate) fn is_matched_by(&self, statement: &Statement) -> bool {
+        let (scope, (subject, peer)) = (&statement.scope, self.roles(statement.line.direction));
+        let holds =
+            |who: &Who, end: &End| end.may_meet(who) && who.ends().any(|it| end.is_within(&it));
+        self.ports.meets(&scope.ports)
+            && scope.port_name.as_ref().is_none_or(|name| self.names.with.contains(name))
+            && holds(&scope.peer, peer)
+            && holds(&scope.subject, subject)
+            && self.ports.minus(&scope.ports).is_empty()
+    }
+
+    /// True only if all of them are among `other`.
+    pub(crate) fn is_within(&self, other: &Self) -> bool {
+        (self.names == other.names || other.names == PortNames::default())
+            && self.ports.meets(&other.ports)
+            && self.from.is_within(&other.from)
+            && self.to.is_within(&other.to)
+            && self.ports.minus(&other.ports).is_empty()
+    }
+}

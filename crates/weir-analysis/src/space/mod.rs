@@ -1,0 +1,47 @@
+//! Every pod that could exist, as sets of namespaces, labels and addresses.
+//!
+//! The sets are kept in the shape of selectors with exceptions, so that they can be read out.
+
+mod flows;
+mod labels;
+mod pods;
+mod tiers;
+mod universe;
+mod words;
+
+use std::cell::Cell;
+
+pub(crate) use flows::Who;
+pub use flows::{End, Flows, PortNames};
+pub(crate) use tiers::{Statement, Tiers};
+pub use universe::{Sample, Universe};
+
+/// Selectors can spell out any Boolean formula, so some inputs would take for ever.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TooIntricate;
+
+/// The steps that are left. Counting them, and not seconds, gives every machine the same answer.
+pub(crate) struct Budget(Cell<usize>);
+
+impl Budget {
+    /// How many tests for overlap count as one step.
+    const GLANCES: usize = 64;
+
+    pub fn of(steps: usize) -> Self {
+        Self(Cell::new(steps.saturating_mul(Self::GLANCES)))
+    }
+
+    pub fn spend(&self, steps: usize) -> Result<(), TooIntricate> {
+        self.take(steps * Self::GLANCES)
+    }
+
+    pub fn glance(&self) -> Result<(), TooIntricate> {
+        self.take(1)
+    }
+
+    fn take(&self, glances: usize) -> Result<(), TooIntricate> {
+        let left = self.0.get().checked_sub(glances);
+        self.0.set(left.unwrap_or(0));
+        left.map(drop).ok_or(TooIntricate)
+    }
+}

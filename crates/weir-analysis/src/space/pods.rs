@@ -1,0 +1,111 @@
+//! Sets of possible pods: a namespace, labels and an address.
+
+use fixedbitset::FixedBitSet;
+use weir_model::{Name, Namespace};
+
+use super::labels::{LabelSet, Values};
+use super::{Budget, TooIntricate};
+use crate::Addresses;
+
+/// A set of namespaces.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Homes {
+    /// Among those of the input, whose labels are given.
+    pub known: FixedBitSet,
+    /// The labels of the others. The name is among them, and is never a known one.
+    pub unknown: Option<LabelSet>,
+}
+
+impl Homes {
+    /// What holds of every namespace.
+    pub fn named() -> LabelSet {
+        let present = Values { listed: [None].into(), inverted: true };
+        LabelSet([(Name::new_static(Namespace::NAME_LABEL), present)].into())
+    }
+
+    fn is_empty(&self) -> bool {
+        self.unknown.is_none() && self.known.is_clear()
+    }
+
+    fn meets(&self, other: &Self) -> bool {
+        !self.known.is_disjoint(&other.known)
+            || self.unknown.as_ref().zip(other.unknown.as_ref()).is_some_and(|(a, b)| a.meets(b))
+    }
+
+    fn and(&self, other: &Self) -> Self {
+        let unknown = self.unknown.as_ref().zip(other.unknown.as_ref()).and_then(|(a, b)| a.and(b));
+        Self { known: &self.known & &other.known, unknown }
+    }
+
+    fn minus(&self, other: &Self) -> Vec<Self> {
+        let mut unknown = match (&self.unknown, &other.unknown) {
+            (Some(ours), Some(theirs)) => ours.minus(theirs),
+            (ours, _) => Vec::from_iter(ours.clone()),
+        };
+        let mut first = Self { known: self.known.clone(), unknown: unknown.pop() };
+        first.known.difference_with(&other.known);
+        let none = || FixedBitSet::with_capacity(self.known.len());
+        let rest = unknown.into_iter().map(|labels| Self { known: none(), unknown: Some(labels) });
+        rest.chain([first]).filter(|homes| !homes.is_empty()).collect()
+    }
+}
+
+/// The pods that one selector or block can name. Never empty.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Pods {
+    pub homes: Homes,
+    pub labels: LabelSet,
+    pub addresses: Addresses,
+}
+
+impl Pods {
+    pub fn checked(self) -> Option<Self> {
+        (!self.homes.is_empty() && !self.addresses.is_empty()).then_some(self)
+    }
+
+    pub fn meets(&self, other: &Self) -> bool {
+        self.homes.meets(&other.homes)
+            && self.labels.meets(&other.labels)
+            && self.addresses.meets(&other.addresses)
+    }
+
+    pub fn and(&self, other: &Self) -> Option<Self> {
+        let (homes, addresses) =
+            (self.homes.and(&other.homes), self.addresses.and(&other.addresses));
+        Self { homes, labels: self.labels.and(&other.labels)?, addresses }.checked()
+    }
+
+    /// Sets that may overlap, and together hold the difference.
+    pub fn minus(&self, other: &Self) -> Vec<Self> {
+        let addresses = self.addresses.minus(&other.addresses);
+        let mut parts = Vec::from_iter(Self { addresses, ..self.clone() }.checked());
+        let labels = self.labels.minus(&other.labels).into_iter();
+        parts.extend(labels.map(|labels| Self { labels, ..self.clone() }));
+        let homes = self.homes.minus(&other.homes).into_iter();
+        parts.extend(homes.map(|homes| Self { homes, ..self.clone() }));
+        parts
+    }
+
+    pub fn is_within(&self, other: &Self) -> bool {
+        self.homes.known.is_subset(&other.homes.known) && self.minus(other).is_empty()
+    }
+
+    /// Some part of it that is in none of `holes`, if there is one.
+    pub fn outside(&self, holes: &[Self], budget: &Budget) -> Result<Option<Self>, TooIntricate> {
+        let mut stack = vec![(self.clone(), holes)];
+        while let Some((part, holes)) = stack.pop() {
+            budget.spend(1)?;
+            let Some(at) = holes.iter().position(|hole| hole.meets(&part)) else {
+                return Ok(Some(part));
+            };
+            let smaller = part.minus(&holes[at]);
+            // Before the search branches, see whether one hole settles it.
+            if smaller.len() < 2
+                || !holes[at..].iter().any(|it| it.meets(&part) && part.is_within(it))
+            {
+                stack.extend(smaller.into_iter().map(|part| (part, &holes[at + 1..])));
+            }
+        }
+        Ok(None)
+    }
+}

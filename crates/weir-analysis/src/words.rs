@@ -1,0 +1,67 @@
+//! Lists and selectors for people.
+
+use std::fmt::Display;
+
+use weir_model::{Key, Namespace, Namespaces, Operator, Peer, PodSelector};
+
+/// `shop/{db,web}, kube-system/coredns`. The keys are sorted.
+pub fn list_workloads(keys: &[Key]) -> Vec<String> {
+    let of_namespace = |keys: &[Key]| match keys {
+        [first, _, ..] => {
+            let names = Vec::from_iter(keys.iter().map(|key| key.name.as_str()));
+            format!("{}/{{{}}}", first.namespace, names.join(","))
+        }
+        _ => keys.iter().map(Key::to_string).collect(),
+    };
+    keys.chunk_by(|a, b| a.namespace == b.namespace).map(of_namespace).collect()
+}
+
+/// `a, b, c and 7 more`.
+pub fn some_of<T: Display>(items: impl IntoIterator<Item = T>, most: usize) -> String {
+    let mut items = items.into_iter();
+    let shown = Vec::from_iter(items.by_ref().take(most).map(|item| item.to_string())).join(", ");
+    match items.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
+/// The one namespace that a selector asks for by name.
+pub(crate) fn named_namespace(namespaces: &Namespaces) -> Option<&str> {
+    match namespaces {
+        Namespaces::Named(name) => Some(name),
+        Namespaces::Matching(selector) => match selector.requirements() {
+            [only] if only.key == Namespace::NAME_LABEL => match &only.operator {
+                Operator::In(names) if names.len() == 1 => Some(&names[0]),
+                _ => None,
+            },
+            _ => None,
+        },
+    }
+}
+
+pub(crate) fn namespaces(namespaces: &Namespaces) -> String {
+    match (named_namespace(namespaces), namespaces) {
+        (Some(name), _) => name.into(),
+        (_, Namespaces::Matching(labels)) if !labels.is_empty() => {
+            format!("namespaces with {labels}")
+        }
+        _ => "any namespace".into(),
+    }
+}
+
+/// `app=db pods in shop`.
+pub(crate) fn selector(selector: &PodSelector) -> String {
+    let pods = if selector.pods.is_empty() { "all".into() } else { selector.pods.to_string() };
+    format!("{pods} pods in {}", namespaces(&selector.namespaces))
+}
+
+pub(crate) fn peer(peer: &Peer) -> String {
+    match peer {
+        Peer::Pods(pods) => selector(pods),
+        Peer::Block { cidr, except } if except.is_empty() => cidr.to_string(),
+        Peer::Block { cidr, except } => format!("{cidr} except {}", some_of(except, usize::MAX)),
+        Peer::Nodes(labels) if labels.is_empty() => "all nodes".into(),
+        Peer::Nodes(labels) => format!("{labels} nodes"),
+    }
+}

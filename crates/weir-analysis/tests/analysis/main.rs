@@ -1,0 +1,5 @@
+//! The analysis against the judge, on seeded random clusters.
+
+mod diff;
+mod random;
+mod reach;

@@ -1,0 +1,290 @@
+//! Small clusters drawn from a small vocabulary, so that selectors, blocks and ports collide often.
+
+use std::net::{IpAddr, SocketAddr};
+
+use fastrand::Rng;
+use weir_analysis::Ports;
+use weir_model::judge::{Flow, Origin, judge};
+use weir_model::*;
+
+/// The last is named by selectors, but is in no cluster.
+pub const NAMESPACES: [&str; 3] = ["a", "b", "later"];
+const KEYS: [&str; 2] = ["app", "tier"];
+const VALUES: [&str; 2] = ["x", "y"];
+const PORT_NAMES: [&str; 2] = ["http", "admin"];
+const BLOCKS: [(&str, &str); 6] = [
+    ("0.0.0.0/0", "10.0.0.0/8"),
+    ("10.1.0.0/16", "10.1.0.128/25"),
+    ("10.1.0.0/25", "10.1.0.0/30"),
+    ("192.0.2.0/24", "192.0.2.128/25"),
+    ("::/0", "fd00::/8"),
+    ("fd00::/64", "fd00::/126"),
+];
+/// Each edge of each block, from both sides, where no pod is.
+pub const OUTSIDE: [&str; 17] = [
+    "9.255.255.255",
+    "10.0.0.0",
+    "10.1.0.0",
+    "10.1.0.127",
+    "10.1.0.128",
+    "10.1.0.255",
+    "10.1.1.0",
+    "11.0.0.0",
+    "192.0.2.0",
+    "192.0.2.127",
+    "192.0.2.128",
+    "192.0.3.0",
+    "172.18.0.2",
+    "2001:db8::1",
+    "fd00::",
+    "fd00::ffff",
+    "fd00:0:0:1::",
+];
+/// Rules name 80 to 82, so these are all the edges.
+pub const PORTS: [u16; 7] = [1, 79, 80, 81, 82, 83, 65535];
+
+pub fn pick<T: Clone>(rng: &mut Rng, items: &[T]) -> T {
+    items[rng.usize(..items.len())].clone()
+}
+
+fn some<T>(
+    rng: &mut Rng,
+    range: std::ops::RangeInclusive<usize>,
+    make: impl Fn(&mut Rng) -> T,
+) -> Vec<T> {
+    (0..rng.usize(range)).map(|_| make(rng)).collect()
+}
+
+pub fn labels(rng: &mut Rng) -> Labels {
+    KEYS.into_iter()
+        .filter_map(|key| Some((key, pick(rng, &[None, Some("x"), Some("y"), Some("z")])?)))
+        .collect()
+}
+
+fn requirement(rng: &mut Rng, keys: &[&str], values: &[&str]) -> Requirement {
+    let values = some(rng, 1..=2, |rng| Name::from(pick(rng, values))).into();
+    let operator = match rng.u8(..7) {
+        0 => Operator::Exists,
+        1 => Operator::DoesNotExist,
+        2 => Operator::NotIn(values),
+        _ => Operator::In(values),
+    };
+    Requirement { key: pick(rng, keys).into(), operator }
+}
+
+fn selector(rng: &mut Rng) -> Selector {
+    let count = pick(rng, &[0, 0, 1, 1, 1, 2]);
+    (0..count).map(|_| requirement(rng, &KEYS, &VALUES)).collect()
+}
+
+fn pods(rng: &mut Rng, home: Option<&Name>) -> PodSelector {
+    let namespaces = match (rng.u8(..3), home) {
+        (0, Some(home)) => Namespaces::Named(home.clone()),
+        (1, _) => Namespaces::Matching(
+            [requirement(rng, &[Namespace::NAME_LABEL], &NAMESPACES)].into_iter().collect(),
+        ),
+        _ => Namespaces::Matching(selector(rng)),
+    };
+    PodSelector { namespaces, pods: selector(rng) }
+}
+
+fn rule(rng: &mut Rng, home: Option<&Name>) -> Rule {
+    let peer = |rng: &mut Rng| match rng.u8(..10) {
+        0..3 => {
+            let (cidr, hole) = pick(rng, &BLOCKS);
+            Peer::Block {
+                cidr: cidr.parse().unwrap(),
+                except: some(rng, 0..=1, |_| hole.parse().unwrap()),
+            }
+        }
+        3 if home.is_none() => Peer::Nodes(Selector::default()),
+        _ => Peer::Pods(pods(rng, home)),
+    };
+    let port = |rng: &mut Rng| {
+        let (protocol, first) = (pick(rng, &Protocol::ALL), rng.u16(80..=82));
+        match rng.u8(..6) {
+            0 => PortMatch::Range { protocol, first: 0, last: u16::MAX },
+            1 => PortMatch::Named {
+                name: pick(rng, &PORT_NAMES).into(),
+                protocol: home.map(|_| protocol),
+            },
+            _ => PortMatch::Range { protocol, first, last: rng.u16(first..=82) },
+        }
+    };
+    Rule {
+        action: if home.is_some() {
+            Action::Allow
+        } else {
+            pick(rng, &[Action::Allow, Action::Deny, Action::Pass])
+        },
+        peers: (rng.u8(..6) > 0).then(|| some(rng, 1..=2, |rng| peer(rng).into())),
+        ports: (rng.u8(..3) > 0).then(|| some(rng, 1..=2, |rng| port(rng).into())),
+        ..Rule::default()
+    }
+}
+
+fn policy(rng: &mut Rng, name: String) -> Policy {
+    let tier =
+        pick(rng, &[Tier::Admin, Tier::Network, Tier::Network, Tier::Network, Tier::Baseline]);
+    let home = (tier == Tier::Network).then(|| Name::from(pick(rng, &NAMESPACES[..2])));
+    let mut rules = || (rng.u8(..3) > 0).then(|| some(rng, 0..=2, |rng| rule(rng, home.as_ref())));
+    let (ingress, egress) = (rules(), rules());
+    let subject = match &home {
+        Some(home) => {
+            PodSelector { namespaces: Namespaces::Named(home.clone()), pods: selector(rng) }
+        }
+        None => pods(rng, None),
+    };
+    Policy {
+        kind: if home.is_some() { PolicyKind::Network } else { PolicyKind::Cluster },
+        priority: if home.is_some() { 0 } else { rng.u16(..3) },
+        key: Key::new(home.unwrap_or_default(), name),
+        audit: rng.u8(..10) == 0,
+        tier,
+        subject,
+        ingress,
+        egress,
+        ..Policy::default()
+    }
+}
+
+pub fn pod(rng: &mut Rng, namespace: &str, number: u8) -> Pod {
+    let v4 = format!("10.1.0.{}", pick(rng, &[1, 64, 192]) + number);
+    let v6 = format!("fd00::{:x}", pick(rng, &[1, 64]) + number);
+    let ips = pick(rng, &[vec![&v4], vec![&v4, &v6], vec![&v4, &v6], vec![&v6]]);
+    let port = |rng: &mut Rng, name: &str| ContainerPort {
+        name: name.into(),
+        protocol: pick(rng, &Protocol::ALL),
+        number: rng.u16(80..=82),
+    };
+    Pod {
+        key: Key::new(namespace, format!("p{number}")),
+        labels: labels(rng),
+        node: Some(pick(rng, &["n1", "n2"]).into()),
+        ips: ips.into_iter().map(|ip| ip.parse().unwrap()).collect(),
+        ports: PORT_NAMES
+            .into_iter()
+            .filter_map(|name| rng.bool().then(|| port(rng, name)))
+            .collect(),
+        ready: true,
+        ..Pod::default()
+    }
+}
+
+pub fn objects(rng: &mut Rng) -> Vec<Object> {
+    let node = |number: u8| Node {
+        name: format!("n{number}").into(),
+        internal_ips: vec![[172, 18, 0, number].into()],
+        pod_cidrs: vec!["10.1.0.0/24".parse().unwrap(), "fd00::/64".parse().unwrap()],
+        ..Node::default()
+    };
+    let mut objects = vec![Object::from(node(1)), node(2).into()];
+    objects.extend(NAMESPACES[..2].iter().map(|&name| Namespace::new(name, &labels(rng)).into()));
+    for number in 0..4 {
+        let namespace = pick(rng, &NAMESPACES[..2]);
+        let mut pod = pod(rng, namespace, number);
+        if number == 3 && rng.bool() {
+            (pod.host_network, pod.node, pod.ips) = (true, Some("n1".into()), node(1).internal_ips);
+        }
+        objects.push(pod.into());
+    }
+    objects
+        .extend((0..rng.usize(1..=5)).map(|number| policy(rng, format!("policy-{number}")).into()));
+    objects
+}
+
+/// One change of the sort that a pull request makes.
+pub fn edit(rng: &mut Rng, objects: &mut Vec<Object>) {
+    let at = rng.usize(2..objects.len());
+    match (rng.u8(..8), &mut objects[at]) {
+        (0, Object::Policy(_)) => drop(objects.remove(at)),
+        (1, Object::Policy(policy)) => policy.audit ^= true,
+        (2, Object::Policy(policy)) => policy.subject.pods = selector(rng),
+        (3, Object::Policy(policy)) => {
+            policy.ingress.iter_mut().chain(&mut policy.egress).for_each(|it| it.reverse())
+        }
+        (_, Object::Policy(policy)) => {
+            let home = Some(policy.key.namespace.clone()).filter(|home| !home.is_empty());
+            let rules = if rng.bool() { &mut policy.ingress } else { &mut policy.egress }
+                .get_or_insert_default();
+            rules.truncate(rng.usize(..3));
+            rules.insert(0, rule(rng, home.as_ref()));
+        }
+        (0..4, Object::Namespace(namespace)) => {
+            **namespace = Namespace::new(namespace.name.clone(), &labels(rng))
+        }
+        (0..2, Object::Pod(pod)) => pod.labels = labels(rng),
+        _ => {
+            let name = format!("added-{}", rng.u32(..));
+            objects.push(policy(rng, name).into())
+        }
+    }
+}
+
+/// One end of a flow.
+#[derive(Clone, Debug)]
+pub struct Party {
+    pub pod: Option<Key>,
+    pub address: IpAddr,
+}
+
+/// Every address of every pod, and [`OUTSIDE`].
+pub fn parties(cluster: &Cluster) -> Vec<Party> {
+    let pods = cluster.pods().flat_map(|pod| {
+        pod.ips.iter().map(|&address| Party { pod: Some(pod.key.clone()), address })
+    });
+    pods.chain(OUTSIDE.map(|address| Party { pod: None, address: address.parse().unwrap() }))
+        .collect()
+}
+
+pub fn can_meet(from: &Party, to: &Party) -> bool {
+    from.pod != to.pod && Family::of(from.address) == Family::of(to.address)
+}
+
+pub fn judged(
+    cluster: &Cluster,
+    from: &Party,
+    to: &Party,
+    (protocol, port): (Protocol, u16),
+) -> bool {
+    let pod = from.pod.as_ref().map(|key| cluster.pod(key).unwrap());
+    let origin = match pod {
+        Some(pod) if pod.host_network => Origin::Node,
+        Some(pod) => Origin::Pod(pod.key.clone()),
+        None => Origin::Outside,
+    };
+    let node = pod.and_then(|pod| pod.node.clone()).unwrap_or("n1".into());
+    let flow = Flow {
+        origin,
+        node,
+        source: from.address,
+        target: SocketAddr::new(to.address, port),
+        protocol,
+    };
+    judge(cluster, &Settings::default(), &flow).verdict == Verdict::Allow
+}
+
+pub fn boundary_ports() -> impl Iterator<Item = (Protocol, u16)> {
+    Protocol::ALL.into_iter().flat_map(|protocol| PORTS.map(|port| (protocol, port)))
+}
+
+/// The first and last port of each range.
+pub fn edges_of(ports: &Ports) -> Vec<(Protocol, u16)> {
+    let edges = |it| ports.ranges(it).flat_map(move |(first, last)| [(it, first), (it, last)]);
+    Protocol::ALL.into_iter().flat_map(edges).collect()
+}
+
+/// Whether `members` holds `party`.
+pub fn holds(members: &weir_analysis::reach::Members, party: &Party) -> bool {
+    match &party.pod {
+        Some(key) => members.workloads().contains(key),
+        None => members
+            .addresses()
+            .is_some_and(|set| set.cidrs().iter().any(|it| it.contains(&party.address))),
+    }
+}
+
+/// `WEIR_SEEDS` asks for a longer run.
+pub fn seeds(usual: u64) -> std::ops::Range<u64> {
+    0..std::env::var("WEIR_SEEDS").map_or(usual, |count| count.parse().unwrap())
+}
