@@ -72,6 +72,13 @@ pub struct Table {
     pub figures: Vec<Figure>,
 }
 
+impl Table {
+    /// Its text, and why it fails the run.
+    pub fn judged(&self) -> (String, Vec<String>) {
+        (self.to_string(), self.figures.iter().filter_map(Figure::miss).collect())
+    }
+}
+
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let columns = Proxy::ALL.map(|proxy| proxy.to_string()).join(" | ");
@@ -104,7 +111,7 @@ fn quantile(values: &[f64], at: f64) -> f64 {
 }
 
 /// With three significant digits, or all that are before the point.
-fn number(value: f64) -> String {
+pub fn number(value: f64) -> String {
     let decimals = (2.0 - value.log10().floor()).clamp(0.0, 4.0) as usize;
     format!("{value:.decimals$}")
 }

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+mod analysis;
 mod control;
 mod figure;
 mod load;
@@ -43,7 +44,7 @@ struct Args {
     #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=10_000))]
     ranges: u32,
 
-    /// How many turns each proxy takes [default: 5 for control, 9 for rates]
+    /// How many turns each proxy takes [default: 5 for control and analysis, 9 for rates]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100))]
     rounds: Option<u32>,
 
@@ -61,6 +62,8 @@ enum Section {
     Control,
     /// Connections, round trips, packets and bytes a second
     Rates,
+    /// `reach` and `diff` beside network-config-analyzer
+    Analysis,
 }
 
 /// What this program is when it runs itself in the lab.
@@ -89,12 +92,13 @@ fn run(args: &Args) -> Result<ExitCode> {
         if args.sections.is_empty() { Section::value_variants() } else { &args.sections };
     let mut missed = false;
     for section in sections {
-        let table = match section {
-            Section::Control => control::measure(args)?,
-            Section::Rates => rates::measure(args)?,
+        let (table, misses) = match section {
+            Section::Control => control::measure(args)?.judged(),
+            Section::Rates => rates::measure(args)?.judged(),
+            Section::Analysis => analysis::measure(args)?,
         };
         print!("\n{table}");
-        for miss in table.figures.iter().filter_map(figure::Figure::miss) {
+        for miss in misses {
             eprintln!("missed: {miss}");
             missed = true;
         }
