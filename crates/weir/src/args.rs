@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use ipnet::IpNet;
-use weir_model::{NodePortAddresses, Settings};
+use weir_model::{Key, NodePortAddresses, Settings};
 
 pub const RUN_DIR: &str = "/run/weir";
 
@@ -70,7 +70,14 @@ impl SettingsArgs {
     }
 }
 
-fn cidr(text: &str) -> Result<IpNet, &'static str> {
+pub fn workload(text: &str) -> Result<Key, &'static str> {
+    match text.parse() {
+        Ok(weir_model::Source::Pod(key)) => Ok(key),
+        _ => Err("write NAMESPACE/NAME"),
+    }
+}
+
+pub fn cidr(text: &str) -> Result<IpNet, &'static str> {
     let range = text.trim().parse::<IpNet>();
     range.map(|range| range.trunc()).map_err(|_| "write a CIDR, such as 10.244.0.0/16")
 }

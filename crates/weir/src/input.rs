@@ -29,6 +29,17 @@ pub fn load(args: &InputArgs) -> Result<Input> {
     Ok(Input { cluster, tests: manifests.tests })
 }
 
+/// The cluster, and the texts that its places point into.
+pub fn load_with_sources(args: &InputArgs) -> Result<(Cluster, Vec<files::Source>)> {
+    if args.files.is_empty() {
+        return Ok((load(args)?.cluster, Vec::new()));
+    }
+    let sources = files::sources(&args.files)?;
+    let manifests = files::decode(&sources, &args.namespace)?;
+    problems::warn(&manifests.warnings);
+    Ok((complete(manifests.objects, manifests.workloads, Gaps::MakeUp), sources))
+}
+
 pub fn connection(args: &InputArgs) -> Connection {
     Connection { kubeconfig: args.kubeconfig.clone(), context: args.context.clone() }
 }

@@ -3,14 +3,20 @@
 
 mod agent;
 mod args;
+mod check;
 mod cni;
+mod diff;
+mod edges;
 mod explain;
 mod input;
+mod isolate;
 mod lab;
 mod monitor;
 mod output;
 mod packets;
 mod problems;
+mod progress;
+mod reach;
 mod status;
 mod story;
 mod test;
@@ -33,6 +39,14 @@ enum Command {
     Explain(explain::Args),
     /// Check every FlowTest in the input
     Test(test::Args),
+    /// List all that can connect
+    Reach(reach::Args),
+    /// Show what a change opens, closes and reroutes
+    Diff(diff::Args),
+    /// Find mistakes in policies and Services
+    Check(check::Args),
+    /// Write least-privilege NetworkPolicies from the flows that must work
+    Isolate(isolate::Args),
     /// Build the input as a sealed cluster of network namespaces, and run a command in it
     Lab(lab::Args),
     /// Program this node
@@ -55,6 +69,10 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Explain(args) => explain::run(&args),
         Command::Test(args) => test::run(&args),
+        Command::Reach(args) => reach::run(&args),
+        Command::Diff(args) => diff::run(&args),
+        Command::Check(args) => check::run(&args),
+        Command::Isolate(args) => isolate::run(&args),
         Command::Lab(args) => lab::run(&args),
         Command::Agent(args) => agent::run(&args),
         Command::Status(args) => status::run(&args),

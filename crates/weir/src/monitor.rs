@@ -57,7 +57,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
                 let _ = io::Write::write_all(&mut io::stderr(), note.as_bytes());
                 String::new()
             }
-            (Line::Sighting(it), Format::Json) => output::safe_json(&serde_json::to_string(&it)?)?,
+            (Line::Sighting(it), Format::Json) => {
+                output::inert(&serde_json::to_string(&it)?) + "\n"
+            }
             (Line::Sighting(it), Format::Text) => describe(&it, pen),
             (Line::Skipped(it), Format::Json) => format!("{}\n", json!({"skipped": it})),
             (Line::Skipped(Skipped { kernel, agent }), Format::Text) => {

@@ -1,6 +1,6 @@
 //! Writes to the terminal. Text from the input passes through [`clean`] on its way there.
 
-use std::fmt::{Display, Write as _};
+use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write as _};
 
 use anstyle::{AnsiColor, Style};
@@ -47,32 +47,36 @@ pub fn clean(text: impl Display) -> String {
     cleaned
 }
 
-/// Writes to standard output. A reader that has gone, as `head` does, is no error.
 pub fn print(text: &str) -> Result<()> {
-    let mut out = io::stdout().lock();
-    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+    stream(|out| out.write_all(text.as_bytes()))
+}
+
+/// Writes to standard output. A reader that has gone, as `head` does, is no error.
+pub fn stream(write: impl FnOnce(&mut dyn io::Write) -> io::Result<()>) -> Result<()> {
+    crate::progress::stop();
+    let mut out = io::BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    match write(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write to standard output"),
     }
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
-    print(&safe_json(&serde_json::to_string_pretty(value)?)?)
+    print(&(inert(&serde_json::to_string_pretty(value)?) + "\n"))
 }
 
-/// `json` with nothing in it that could steer a terminal, and with a line end.
-pub fn safe_json(json: &str) -> Result<String> {
-    let mut text = String::new();
+/// The same JSON, with nothing in it that could steer a terminal.
+pub fn inert(json: &str) -> String {
+    let mut text = String::with_capacity(json.len());
     // JSON must escape only the ASCII controls. The others can stand only in strings.
     for c in json.chars() {
         if is_steering(c) && c != '\n' {
-            write!(text, "\\u{:04x}", u32::from(c))?
+            text += &format!("\\u{:04x}", u32::from(c))
         } else {
             text.push(c)
         }
     }
-    text.push('\n');
-    Ok(text)
+    text
 }
 
 /// `1 flow`, `2 flows`.

@@ -24,6 +24,14 @@ pub fn warn(warnings: &[Problem]) {
     warnings.iter().for_each(|warning| draw(Level::WARNING, warning));
 }
 
+/// A warning that is about no line.
+pub fn caution(message: &str, help: &str) {
+    draw(
+        Level::WARNING,
+        &Problem { message: message.into(), help: Some(help.into()), ..Problem::default() },
+    );
+}
+
 fn draw(level: Level, problem: &Problem) {
     let mut group = Group::with_title(level.primary_title(clean(&problem.message)));
     if let (Some(file), Some(line)) = (problem.place.file(), problem.place.line()) {
@@ -48,6 +56,7 @@ fn draw(level: Level, problem: &Problem) {
 }
 
 fn write(group: Group) {
+    crate::progress::stop();
     let mut stderr = io::stderr().lock();
     let renderer = if Pen::of(&stderr).colour { Renderer::styled() } else { Renderer::plain() };
     // There is nowhere left to report a failure to.

@@ -46,7 +46,12 @@ pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
     for (workloads, is_compared) in [(1000, true), (10_000, false)] {
         fs::write(folder.path().join("old.yaml"), manifests::cluster(workloads, false))?;
         fs::write(folder.path().join("new.yaml"), manifests::cluster(workloads, true))?;
-        for (name, ours, theirs) in QUESTIONS {
+        let ask = |(name, _, theirs)| {
+            eprintln!("Asking network-config-analyzer for its {name}, which takes minutes");
+            run(&analyzer, &format!("{theirs} -o txt_no_fw_rules"), folder.path())
+        };
+        let theirs = QUESTIONS.map(|question| is_compared.then(|| ask(question)));
+        for ((name, ours, _), theirs) in QUESTIONS.into_iter().zip(theirs) {
             let row = |program: &str, run: &Run, rest: String| {
                 let cells = [run.seconds, run.cpu_seconds, run.megabytes].map(number).join(" | ");
                 format!(
@@ -58,15 +63,13 @@ pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
             let ours = typical(runs.collect::<Result<_>>()?);
             let found = answers::of_weir(&ours.answer)?;
             ensure!(!found.is_empty(), "weir {name} found nothing");
-            if !is_compared {
+            let Some(theirs) = theirs.transpose()? else {
                 table += &row("weir", &ours, format!(" | {} | ", found.len()));
                 if ours.seconds >= MOST_SECONDS || ours.megabytes >= MOST_MEGABYTES {
                     misses.push(format!("{name} on {workloads} workloads is over {MOST_SECONDS} s or {MOST_MEGABYTES} MB"));
                 }
                 continue;
-            }
-            eprintln!("Asking network-config-analyzer for its {name}, which takes minutes");
-            let theirs = run(&analyzer, &format!("{theirs} -o txt_no_fw_rules"), folder.path())?;
+            };
             let expected = answers::of_analyzer(&theirs.answer)?;
             let (ratio, differing) =
                 (theirs.seconds / ours.seconds, found.symmetric_difference(&expected));

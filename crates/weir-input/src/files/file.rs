@@ -21,11 +21,15 @@ pub(super) struct Contents {
     pub errors: Vec<Problem>,
 }
 
-pub(super) fn read(found: &Found, text: &str, namespace: &str) -> Contents {
-    let name: Arc<str> = match found.path.to_string_lossy().as_ref() {
+/// What places call the file.
+pub(super) fn name(found: &Found) -> Arc<str> {
+    match found.path.to_string_lossy().as_ref() {
         "-" => "<stdin>".into(),
         path => printable(path).into(),
-    };
+    }
+}
+
+pub(super) fn read(found: &Found, name: Arc<str>, text: &str, namespace: &str) -> Contents {
     let passed_over = |place| {
         let warning = Problem::new("this file is a template, so it is passed over");
         Contents { warnings: vec![warning.at(place).help(RENDER)], ..Contents::default() }

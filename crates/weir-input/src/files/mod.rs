@@ -1,6 +1,7 @@
 //! Manifests from files, folders and standard input.
 
 mod file;
+mod source;
 mod text;
 pub(crate) mod walk;
 
@@ -12,6 +13,7 @@ use std::path::PathBuf;
 use weir_model::{FlowTest, Key, Object, Place, Workload};
 
 use self::file::MAX_ERRORS;
+pub use self::source::{Source, decode, sources};
 use self::walk::Listing;
 use crate::decode::{Context, Decoded};
 use crate::{Errors, Problem};
@@ -48,7 +50,7 @@ pub(crate) fn read_listing(listing: &Listing, namespace: &str) -> Result<Reading
         }
         match text::read(&found.path) {
             Ok(text) => {
-                let contents = file::read(found, &text, namespace);
+                let contents = file::read(found, file::name(found), &text, namespace);
                 if !contents.decoded.is_empty() {
                     sources.insert(found.path.clone());
                 } else if file::is_stub(&text) {

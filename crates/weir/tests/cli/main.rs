@@ -1,9 +1,15 @@
 //! The offline commands, run as a user runs them.
 
+mod check;
 mod cni;
+mod control_plane;
+mod diff;
 mod explain;
+mod isolate;
 mod live;
+mod manifests;
 mod policy;
+mod reach;
 mod redirects;
 mod terminal;
 mod test;

@@ -1,0 +1,62 @@
+//! Findings in SARIF 2.1.0, for code scanning.
+
+use serde_json::{Value, json};
+use weir_analysis::check::{Check, Finding};
+use weir_model::Place;
+
+pub fn log(findings: &[Finding]) -> Value {
+    let rule =
+        |check: &Check| json!({"id": check.name(), "shortDescription": {"text": check.summary()}});
+    json!({
+        "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
+        "version": "2.1.0",
+        "runs": [{
+            "tool": {"driver": {
+                "name": "weir",
+                "version": env!("CARGO_PKG_VERSION"),
+                "rules": Vec::from_iter(Check::ALL.iter().map(rule)),
+            }},
+            "results": Vec::from_iter(findings.iter().map(result)),
+        }],
+    })
+}
+
+fn result(finding: &Finding) -> Value {
+    let mut location = physical(&finding.place).unwrap_or(json!({}));
+    location["logicalLocations"] =
+        json!([{"fullyQualifiedName": finding.object, "kind": "resource"}]);
+    let related = finding.related.iter().filter_map(|(place, what)| {
+        let mut location = physical(place)?;
+        location["message"] = message(what);
+        Some(location)
+    });
+    json!({
+        "ruleId": finding.check.name(),
+        "ruleIndex": finding.check as usize,
+        "level": finding.severity.name(),
+        "message": message(&format!("{}; {}", finding.message, finding.help)),
+        "locations": [location],
+        "relatedLocations": Vec::from_iter(related),
+    })
+}
+
+/// Even in plain text, SARIF reads brackets as links and braces as placeholders.
+fn message(text: &str) -> Value {
+    let text = text.replace('\\', "\\\\").replace('[', "\\[").replace(']', "\\]");
+    json!({"text": text.replace('{', "{{").replace('}', "}}")})
+}
+
+fn physical(place: &Place) -> Option<Value> {
+    let path = place.file()?.trim_start_matches("./");
+    let encode = |byte: u8| match byte {
+        _ if byte.is_ascii_alphanumeric() || b"/-._~".contains(&byte) => {
+            char::from(byte).to_string()
+        }
+        _ => format!("%{byte:02X}"),
+    };
+    let scheme = if path.starts_with('/') { "file://" } else { "" };
+    let uri = format!("{scheme}{}", String::from_iter(path.bytes().map(encode)));
+    Some(
+        json!({"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": place.line()?}}}),
+    )
+}

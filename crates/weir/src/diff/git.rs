@@ -1,0 +1,78 @@
+//! Files as a git revision has them. The repository's own index and work tree are not touched.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+use tempfile::TempDir;
+use weir_input::files::{self, Source};
+
+use crate::output::clean;
+
+/// `wanted` is `REV` or `REV:PATH`, with the path from the current folder.
+pub fn sources(wanted: &str) -> Result<(TempDir, Vec<Source>)> {
+    let (revision, path) = wanted.split_once(':').unwrap_or((wanted, "."));
+    if revision.is_empty() || revision.starts_with('-') {
+        bail!("`git:{wanted}` names no revision; write git:REV or git:REV:PATH");
+    }
+    let scratch = tempfile::tempdir().context("cannot make a temporary folder")?;
+    let (root, list) = (scratch.path().join("tree"), scratch.path().join("list"));
+    let git = |arguments: &[&OsStr], input: Stdio| {
+        let mut command = Command::new("git");
+        command.args(arguments).env("GIT_INDEX_FILE", scratch.path().join("index")).stdin(input);
+        let output = command.output().context("cannot run git")?;
+        if !output.status.success() {
+            bail!("cannot read `git:{wanted}`: {}", String::from_utf8_lossy(&output.stderr).trim());
+        }
+        Ok(output.stdout)
+    };
+    let ask = |words: &[&str]| git(&Vec::from_iter(words.iter().map(OsStr::new)), Stdio::null());
+
+    ask(&["read-tree", revision])?;
+    let path = if path.is_empty() { "." } else { path };
+    let own = format!(":(literal){path}");
+    let held = ask(&["ls-files", "-z", "--full-name", "--", &own])?;
+    if held.is_empty() {
+        // A change may add the whole folder, but a slip of the hand looks the same.
+        if !Path::new(path).exists() {
+            bail!("there is no `{path}`, neither in {revision} nor here");
+        }
+        return Ok((scratch, Vec::new()));
+    }
+    // Links may lead to manifests elsewhere in the repository.
+    let listed = ask(&[
+        "ls-files",
+        "-z",
+        "--",
+        &own,
+        ":(top,icase)*.yaml",
+        ":(top,icase)*.yml",
+        ":(top,icase)*.json",
+    ])?;
+    std::fs::write(&list, listed).context("cannot write to a temporary folder")?;
+    let mut prefix = root.clone().into_os_string();
+    prefix.push("/");
+    let checkout = ["checkout-index", "-z", "--stdin", "--prefix"].map(OsStr::new);
+    git(&[&checkout[..], &[prefix.as_os_str()]].concat(), File::open(&list)?.into())?;
+
+    let top = PathBuf::from(
+        String::from_utf8_lossy(&ask(&["rev-parse", "--show-toplevel"])?).trim_end_matches('\n'),
+    );
+    let here = root.join(
+        String::from_utf8_lossy(&ask(&["rev-parse", "--show-prefix"])?).trim_end_matches('\n'),
+    );
+    std::fs::create_dir_all(&here).context("cannot write to a temporary folder")?;
+    let start =
+        Path::new(path).strip_prefix(top).map_or_else(|_| here.join(path), |rest| root.join(rest));
+    let (root, start) = (root.canonicalize()?, start.canonicalize().unwrap_or(start));
+    let mut sources = files::sources(&[start])?;
+    for source in &mut sources {
+        let name = Path::new(&*source.name);
+        source.name =
+            clean(format!("{revision}:{}", name.strip_prefix(&root).unwrap_or(name).display()))
+                .into();
+    }
+    Ok((scratch, sources))
+}

@@ -1,0 +1,171 @@
+use weir_agent::monitor::{End, Sighting};
+
+use crate::manifests::*;
+use crate::{Run, command, piped};
+
+fn flows(lines: &[(&str, &str, &str)]) -> String {
+    let lines = lines
+        .iter()
+        .map(|(from, to, expect)| format!("- {{from: '{from}', to: '{to}', expect: {expect}}}\n"));
+    object(
+        "weir.dev/v1alpha1",
+        "FlowTest",
+        "needs",
+        "",
+        &format!("flows:\n{}", String::from_iter(lines)),
+    )
+}
+
+fn shop() -> String {
+    let db = service("shop/db", "selector: {app: db}, ports: [{port: 80, targetPort: http}]");
+    [
+        pod("shop/web"),
+        pod("shop/db"),
+        pod("shop/other"),
+        pod_with("kube-system/coredns", "k8s-app: kube-dns", ""),
+        db,
+    ]
+    .concat()
+}
+
+fn reach_of(chosen: &str, input: &str) -> Vec<String> {
+    edges(&piped(&format!("reach -f - -o json {chosen}"), input).json()["edges"])
+}
+
+#[test]
+fn a_virtual_cluster_gets_what_it_needs_and_nothing_else() {
+    let cluster = std::fs::read_to_string(format!("{ROOT}/examples/virtual-cluster.yaml")).unwrap();
+    let run =
+        piped("isolate tenant-a tenant-b --group-by release --group-by managed-by -f -", &cluster);
+    assert_eq!((run.code, run.stderr.as_str()), (0, ""));
+    let newcomer = pod("tenant-a/newcomer");
+    let together = cluster + &run.stdout + &newcomer;
+    let dns = "kube-system/coredns: tcp 53-53 udp 53-53";
+    let plane = |own: &str, other: &str| {
+        [
+            "192.168.50.10/32: tcp 6443-6443",
+            dns,
+            &format!("tenant-a/{other}: tcp 2379-2379"),
+            "tenant-a/web: tcp 8080-8080",
+        ]
+        .map(|to| format!("tenant-a/{own} > {to}"))
+    };
+    let work = [dns, "tenant-a/api: tcp 8443-8443", "tenant-a/etcd: tcp 8443-8443"]
+        .map(|to| format!("tenant-a/web > {to}"));
+    assert_eq!(
+        reach_of("--in-namespace tenant-a", &together),
+        [&plane("api", "etcd")[..], &plane("etcd", "api"), &work].concat()
+    );
+    assert_eq!((piped("test -f -", &together).code, piped("check -f -", &together).code), (0, 0));
+}
+
+#[test]
+fn rules_name_the_backends_port_and_only_the_chosen_are_isolated() {
+    let input = shop()
+        + &flows(&[
+            ("shop/web", "svc:shop/db:80", "allow"),
+            ("192.0.2.7", "shop/db:9187", "allow"),
+        ]);
+    for format in ["text", "json"] {
+        let policies = piped(&format!("isolate shop/db -f - -o {format}"), &input).stdout;
+        let together = format!("{input}---\n{policies}");
+        assert_eq!(
+            reach_of("--workload shop/db", &together),
+            [
+                "192.0.2.7/32 > shop/db: tcp 9187-9187",
+                "shop/db > kube-system/coredns: tcp 53-53 udp 53-53",
+                "shop/web > shop/db: tcp 8080-8080"
+            ]
+        );
+        assert!(
+            reach_of("--workload shop/web", &together)
+                .contains(&"shop/web > shop/other: all".into())
+        );
+    }
+}
+
+fn seen(verdict: &str, from: &str, port: Option<u16>) -> String {
+    let end =
+        |pod: &str, port| End { ip: [10, 9, 9, 9].into(), port, pod: Some(pod.into()), node: None };
+    let sighting = Sighting {
+        verdict: verdict.into(),
+        protocol: port.map_or("icmp", |_| "tcp").into(),
+        from: end(from, Some(40_000)),
+        to: end("shop/db", port),
+        time: String::new(),
+        node: String::new(),
+        reason: None,
+        service: None,
+        dialled: None,
+        policies: Vec::new(),
+        message: None,
+    };
+    serde_json::to_string(&sighting).unwrap() + "\n"
+}
+
+#[test]
+fn flows_that_the_monitor_saw_count_unless_they_were_stopped() {
+    let template = "spec: {template: {metadata: {labels: {app: job}}, spec: {containers: []}}}";
+    let input = shop() + &object("apps/v1", "Deployment", "shop/job", "", template);
+    let lines = [
+        seen("would-drop", "shop/web", Some(5432)),
+        seen("allow", "shop/job-5d9f-x2k4q", Some(9187)),
+        seen("drop", "shop/other", Some(22)),
+        seen("allow", "shop/other", None),
+    ];
+    let files = folder(&[("shop.yaml", &input)]);
+    let isolate = |lines: &str| {
+        Run::of(command("isolate shop/db -f shop.yaml --flows -", lines).current_dir(&files))
+    };
+    let together = input + &isolate(&lines.concat()).stdout;
+    assert_eq!(
+        reach_of("--workload shop/db --direction ingress", &together),
+        ["shop/job > shop/db: tcp 9187-9187", "shop/web > shop/db: tcp 5432-5432"]
+    );
+    isolate("allow shop/web").refused(&["<stdin>:1", "this is no flow"]);
+    isolate(&format!("\n{}", seen("allow", "shop/wed", Some(1))))
+        .refused(&["<stdin>:2", "shop/wed"]);
+}
+
+#[test]
+fn nothing_is_printed_that_the_proof_refutes() {
+    let needed = ("shop/web", "shop/db:8080", "allow");
+    for (extra, wanted) in [
+        (
+            flows(&[needed, ("shop/web", "shop/other:1", "drop")]),
+            "shop/web -> shop/other:1 must not work",
+        ),
+        (
+            flows(&[needed])
+                + &policy("shop/mute", &format!("{}, policyTypes: [Egress]", app("web"))),
+            "must work, but its verdict would be drop (egress-policy)",
+        ),
+        (
+            flows(&[needed])
+                + &policy(
+                    "shop/wide",
+                    &format!("podSelector: {{}}, ingress: [{{from: [{{{}}}]}}]", app("future")),
+                ),
+            "shop/wide, ingress rule 1 allows more",
+        ),
+    ] {
+        let run = piped("isolate shop/db -f -", &(shop() + &extra));
+        assert!(run.code == 1 && run.stdout.is_empty() && run.stderr.contains(wanted), "{run:?}");
+    }
+}
+
+#[test]
+fn a_selector_never_takes_in_another_workload() {
+    let twin = |labels: &str| {
+        object("v1", "Pod", "shop/twin", &format!("labels: {{{labels}}}"), "spec: {containers: []}")
+    };
+    let input = shop() + &flows(&[("shop/web", "shop/db:8080", "allow")]);
+    piped("isolate shop/db -f -", &(input.clone() + &twin("app: web")))
+        .refused(&["no label tells shop/web from shop/twin"]);
+    let input = input + &twin("app: web, 'no': '1'");
+    let together = input.clone() + &piped("isolate shop/db -f -", &input).stdout;
+    assert_eq!(
+        reach_of("--workload shop/db --direction ingress", &together),
+        ["shop/web > shop/db: tcp 8080-8080"]
+    );
+}
