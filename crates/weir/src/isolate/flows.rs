@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::Deserialize;
-use weir_agent::monitor::End;
+use weir_agent::monitor::{End, Line};
 use weir_analysis::isolate::Demand;
 use weir_analysis::workload_of;
 use weir_input::{Problem, files};
@@ -20,11 +20,15 @@ struct Seen {
 }
 
 pub fn read(paths: &[PathBuf], cluster: &Cluster) -> Result<Vec<Demand>> {
-    let (mut demands, mut known) = (Vec::new(), HashSet::new());
+    let (mut demands, mut known, mut gap) = (Vec::new(), HashSet::new(), None);
     for source in files::sources(paths)? {
         let lines = source.text.lines().zip(1..).filter(|(text, _)| !text.trim().is_empty());
         for (text, number) in lines {
             let place = Place::new(source.name.clone(), number);
+            if let Ok(Line::Skipped(_)) = serde_json::from_str(text) {
+                gap = gap.or(Some(place));
+                continue;
+            }
             let seen: Seen = serde_json::from_str(text).map_err(|error| Problem {
                 message: format!("this is no flow: {error}"),
                 place: place.clone(),
@@ -42,6 +46,11 @@ pub fn read(paths: &[PathBuf], cluster: &Cluster) -> Result<Vec<Demand>> {
                 demands.push(Demand { query, allow: true, place });
             }
         }
+    }
+    if let Some(place) = gap {
+        let message =
+            "the monitor skipped flows here, so some that must work may be missing".into();
+        crate::problems::warn(&[Problem { message, place, ..Problem::default() }]);
     }
     Ok(demands)
 }

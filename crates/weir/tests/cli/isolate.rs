@@ -110,6 +110,7 @@ fn flows_that_the_monitor_saw_count_unless_they_were_stopped() {
     let lines = [
         seen("would-drop", "shop/web", Some(5432)),
         seen("allow", "shop/job-5d9f-x2k4q", Some(9187)),
+        r#"{"skipped": {"kernel": 3, "agent": 0}}"#.to_owned() + "\n",
         seen("drop", "shop/other", Some(22)),
         seen("allow", "shop/other", None),
     ];
@@ -122,6 +123,7 @@ fn flows_that_the_monitor_saw_count_unless_they_were_stopped() {
         reach_of("--workload shop/db --direction ingress", &together),
         ["shop/job > shop/db: tcp 9187-9187", "shop/web > shop/db: tcp 5432-5432"]
     );
+    assert!(isolate(&lines.concat()).stderr.contains("the monitor skipped flows"));
     isolate("allow shop/web").refused(&["<stdin>:1", "this is no flow"]);
     isolate(&format!("\n{}", seen("allow", "shop/wed", Some(1))))
         .refused(&["<stdin>:2", "shop/wed"]);
