@@ -255,6 +255,7 @@ pub fn judged(
     };
     let node = pod.and_then(|pod| pod.node.clone()).unwrap_or("n1".into());
     let flow = Flow {
+        host_pod: None,
         origin,
         node,
         source: from.address,
