@@ -2,9 +2,10 @@
 
 use std::net::SocketAddr;
 
-use weir_model::{Cluster, Key, Protocol};
+use weir_model::{Cluster, Key, Pod, Protocol, RedirectId};
 
 use crate::backends::{Backend, Backends};
+use crate::redirects::Resolutions;
 
 /// What most distributions call it, and then what the others do.
 const SERVICES: [(&str, &str); 4] = [
@@ -26,6 +27,24 @@ pub(crate) struct Dns<'a> {
 }
 
 impl<'a> Dns<'a> {
+    /// The redirect that takes `pod`'s queries on its node, and where they then land.
+    pub fn redirected<'r>(
+        &self,
+        cluster: &'a Cluster,
+        resolutions: &'r Resolutions,
+        pod: &Pod,
+        protocol: Protocol,
+    ) -> Option<(&'r RedirectId, Vec<Backend<'a>>)> {
+        let redirects = &resolutions.get(pod.node.as_ref()?)?.redirects;
+        let mut ips = cluster.service(&self.service)?.cluster_ips.iter();
+        let redirect = ips.find_map(|&ip| redirects.get(&(SocketAddr::new(ip, PORT), protocol)))?;
+        let backends = redirect
+            .backends
+            .iter()
+            .map(|it| Backend { address: it.address, pod: cluster.pod_at(it.address.ip()) });
+        (!redirect.skipped.contains(&pod.key)).then(|| (&redirect.policy, backends.collect()))
+    }
+
     /// By its Service, else by the label of its pods.
     pub fn find(cluster: &'a Cluster, backends: &Backends<'a>) -> Option<Self> {
         let services = SERVICES
@@ -45,7 +64,7 @@ impl<'a> Dns<'a> {
                 let pods = cluster.pods_in(NAMESPACE).filter(|pod| !pod.finished);
                 let pods =
                     pods.filter(|pod| pod.labels.get(LABEL.0).is_some_and(|it| it == LABEL.1));
-                let at = |pod: &'a weir_model::Pod| {
+                let at = |pod: &'a Pod| {
                     pod.ips.iter().map(move |&ip| Backend {
                         address: SocketAddr::new(ip, PORT),
                         pod: Some(pod),

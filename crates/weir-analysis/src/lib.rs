@@ -18,6 +18,7 @@ mod matrix;
 mod ports;
 mod ranges;
 pub mod reach;
+mod redirects;
 mod space;
 mod words;
 

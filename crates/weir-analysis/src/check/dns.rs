@@ -31,18 +31,23 @@ pub(super) fn check(scene: &Scene, report: &mut Report) {
             continue;
         }
         let classes = matrix.classes_of(pod);
-        let obstacle = known.entry(classes).or_insert_with(|| {
-            let lines =
-                [0, 1].map(|at| obstacle(matrix, classes, &dns.backends[at], PROTOCOLS[at]));
-            let line = lines[0].or(lines[1])?;
-            Some((line, lines.map(|line| line.is_some()), excuse(&cluster, pod, line)))
+        let detours = PROTOCOLS.map(|it| dns.redirected(&cluster, &scene.resolutions, pod, it));
+        let node = pod.node.as_ref().filter(|_| detours.iter().any(Option::is_some));
+        let obstacle = known.entry((classes, node)).or_insert_with(|| {
+            let lines = [0, 1].map(|at| {
+                let backends = detours[at].as_ref().map_or(&dns.backends[at], |it| &it.1);
+                obstacle(matrix, classes, backends, PROTOCOLS[at])
+            });
+            let at = lines.iter().position(Option::is_some)?;
+            let (line, detour) = (lines[at]?, detours[at].as_ref().map(|it| it.0));
+            Some((line, lines.map(|line| line.is_some()), excuse(&cluster, pod, line), detour))
         });
         if let Some(obstacle) = *obstacle {
             blocked.entry(obstacle).or_default().push(pod);
         }
     }
 
-    for ((line, [udp, tcp], excuse), pods) in blocked {
+    for ((line, [udp, tcp], excuse, detour), pods) in blocked {
         let who = match imagined.get(&pods[0].key) {
             Some(policy) => words::selector(&policy.subject),
             None => names(pods),
@@ -62,7 +67,10 @@ pub(super) fn check(scene: &Scene, report: &mut Report) {
         };
         report
             .add(Check::DnsBlocked, severity, Culprit::Policy(line.policy), line.place(), message)
-            .help(cure(&cluster, &dns, line));
+            .help(match detour {
+            Some(id) => format!("{id} redirects the queries, so allow its backends: their pods, or an `ipBlock` if they use the node's address or another"),
+            None => cure(&cluster, &dns, line),
+        });
     }
 }
 

@@ -11,7 +11,7 @@ mod translation;
 
 pub use rules::Check;
 use scene::Scene;
-use weir_model::{Cluster, Kind, Name, Place, Policy, Service};
+use weir_model::{Cluster, Kind, Name, Place, Policy, RedirectPolicy, Service, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
@@ -53,12 +53,16 @@ pub struct Finding {
 enum Culprit<'a> {
     Policy(&'a Policy),
     Service(&'a Service),
+    Redirect(&'a RedirectPolicy),
 }
 
 impl<'a> Culprit<'a> {
     fn parts(self) -> (String, &'a Place, &'a [Name]) {
         match self {
             Self::Policy(it) => {
+                (format!("{}/{}", Kind::from(it.kind).name(), it.key), &it.place, &it.silenced)
+            }
+            Self::Redirect(it) => {
                 (format!("{}/{}", Kind::from(it.kind).name(), it.key), &it.place, &it.silenced)
             }
             Self::Service(it) => (format!("Service/{}", it.key), &it.place, &it.silenced),
@@ -98,16 +102,19 @@ impl Finding {
 }
 
 /// The gravest first, then in the order of the files. Those that their object silences are left out.
-pub fn check(cluster: &Cluster) -> Vec<Finding> {
-    let (scene, mut report) = (Scene::of(cluster), Report::default());
+pub fn check(cluster: &Cluster, settings: &Settings) -> Vec<Finding> {
+    let (scene, mut report) = (Scene::of(cluster, settings), Report::default());
     dns::check(&scene, &mut report);
     dashes::check(&scene, &mut report);
     policies::check(&scene, &mut report);
     overlap::check(&scene, &mut report);
     translation::check(&scene, &mut report);
     services::check(&scene, &mut report);
-    for culprit in
-        cluster.policies().map(Culprit::Policy).chain(cluster.services().map(Culprit::Service))
+    for culprit in cluster
+        .policies()
+        .map(Culprit::Policy)
+        .chain(cluster.services().map(Culprit::Service))
+        .chain(cluster.redirects().map(Culprit::Redirect))
     {
         let (_, place, silenced) = culprit.parts();
         for name in silenced.iter().filter(|&name| Check::ALL.iter().all(|it| it.name() != name)) {

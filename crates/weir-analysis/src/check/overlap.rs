@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use weir_model::{Action, Direction, Pod, Policy, Rule, Settings, Tier};
+use weir_model::{Action, Direction, Pod, Policy, Rule, Tier};
 
 use super::scene::{Scene, names, pods_of, rules_of};
 use super::{Check, Culprit, Report, Severity};
@@ -13,7 +13,7 @@ use crate::{Citation, Ports};
 const STEPS: usize = 1_000_000;
 
 pub(super) fn check(scene: &Scene, report: &mut Report) {
-    let universe = Universe::of(&[scene.cluster], &Settings::default());
+    let universe = Universe::of(&[scene.cluster], scene.settings);
     let mut neighbours = BTreeMap::<_, Vec<&Policy>>::new();
     for policy in scene.in_force() {
         neighbours.entry((policy.tier, &policy.key.namespace)).or_default().push(policy);

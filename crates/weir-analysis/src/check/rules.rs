@@ -46,5 +46,6 @@ checks! {
     RangesBypassed = "ranges-bypassed": "A node port or external IP leads around the source ranges",
     RangesIgnored = "ranges-ignored": "Source ranges are not enforced on the nodes",
     FrontendClash = "frontend-clash": "Two Services claim one address and port",
+    RedirectRejected = "redirect-rejected": "A redirect policy is rejected, and changes no traffic",
     UnknownCheck = "unknown-check": "The annotation weir.dev/ignore names no check",
 }

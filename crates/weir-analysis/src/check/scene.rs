@@ -6,12 +6,13 @@ use std::rc::Rc;
 
 use weir_model::{
     Cluster, Direction, Key, Namespace, Namespaces, Peer, Placed, Pod, PodSelector, Policy, Rule,
-    Service, ServicePort,
+    Service, ServicePort, Settings,
 };
 
 use crate::backends::{Backend, Backends};
 use crate::dns::Dns;
 use crate::matrix::Matrix;
+use crate::redirects::{Resolutions, resolutions};
 use crate::{Ports, some_of, words, workload_of};
 
 pub(super) struct Served<'a> {
@@ -22,6 +23,8 @@ pub(super) struct Served<'a> {
 
 pub(super) struct Scene<'a> {
     pub cluster: &'a Cluster,
+    pub settings: &'a Settings,
+    pub resolutions: Resolutions,
     pub matrix: Matrix<'a>,
     pub dns: Option<Dns<'a>>,
     pub served: Vec<Served<'a>>,
@@ -32,7 +35,7 @@ pub(super) struct Scene<'a> {
 }
 
 impl<'a> Scene<'a> {
-    pub fn of(cluster: &'a Cluster) -> Self {
+    pub fn of(cluster: &'a Cluster, settings: &'a Settings) -> Self {
         let backends = Backends::of(cluster);
         let (mut served, mut targeted) = (Vec::new(), HashMap::<_, Ports>::new());
         for service in cluster.services() {
@@ -50,6 +53,8 @@ impl<'a> Scene<'a> {
         let names = BTreeSet::from_iter(cluster.pods().map(|pod| &pod.key.namespace));
         Self {
             cluster,
+            settings,
+            resolutions: resolutions(cluster, settings),
             matrix: Matrix::of(cluster, |_| false),
             dns: Dns::find(cluster, &backends),
             served,

@@ -22,6 +22,34 @@ pub(super) fn check(scene: &Scene, report: &mut Report) {
         }
     }
     clashes(scene, report);
+    rejected_redirects(scene, report);
+}
+
+fn rejected_redirects(scene: &Scene, report: &mut Report) {
+    for policy in scene.cluster.redirects() {
+        let id = policy.id();
+        let on_nodes = scene
+            .resolutions
+            .iter()
+            .filter_map(|(node, it)| Some((node, it.standings.get(&id)?.rejection()?)));
+        let on_nodes = Vec::from_iter(on_nodes);
+        let Some((_, rejection)) = on_nodes.first() else { continue };
+        let (severity, scope) = match on_nodes.len() == scene.resolutions.len() {
+            true => (Severity::Error, String::new()),
+            false => {
+                (Severity::Warning, format!(" on {}", some_of(on_nodes.iter().map(|it| it.0), 3)))
+            }
+        };
+        let message = format!("this redirect is rejected{scope}: {}", rejection.why.text);
+        (report.add(
+            Check::RedirectRejected,
+            severity,
+            Culprit::Redirect(policy),
+            &rejection.why.place,
+            message,
+        ))
+        .help("mend it, or give `weir check` the `--redirect-…` flags that the agents have");
+    }
 }
 
 fn unreachable(scene: &Scene, ports: &[Served], reachable: &[Ports], report: &mut Report) {

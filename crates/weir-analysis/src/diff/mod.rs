@@ -2,6 +2,7 @@
 
 mod existing;
 mod possible;
+mod redirects;
 mod services;
 
 use indexmap::IndexMap;
@@ -99,7 +100,7 @@ pub fn diff<'a>(old: &'a Cluster, new: &'a Cluster, settings: &Settings) -> Diff
     Diff {
         opened,
         closed,
-        rerouted: services::reroutes(old, new),
+        rerouted: [services::reroutes(old, new), redirects::reroutes(old, new, settings)].concat(),
         complete,
         universe,
         clusters: [old, new],

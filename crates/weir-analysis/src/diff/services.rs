@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use weir_model::{
-    Cluster, Family, Key, Place, Protocol, Selector, Service, ServicePort, ServiceType, TargetPort,
-    TrafficPolicy,
+    Cluster, Family, Key, Kind, Place, Protocol, Selector, Service, ServicePort, ServiceType,
+    TargetPort, TrafficPolicy,
 };
 
 use super::Side;
@@ -14,7 +14,9 @@ use crate::exposure::admitted;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reroute {
-    pub service: Key,
+    /// Of the Service or the redirect policy.
+    pub kind: Kind,
+    pub key: Key,
     /// `None` where it is about the whole Service.
     pub port: Option<(u16, Protocol)>,
     pub what: &'static str,
@@ -39,7 +41,8 @@ pub(super) fn reroutes(old: &Cluster, new: &Cluster) -> Vec<Reroute> {
         let mut note = |port, what, [old, new]: [Vec<String>; 2], side, place: &Place| {
             if old != new {
                 all.push(Reroute {
-                    service: key.clone(),
+                    kind: Kind::Service,
+                    key: key.clone(),
                     port,
                     what,
                     old,

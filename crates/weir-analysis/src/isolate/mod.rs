@@ -80,7 +80,7 @@ pub fn plan(
             .map_err(|message| IsolateError { message, place: demand.place.clone() })?;
     }
     let assumes_dns = !planner
-        .allow_dns()
+        .allow_dns(settings)
         .map_err(|message| IsolateError { message, place: Place::default() })?;
 
     let mut subjects = Vec::from_iter(
@@ -177,9 +177,10 @@ impl<'a> Planner<'a> {
     }
 
     /// Says whether the input holds cluster DNS.
-    fn allow_dns(&mut self) -> Result<bool, String> {
+    fn allow_dns(&mut self, settings: &Settings) -> Result<bool, String> {
         let found = Dns::find(self.cluster, &Backends::of(self.cluster));
-        let mut targets = Vec::new();
+        let (cluster, mut targets) = (self.cluster, Vec::new());
+        let resolutions = crate::redirects::resolutions(cluster, settings);
         for (at, protocol) in dns::PROTOCOLS.into_iter().enumerate() {
             let Some(found) = &found else {
                 let pods = [Requirement::equals(dns::LABEL.0, dns::LABEL.1)].into_iter().collect();
@@ -188,7 +189,13 @@ impl<'a> Planner<'a> {
                 targets.push((Peer::Pods(assumed), protocol, dns::PORT));
                 continue;
             };
-            for backend in &found.backends[at] {
+            // A node without a backend of the redirect sends queries to the Service.
+            let clients =
+                cluster.pods().filter(|pod| !resolutions.is_empty() && self.is_subject(Some(pod)));
+            let detours = Vec::from_iter(
+                clients.filter_map(|pod| found.redirected(cluster, &resolutions, pod, protocol)),
+            );
+            for backend in found.backends[at].iter().chain(detours.iter().flat_map(|it| &it.1)) {
                 targets.push((
                     self.peer(backend.pod, backend.address.ip())?,
                     protocol,

@@ -10,7 +10,7 @@ use clap::ValueEnum;
 use serde_json::json;
 use weir_analysis::check::{Finding, Severity, check};
 
-use crate::args::InputArgs;
+use crate::args::{InputArgs, SettingsArgs};
 use crate::output::{self, Pen};
 use crate::{input, problems, progress};
 
@@ -26,6 +26,8 @@ pub struct Args {
 
     #[command(flatten)]
     input: InputArgs,
+    #[command(flatten)]
+    settings: SettingsArgs,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -38,14 +40,17 @@ enum Format {
 pub fn run(args: &Args) -> Result<ExitCode> {
     progress::stage("Reading the input");
     let (cluster, sources) = input::load_with_sources(&args.input)?;
-    if cluster.policies().next().is_none() && cluster.services().next().is_none() {
+    if cluster.policies().next().is_none()
+        && cluster.services().next().is_none()
+        && cluster.redirects().next().is_none()
+    {
         problems::caution(
             "the input holds no policy and no Service",
             "check the path, and that a chart's policies are switched on",
         );
     }
     progress::stage("Checking");
-    let findings = check(&cluster);
+    let findings = check(&cluster, &args.settings.settings());
     match args.format {
         Format::Text => {
             output::print(&text::draw(Pen::of(&std::io::stdout()), &findings, &sources))

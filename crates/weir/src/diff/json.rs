@@ -17,7 +17,7 @@ pub fn write(out: &mut dyn Write, diff: &Diff) -> io::Result<()> {
     let mut list = List::open(out, ',', "rerouted")?;
     for it in &diff.rerouted {
         list.item(&[&edges::text(json!({
-            "service": it.service.to_string(),
+            "object": format!("{}/{}", it.kind.name(), it.key),
             "port": it.port.map(|port| port.0),
             "protocol": it.port.map(|port| port.1.name()),
             "what": it.what,

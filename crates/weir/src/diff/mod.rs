@@ -10,12 +10,11 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
-use ipnet::IpNet;
 use weir_analysis::diff::{Cause, Effect, Side, diff};
-use weir_model::Settings;
 
+use crate::args::SettingsArgs;
 use crate::output::{self, Pen};
-use crate::{args, problems, progress};
+use crate::{problems, progress};
 
 const SIDES: &str = "\
 Each side is one of these, or several with commas between them:
@@ -58,9 +57,8 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
 
-    /// The addresses that new pods may get [default: the Nodes' podCIDRs]
-    #[arg(long, value_name = "CIDR[,CIDR]", value_delimiter = ',', value_parser = args::cidr)]
-    cluster_cidr: Vec<IpNet>,
+    #[command(flatten)]
+    settings: SettingsArgs,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -74,7 +72,7 @@ enum Format {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let [old, new] = sides::load(args)?;
     progress::stage("Comparing the two sides");
-    let settings = Settings { cluster_cidrs: args.cluster_cidr.clone(), ..Settings::default() };
+    let settings = args.settings.settings();
     let diff = diff(&old, &new, &settings);
     if !diff.complete {
         let problem =

@@ -84,7 +84,7 @@ fn of_reroute(it: &Reroute, all: bool) -> Section {
         list(&it.new, &it.old)
     );
     Section {
-        title: format!("Rerouted by Service {}{port}", it.service),
+        title: format!("Rerouted by {} {}{port}", it.kind.name(), it.key),
         place: it.place.clone(),
         lines: vec![('!', line)],
     }

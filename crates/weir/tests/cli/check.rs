@@ -88,6 +88,21 @@ fn cases() -> Vec<(&'static str, String, &'static str)> {
                 ),
             "",
         ),
+        ("DNS is redirected", dns_cache() + &out_of("web", DNS), "error dns-blocked"),
+        (
+            "the redirect is allowed",
+            dns_cache() + &out_of("web", &format!("{{to: [{{{system}, {}}}]}}", app("cache"))),
+            "",
+        ),
+        (
+            "redirect of a cluster IP",
+            redirect(
+                "shop/thief",
+                "addressMatcher: {ip: 10.96.0.1, toPorts: [{name: dns-tcp, port: '443', protocol: TCP}]}",
+                "web",
+            ),
+            "error redirect-rejected",
+        ),
         ("DNS refuses", policy("kube-system/shut", "podSelector: {}"), "error dns-blocked"),
         (
             "DNS denied above",

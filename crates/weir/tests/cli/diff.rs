@@ -214,3 +214,18 @@ fn the_script_for_ci_reports_a_change_and_fails_on_a_mistake() {
         assert!(run.code == code && report.contains(words), "{run:?} {report}");
     }
 }
+
+#[test]
+fn a_redirect_is_rerouted_unless_only_its_name_changes() {
+    let cached = dns_cache();
+    assert_eq!(
+        diff(&cached, &cached.replace("name: dns, namespace", "name: other, namespace"), "").code,
+        0
+    );
+    let run = diff(cached.rsplit_once("---").unwrap().0, &cached, "");
+    let wanted = [
+        "Rerouted by CiliumLocalRedirectPolicy kube-system/dns",
+        "kube-dns 53/udp lands on kube-system/cache:8080",
+    ];
+    assert!(run.code == 1 && wanted.iter().all(|it| run.stdout.contains(it)), "{run:?}");
+}

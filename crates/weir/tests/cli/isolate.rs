@@ -171,3 +171,13 @@ fn a_selector_never_takes_in_another_workload() {
         ["shop/web > shop/db: tcp 8080-8080"]
     );
 }
+
+#[test]
+fn dns_is_allowed_where_a_redirect_sends_it() {
+    let input = shop() + &dns_cache() + &flows(&[("shop/web", "shop/db:8080", "allow")]);
+    let together = input.clone() + &piped("isolate shop/db -f -", &input).stdout;
+    assert!(
+        reach_of("--workload shop/db", &together)
+            .contains(&"shop/db > kube-system/cache: tcp 8080-8080 udp 8080-8080".into())
+    );
+}

@@ -95,3 +95,27 @@ pub fn hold_to_docs(page: &str, folder: &str) {
         assert!(holds, "{line}:\n{}{}", run.stdout, run.stderr);
     }
 }
+
+/// A redirect from `frontend` to port 8080 of the pods labelled `app=NAME`, for TCP and UDP.
+pub fn redirect(key: &str, frontend: &str, name: &str) -> String {
+    let ports =
+        "[{name: dns, port: '8080', protocol: UDP}, {name: dns-tcp, port: '8080', protocol: TCP}]";
+    let backend =
+        format!("localEndpointSelector: {{matchLabels: {{app: {name}}}}}, toPorts: {ports}");
+    let spec =
+        format!("spec: {{redirectFrontend: {{{frontend}}}, redirectBackend: {{{backend}}}}}");
+    object("cilium.io/v2", "CiliumLocalRedirectPolicy", key, "", &spec)
+}
+
+/// The Service of cluster DNS, and a cache on the node to which it is redirected.
+pub fn dns_cache() -> String {
+    let ports = "ports: [{name: dns, port: 53, protocol: UDP}, {name: dns-tcp, port: 53}]";
+    let frontend = "serviceMatcher: {serviceName: kube-dns, namespace: kube-system}";
+    let cache = pod("kube-system/cache").replace(
+        "{name: http, containerPort: 8080}",
+        &ports[8..ports.len() - 1].replace("port: 53", "containerPort: 8080"),
+    );
+    service("kube-system/kube-dns", &format!("selector: {{k8s-app: kube-dns}}, {ports}"))
+        + &cache
+        + &redirect("kube-system/dns", frontend, "cache")
+}
