@@ -11,14 +11,16 @@ mod figure;
 mod load;
 mod machine;
 mod objects;
+mod policy;
 mod proxy;
 mod rates;
+mod replay;
 mod testbed;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Parser, Subcommand, ValueEnum, value_parser};
 
 #[derive(Parser)]
@@ -56,12 +58,22 @@ struct Args {
     inside: Option<Inside>,
 }
 
+impl Args {
+    fn weir(&self) -> Result<PathBuf> {
+        let beside = std::env::current_exe()?.with_file_name("weir");
+        let weir = self.weir.as_ref().unwrap_or(&beside);
+        weir.canonicalize().with_context(|| format!("no {}", weir.display()))
+    }
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum Section {
     /// Cold start, memory, and the delay of a slice's change
     Control,
     /// Connections, round trips, packets and bytes a second
     Rates,
+    /// One agent's share of 150,000 pods and 20,000 policies
+    Policy,
     /// `reach` and `diff` beside network-config-analyzer
     Analysis,
 }
@@ -95,6 +107,7 @@ fn run(args: &Args) -> Result<ExitCode> {
         let (table, misses) = match section {
             Section::Control => control::measure(args)?.judged(),
             Section::Rates => rates::measure(args)?.judged(),
+            Section::Policy => policy::measure(args)?,
             Section::Analysis => analysis::measure(args)?,
         };
         print!("\n{table}");

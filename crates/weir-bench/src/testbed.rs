@@ -32,9 +32,7 @@ impl Testbed {
     /// Has `services` Services: room for the caller's first `reserved`, then fillers, then the witness.
     pub fn new(args: &Args, services: u32, reserved: u32) -> Result<Self> {
         ensure!(services > reserved, "this section needs more than {reserved} Services");
-        let beside = std::env::current_exe()?.with_file_name("weir");
-        let weir = args.weir.as_ref().unwrap_or(&beside);
-        let weir = weir.canonicalize().with_context(|| format!("no {}", weir.display()))?;
+        let weir = args.weir()?;
 
         let lab = build_lab()?;
         let spare = lab.spare()?;

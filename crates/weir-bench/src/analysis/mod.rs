@@ -33,8 +33,7 @@ struct Run {
 /// The table, and the targets that were missed.
 pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
     let here = std::env::current_exe()?;
-    let weir =
-        std::path::absolute(args.weir.clone().unwrap_or_else(|| here.with_file_name("weir")))?;
+    let weir = args.weir()?;
     let analyzer = here.with_file_name("../nca/bin/nca");
     let folder = tempfile::tempdir()?;
     let mut table = String::from(

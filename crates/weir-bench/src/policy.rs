@@ -1,0 +1,234 @@
+//! One agent's share of a very large cluster with policy.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::net::{Ipv4Addr, TcpListener};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use aya::maps::{Array, Map, MapData};
+use serde_json::{Value, json};
+use weir_lab::{Agent, AgentCommand, Lab, Options, wait_for};
+use weir_model::{Cluster, Key, Node, Object, Pod};
+
+use crate::figure::median;
+use crate::replay::{self, Kind, OTHER_PODS, Replay};
+use crate::{Args, machine};
+
+const NAMESPACES: u32 = 10_000;
+const PODS_IN_EACH: u32 = 15;
+const LOCAL_PODS: u32 = 110;
+const TEAMS: u32 = 100;
+const NODE: &str = "here";
+
+/// A pod of the cluster. The first of every 90th namespace runs on the agent's node.
+#[derive(Clone, Copy)]
+struct Member {
+    namespace: u32,
+    index: u32,
+}
+
+impl Member {
+    fn local(number: u32) -> Self {
+        Self { namespace: 90 * number, index: 0 }
+    }
+
+    fn local_number(self) -> Option<u32> {
+        Some(self.namespace / 90).filter(|&number| {
+            self.index == 0 && self.namespace.is_multiple_of(90) && number < LOCAL_PODS
+        })
+    }
+
+    fn key(self) -> Key {
+        Key::new(
+            format!("namespace-{}", self.namespace),
+            format!("app-{}-5d8f7c9b6d-{:05}", self.index % 3, self.index),
+        )
+    }
+
+    fn ip(self) -> Ipv4Addr {
+        let local = self.local_number().map(|number| 0x0af4_0102 + number);
+        local.unwrap_or(0x0a80_0000 + 16 * self.namespace + self.index).into()
+    }
+
+    fn json(self, app: u32) -> Value {
+        let (key, number) = (self.key(), 16 * self.namespace + self.index);
+        let node = self.local_number().map_or(format!("node-{}", number % 5000), |_| NODE.into());
+        let hash = format!("{:010x}", 3 * self.namespace + self.index % 3);
+        json!({
+            "metadata": {
+                "namespace": key.namespace, "name": key.name, "resourceVersion": "1", "uid": format!("{number:032x}"),
+                "labels": {"app": format!("app-{app}"), "pod-template-hash": hash},
+                "ownerReferences": [{"kind": "ReplicaSet", "name": format!("app-{app}-{hash}"), "controller": true}],
+            },
+            "spec": {"nodeName": node, "containers": [{"name": "main", "ports": [{"name": "http", "containerPort": 8080}]}]},
+            "status": {"phase": "Running", "podIP": self.ip(), "conditions": [{"type": "Ready", "status": "True"}]},
+        })
+    }
+}
+
+/// One isolates the namespace both ways. The other opens an app to a team's 100 namespaces.
+fn policies(number: u32) -> [Value; 2] {
+    let policy = |name: &str, spec: Value| json!({"metadata": {"namespace": format!("namespace-{number}"), "name": name}, "spec": spec});
+    let app = |app: &str| json!({"matchLabels": {"app": app}});
+    let dns = json!({"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "namespace-1"}}, "podSelector": app("app-2")});
+    let internet = json!({"ipBlock": {"cidr": "0.0.0.0/0", "except": ["10.0.0.0/8"]}});
+    let team = json!({"namespaceSelector": {"matchLabels": {"team": format!("team-{}", number / 90 % TEAMS)}}, "podSelector": app("app-1")});
+    let egress = json!([
+        {"to": [{"podSelector": {}}]},
+        {"to": [dns], "ports": [{"port": 53, "protocol": "UDP"}, {"port": 53}]},
+        {"to": [internet], "ports": [{"port": 443}]},
+    ]);
+    [
+        policy("isolate", json!({"policyTypes": ["Ingress", "Egress"], "egress": egress})),
+        policy(
+            "serve",
+            json!({"podSelector": app("app-0"), "ingress": [{"from": [team, {"podSelector": app("app-2")}], "ports": [{"port": "http"}]}]}),
+        ),
+    ]
+}
+
+fn lists() -> BTreeMap<Kind, String> {
+    let members = || {
+        (0..NAMESPACES)
+            .flat_map(|namespace| (0..PODS_IN_EACH).map(move |index| Member { namespace, index }))
+    };
+    let pods = |local| {
+        replay::list(
+            members()
+                .filter(|it| it.local_number().is_some() == local)
+                .map(|it| it.json(it.index % 3)),
+        )
+    };
+    let namespace = |number| json!({"metadata": {"name": format!("namespace-{number}"), "labels": {"team": format!("team-{}", number % TEAMS)}}});
+    BTreeMap::from([
+        ("nodes", replay::list([json!({"metadata": {"name": NODE}})].into_iter())),
+        ("services", replay::list(std::iter::empty())),
+        ("endpointslices", replay::list(std::iter::empty())),
+        ("namespaces", replay::list((0..NAMESPACES).map(namespace))),
+        ("networkpolicies", replay::list((0..NAMESPACES).flat_map(policies))),
+        ("pods", pods(true)),
+        (OTHER_PODS, pods(false)),
+    ])
+}
+
+/// The node, with a real veth for each of its pods.
+fn lab() -> Result<Lab> {
+    let node = Node {
+        name: NODE.into(),
+        pod_cidrs: vec!["10.244.1.0/24".parse()?],
+        internal_ips: vec![[172, 18, 0, 11].into()],
+        ..Node::default()
+    };
+    let pod = |it: Member| Pod {
+        key: it.key(),
+        node: Some(NODE.into()),
+        ips: vec![it.ip().into()],
+        ..Pod::default()
+    };
+    let pods = (0..LOCAL_PODS).map(|number| Object::from(pod(Member::local(number))));
+    Lab::new(Cluster::from_iter(pods.chain([node.into()])), &Options::default())
+}
+
+/// Times changes by the one write that puts each in force.
+struct Stopwatch<'a> {
+    replay: &'a Replay,
+    generation: Array<MapData, u64>,
+}
+
+impl Stopwatch<'_> {
+    /// In milliseconds.
+    fn time(&self, change: &str, member: Member, app: u32) -> Result<f64> {
+        std::thread::sleep(Duration::from_millis(20));
+        let (before, pod) = (self.generation.get(&0, 0)?, member.json(app));
+        let began = Instant::now();
+        self.replay.send(member.local_number().map_or(OTHER_PODS, |_| "pods"), change, &pod)?;
+        while self.generation.get(&0, 0)? == before {
+            ensure!(
+                began.elapsed() < Duration::from_secs(10),
+                "a change to {} never reached the kernel",
+                member.key()
+            );
+            std::thread::yield_now();
+        }
+        Ok(began.elapsed().as_secs_f64() * 1000.0)
+    }
+}
+
+fn start(args: &Args, lab: &Lab, agent: &Agent) -> Result<std::sync::Arc<Replay>> {
+    let listener = agent.host.enter(|| Ok(TcpListener::bind("127.0.0.1:0")?))?;
+    let kubeconfig = json!({
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+        "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr()?)}}],
+    });
+    let path = lab.dir().join("kubeconfig");
+    fs::write(&path, kubeconfig.to_string())?;
+    let replay = Replay::serve(listener, lists());
+    agent.spawn(&AgentCommand {
+        program: args.weir()?,
+        arguments: vec!["--kubeconfig".into(), path.into()],
+    })?;
+    agent.wait_until_ready()?;
+    wait_for("the watches", || {
+        Ok((replay.is_watched("pods") && replay.is_watched(OTHER_PODS)).then_some(()))
+    })?;
+    Ok(replay)
+}
+
+/// Gives its table, and the figures that are over their limits.
+pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
+    let lab = lab()?;
+    let agent = lab.agent(NODE)?;
+    let replay = start(args, &lab, agent)?;
+    let pid = agent.pid().context("the agent has ended")?;
+    let metrics = agent.host.http_get(([127, 0, 0, 1], 10249).into(), "/metrics")?.body;
+    let compiled = machine::number(
+        &metrics,
+        r#"kubeproxy_sync_full_proxy_rules_duration_seconds_sum{ip_family="IPv4"}"#,
+    );
+
+    let pinned = MapData::from_pin(format!(
+        "/proc/{pid}/root{}/maps-v1/generation",
+        agent.pin_dir.display()
+    ))?;
+    let watch = Stopwatch { replay: &replay, generation: Map::Array(pinned).try_into()? };
+    let mut times: [Vec<f64>; 4] = Default::default();
+    for round in 0..args.rounds.unwrap_or(41) {
+        let local = Member::local(round % LOCAL_PODS);
+        let remote = Member { index: PODS_IN_EACH, ..local };
+        times[0].push(watch.time("ADDED", remote, 1)?);
+        times[1].push(watch.time("MODIFIED", remote, 2)?);
+        watch.time("DELETED", local, 0)?;
+        times[2].push(watch.time("ADDED", local, 1)?);
+        times[3].push(watch.time("MODIFIED", local, 0)?);
+    }
+
+    let peak = machine::number(&fs::read_to_string(format!("/proc/{pid}/status"))?, "VmHWM:")
+        .context("no peak memory")?;
+    let megabytes = |mebibytes: f64| mebibytes * 1.048_576;
+    let rows = [
+        ("compiling and writing all policy, s", compiled.context("no sync was timed")?, 2.0),
+        ("resident memory, MB", megabytes(machine::resident_mib(pid)?), 150.0),
+        ("resident memory at its peak, MB", megabytes(peak / 1024.0), 150.0),
+        ("another node's pod arrives, ms", median(&times[0]), 5.0),
+        ("another node's pod is relabelled, ms", median(&times[1]), 5.0),
+        ("a local pod arrives, ms", median(&times[2]), 5.0),
+        ("a local pod is relabelled, ms", median(&times[3]), 5.0),
+    ];
+    let (pods, policies) = (NAMESPACES * PODS_IN_EACH, 2 * NAMESPACES);
+    let mut table = format!(
+        "{pods} pods in {NAMESPACES} namespaces with {policies} policies, {LOCAL_PODS} pods being local.\n\n"
+    );
+    table += "| figure | weir | limit |\n| --- | --- | --- |\n";
+    table.extend(
+        rows.iter().map(|(figure, value, limit)| format!("| {figure} | {value:.2} | {limit} |\n")),
+    );
+    table +=
+        &format!("| eBPF maps in the kernel, MB | {:.2} | |\n", megabytes(machine::maps_mib(pid)?));
+    let over = rows.iter().filter(|(_, value, limit)| value >= limit);
+    Ok((
+        table,
+        over.map(|(figure, value, limit)| format!("{figure}: {value:.2}, over {limit}")).collect(),
+    ))
+}
