@@ -33,7 +33,9 @@ pub(crate) enum Occupant {
     OneOf(Vec<Key>),
     /// The runtime has named a pod that the cluster does not have on this node.
     Unheard,
-    /// Such as one of Docker's containers.
+    /// Its pod has left the cluster, as after a forced deletion, but may still be running.
+    Departed,
+    /// Such as one of Docker's containers, or a second uplink.
     NoPod,
 }
 
@@ -51,6 +53,8 @@ pub(crate) struct Veths {
     pub attachments: BTreeMap<u32, Attachment>,
     /// The veth on which each pod was last found.
     homes: BTreeMap<(Key, Option<Uid>), u32>,
+    /// The veths that have been some pod's.
+    lived_in: BTreeSet<u32>,
 }
 
 impl Veths {
@@ -70,11 +74,18 @@ impl Veths {
         self.attachments.retain(|index, _| self.first_addresses.contains_key(index));
         self.homes.retain(|(key, uid), _| cluster.pod(key).is_some_and(|pod| pod.uid == *uid));
 
+        self.lived_in.retain(|index| self.first_addresses.contains_key(index));
+
         let attached: BTreeSet<&Key> =
             self.attachments.values().filter_map(|it| Some(&it.find(cluster)?.key)).collect();
-        let lacks_address = |key: &&Key| {
-            !attached.contains(key) && cluster.pod(key).is_some_and(|pod| pod.ips.is_empty())
+        // After a reboot, or in a new sandbox, a pod is still listed under an address that it has lost.
+        let present: BTreeSet<&IpAddr> = self.first_addresses.values().flatten().collect();
+        let is_homeless = |pod: &Pod| {
+            pod.ips.is_empty()
+                || (!pod.terminating && !pod.ips.iter().any(|ip| present.contains(ip)))
         };
+        let lacks_address =
+            |key: &&Key| !attached.contains(key) && cluster.pod(key).is_some_and(is_homeless);
         let waiting: Vec<Key> = local.iter().filter(lacks_address).cloned().collect();
 
         let mut tenancies = BTreeMap::new();
@@ -107,9 +118,11 @@ impl Veths {
                         )
                     } else {
                         *home = index;
+                        self.lived_in.insert(index);
                         tenancy(Occupant::Pod(pod.key.clone()), &pod.ips)
                     }
                 }
+                (None, None) if self.lived_in.contains(&index) => tenancy(Occupant::Departed, seen),
                 (None, None) if is_foreign(seen, pod_ranges) => tenancy(Occupant::NoPod, seen),
                 (None, None) => tenancy(Occupant::OneOf(waiting.clone()), seen),
             };
@@ -136,7 +149,8 @@ impl Veths {
 
 fn is_foreign(addresses: &[IpAddr], pod_ranges: &[IpNet]) -> bool {
     let in_range = |ip: &IpAddr| pod_ranges.iter().any(|range| range.contains(ip));
-    !addresses.is_empty() && !pod_ranges.is_empty() && !addresses.iter().any(in_range)
+    // A pod has its address before any of its containers starts.
+    addresses.is_empty() || (!pod_ranges.is_empty() && !addresses.iter().any(in_range))
 }
 
 #[cfg(test)]
@@ -189,7 +203,21 @@ mod tests {
         ];
         let starting = || Occupant::OneOf(vec![key("new")]);
         let got = settle(&mut Veths::default(), &devices, &[("old", "10.244.1.1"), ("new", "")]);
-        assert_eq!(got, [Occupant::Pod(key("old")), starting(), starting(), Occupant::NoPod]);
+        assert_eq!(got, [Occupant::Pod(key("old")), starting(), Occupant::NoPod, Occupant::NoPod]);
+    }
+
+    #[test]
+    fn a_pod_in_a_new_sandbox_counts_as_starting() {
+        let got =
+            settle(&mut Veths::default(), &[veth(1, &["10.244.1.9"])], &[("moved", "10.244.1.5")]);
+        assert_eq!(got, [Occupant::OneOf(vec![key("moved")])]);
+    }
+
+    #[test]
+    fn a_veth_that_outlives_its_pods_object_is_not_taken_for_a_new_one() {
+        let (mut veths, devices) = (Veths::default(), [veth(1, &["10.244.1.1"])]);
+        settle(&mut veths, &devices, &[("forced", "10.244.1.1")]);
+        assert_eq!(settle(&mut veths, &devices, &[]), [Occupant::Departed]);
     }
 
     #[test]

@@ -86,7 +86,9 @@ impl PolicyPlanner {
             let veths = Some(
                 tenancies
                     .iter()
-                    .filter_map(|(&index, tenancy)| Some((index, self.police(&tenancy.occupant)?)))
+                    .filter_map(|(&index, tenancy)| {
+                        Some((index, self.police(index, &tenancy.occupant)?))
+                    })
                     .collect(),
             );
             if veths != self.veths {
@@ -149,7 +151,8 @@ impl PolicyPlanner {
         self.compiled.get(pod).map(|subjects| subjects.each_ref().map(side)).unwrap_or_default()
     }
 
-    fn police(&self, occupant: &Occupant) -> Option<VethPolicy> {
+    fn police(&self, veth: u32, occupant: &Occupant) -> Option<VethPolicy> {
+        let closed_if = |restricts: bool| if restricts { Side::CLOSED } else { Side::default() };
         let ([egress, ingress], check_source) = match occupant {
             Occupant::Pod(pod) => {
                 (self.sides(pod), !self.options.forging_namespaces.contains(&pod.namespace))
@@ -157,9 +160,13 @@ impl PolicyPlanner {
             Occupant::OneOf(pods) => {
                 let closed = [0, 1]
                     .map(|direction| pods.iter().any(|pod| self.sides(pod)[direction].restricts));
+                (closed.map(closed_if), !pods.is_empty())
+            }
+            Occupant::Departed => {
+                let last = self.veths.as_ref()?.get(&veth)?;
                 (
-                    closed.map(|closed| if closed { Side::CLOSED } else { Side::default() }),
-                    !pods.is_empty(),
+                    [last.egress, last.ingress].map(|side| closed_if(side.restricts)),
+                    last.check_source,
                 )
             }
             Occupant::Unheard => ([Side::CLOSED; 2], true),
