@@ -1,6 +1,6 @@
 //! The datapath as the agent sees it: load, then apply and serve.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use aya::maps::{MapData, RingBuf};
 use weir_model::{Family, Protocol};
+use weir_plan::policy::PolicyChanges;
 use weir_plan::{Changes, Datapath, Device, Fault, Observed, Report};
 
 use crate::devices::{self, Devices};
@@ -44,7 +45,9 @@ pub struct Ebpf {
     links: Links,
     served: Vec<Device>,
     /// What went wrong at the last attempt to write the plan, to attach, and to sweep.
-    write_errors: Vec<Error>,
+    policy_error: Option<Error>,
+    services_error: Option<Error>,
+    settings_error: Option<Error>,
     attach_error: Option<Error>,
     sweep_error: Option<Error>,
     /// Nothing was pinned before, and the first `serve` has not yet succeeded.
@@ -97,7 +100,9 @@ impl Ebpf {
             flows: Flows::new(&maps)?,
             links: Links::new(pins.links()),
             served: Vec::new(),
-            write_errors: Vec::new(),
+            policy_error: None,
+            services_error: None,
+            settings_error: None,
             attach_error: None,
             sweep_error: None,
             next_resync: Instant::now(),
@@ -130,10 +135,35 @@ impl Ebpf {
         self.settings.write([(0, self.current)]).map(drop)
     }
 
+    /// A writer that has failed compares its whole plan with the kernel. Unless it is time to `retry`,
+    /// it is therefore left alone by changes that are not its own.
+    fn write(&mut self, mut changes: Changes, retry: bool) {
+        let started = Instant::now();
+        let policy = std::mem::take(&mut changes.policy);
+        let udp_may_be_stale = changes.ports.iter().any(|(key, _)| key.protocol == Protocol::Udp)
+            || changes.node.is_some()
+            || changes.redirects.is_some()
+            || self.services_error.is_some();
+        if retry || self.policy_error.is_none() || policy != PolicyChanges::default() {
+            self.policy_error = self.policy.apply(policy).err();
+        }
+        if retry || self.services_error.is_none() || !changes.is_empty() {
+            self.services_error = self.writer.apply(changes).err();
+        }
+        self.settings_error = self.write_settings(udp_may_be_stale).err();
+        self.next_resync = self.next_resync.max(Instant::now() + 10 * started.elapsed());
+    }
+
+    fn write_errors(&self) -> impl Iterator<Item = &Error> {
+        [&self.policy_error, &self.services_error, &self.settings_error].into_iter().flatten()
+    }
+
     fn attach(&mut self) -> Result<(), Error> {
         self.maps.pin()?;
         let short_cut = |device: &Device| self.options.short_cut && !devices::is_watched(device);
-        self.devices.write(&self.served, short_cut)?;
+        let had: BTreeSet<String> = self.devices.report.iter().map(|it| it.name.clone()).collect();
+        self.devices
+            .write(&self.served, |device| had.contains(&device.name) && short_cut(device))?;
 
         let on_devices = self.served.iter().flat_map(|device| {
             devices::hooks(device)
@@ -166,18 +196,8 @@ impl Ebpf {
 }
 
 impl Datapath for Ebpf {
-    fn apply(&mut self, mut changes: Changes) {
-        let about_udp = changes.ports.iter().any(|(key, _)| key.protocol == Protocol::Udp);
-        let udp_may_be_stale = about_udp
-            || changes.node.is_some()
-            || changes.redirects.is_some()
-            || !self.write_errors.is_empty();
-        let started = Instant::now();
-        let policed = self.policy.apply(std::mem::take(&mut changes.policy));
-        let written = self.writer.apply(changes);
-        self.next_resync = Instant::now() + 10 * started.elapsed();
-        let set = self.write_settings(udp_may_be_stale);
-        self.write_errors = [policed, written, set].into_iter().filter_map(Result::err).collect();
+    fn apply(&mut self, changes: Changes) {
+        self.write(changes, false);
     }
 
     fn serve(
@@ -197,8 +217,8 @@ impl Datapath for Ebpf {
 
     fn maintain(&mut self) {
         self.sweep_error = self.flows.sweep().err();
-        if !self.write_errors.is_empty() && self.next_resync <= Instant::now() {
-            self.apply(Changes::default());
+        if self.write_errors().next().is_some() && self.next_resync <= Instant::now() {
+            self.write(Changes::default(), true);
         }
         if self.attach_error.is_some() {
             self.attach_error = self.attach().err();
@@ -210,7 +230,7 @@ impl Datapath for Ebpf {
         let others = others.filter_map(|(error, may_leave_open)| {
             Some(Fault { may_leave_open, ..error.as_ref()?.fault() })
         });
-        self.write_errors.iter().map(Error::fault).chain(others).collect()
+        self.write_errors().map(Error::fault).chain(others).collect()
     }
 
     fn veth_addresses(&self) -> BTreeMap<u32, Vec<IpAddr>> {
@@ -220,8 +240,7 @@ impl Datapath for Ebpf {
     fn watch(&mut self, on: bool) {
         // Before the first `apply` the settings are an earlier agent's, and must stay so.
         if std::mem::replace(&mut self.watched, on) != on && !self.served.is_empty() {
-            let outcome = self.write_settings(false);
-            self.write_errors.extend(outcome.err());
+            self.settings_error = self.write_settings(false).err();
         }
     }
 

@@ -30,7 +30,6 @@ pub struct ServicePlanner {
 struct Outlook {
     zone: Option<Name>,
     primary_ips: [Option<IpAddr>; 2],
-    node_port_addresses: Vec<IpAddr>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -72,6 +71,13 @@ impl ServicePlanner {
         if touched.nodes || touched.service_cidrs || self.outlook.is_none() {
             let plan = NodePlan::new(cluster, &self.settings, &self.node_name, addresses);
             if plan != self.node_plan || self.outlook.is_none() {
+                // A frontend on such an address competes with the node ports, or does so no more.
+                let all = plan.node_port_addresses().chain(self.node_plan.node_port_addresses());
+                let moved =
+                    all.filter(|&ip| plan.has_node_ports(ip) != self.node_plan.has_node_ports(ip));
+                dirty.extend(
+                    moved.flat_map(|ip| cluster.services_at(ip)).map(|service| service.key.clone()),
+                );
                 self.node_plan = plan.clone();
                 changes.node = Some(plan);
             }
@@ -98,7 +104,6 @@ impl ServicePlanner {
         Outlook {
             zone: node.and_then(|node| node.zone.clone()),
             primary_ips: Family::ALL.map(|family| node?.primary_ip(family)),
-            node_port_addresses: self.node_plan.node_port_addresses().collect(),
         }
     }
 

@@ -28,7 +28,12 @@ pub fn facts(snapshot: &Snapshot, node: Option<&Node>) -> NodeFacts {
         .flat_map(|node| node.internal_ips.iter().chain(&node.external_ips))
         .copied()
         .collect();
-    let addresses = all.map(|address| address.ip).collect::<std::collections::BTreeSet<_>>();
+    // Each veth brings one of these, which would make every pod's start a change of the node.
+    let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    let addresses = all
+        .map(|address| address.ip)
+        .filter(|ip| !is_link_local(ip))
+        .collect::<std::collections::BTreeSet<_>>();
 
     // For a link with no address of its own: the Node's, else the default route's, else any.
     let held = stated.iter().copied().filter(|ip| addresses.contains(ip));
