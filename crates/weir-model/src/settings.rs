@@ -40,6 +40,14 @@ pub enum NodePortAddresses {
 }
 
 impl NodePortAddresses {
+    /// For a flag that is given again: ranges add up, and otherwise the later stands.
+    pub fn and(self, later: Self) -> Self {
+        match (self, later) {
+            (Self::Within(some), Self::Within(more)) => Self::Within([some, more].concat()),
+            (_, later) => later,
+        }
+    }
+
     /// Whether `address`, one of `node`'s own, serves node ports to the network.
     pub fn admit(&self, address: IpAddr, node: Option<&Node>) -> bool {
         let link_local = match address {

@@ -40,7 +40,7 @@ pub struct SettingsArgs {
 
     /// The node addresses that serve node ports [default: all but loopback and link-local ones]
     #[arg(long, value_name = "primary|CIDR[,CIDR]")]
-    pub nodeport_addresses: Option<NodePortAddresses>,
+    nodeport_addresses: Vec<NodePortAddresses>,
 
     /// SNAT all traffic to cluster IPs, that of pods too
     // kube-proxy's users write `--masquerade-all=true`.
@@ -62,7 +62,11 @@ impl SettingsArgs {
     pub fn settings(&self) -> Settings {
         Settings {
             cluster_cidrs: self.cluster_cidr.clone(),
-            node_port_addresses: self.nodeport_addresses.clone().unwrap_or_default(),
+            node_port_addresses: self
+                .nodeport_addresses
+                .iter()
+                .cloned()
+                .fold(NodePortAddresses::All, NodePortAddresses::and),
             masquerade_all: self.masquerade_all,
             redirect_to_ip_ranges: self.redirect_to_ip_range.clone(),
             redirect_address_ranges: self.redirect_address_range.clone(),

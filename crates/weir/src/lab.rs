@@ -187,10 +187,10 @@ fn agent_flags(settings: &SettingsArgs) -> Vec<String> {
             flags.extend([flag.into(), list(ranges)]);
         }
     }
-    match &settings.nodeport_addresses {
-        None | Some(NodePortAddresses::All) => {}
-        Some(NodePortAddresses::Primary) => flags.push("--nodeport-addresses=primary".into()),
-        Some(NodePortAddresses::Within(ranges)) => {
+    match &settings.settings().node_port_addresses {
+        NodePortAddresses::All | Some(NodePortAddresses::All) => {}
+        NodePortAddresses::Primary => flags.push("--nodeport-addresses=primary".into()),
+        NodePortAddresses::Within(ranges) => {
             flags.push(format!("--nodeport-addresses={}", list(ranges)))
         }
     }
