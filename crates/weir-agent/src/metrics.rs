@@ -268,7 +268,7 @@ impl Page {
             ("weir_flows_short_cut", "Flows that skip the node's stack", counters.flows_short_cut),
             (
                 "weir_flows_evicted",
-                "Unestablished flows that made room for newer ones",
+                "Flows that made room for newer ones of their kind",
                 counters.flows_evicted,
             ),
             (

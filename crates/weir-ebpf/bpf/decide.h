@@ -21,16 +21,35 @@ static __always_inline bool starts_anew(const struct flow *flow, const struct pa
 					const struct match *m)
 {
 	if (is_syn(p))
-		return m->reply || p->seq != flow->client_isn || flow->stage == STAGE_ESTABLISHED ||
-		       is_closed(flow);
+		return m->reply || flow->midstream || p->seq != flow->client_isn ||
+		       flow->stage == STAGE_ESTABLISHED || is_closed(flow);
 	return m->reply && is_icmp(&p->ip) && p->icmp_type == (p->ip.v6 ? ICMP6_ECHO : ICMP4_ECHO);
+}
+
+/* Whether the packet is the client's, at the hook where it has the tuple that the client gave it.
+ */
+static __always_inline bool is_as_dialled(const struct flow *flow, const struct packet *p,
+					  const struct match *m)
+{
+	return !m->reply && p->leaving == flow->from_node;
+}
+
+/* A server that still has the connection answers a SYN within it. So if one is sent again with no
+ * word from the server in between, the client is right that the connection is over. */
+static __always_inline bool server_is_gone(struct flow *flow, __u64 now)
+{
+	if (flow->doubted)
+		return now - flow->opened > SECOND / 2;
+	flow->doubted = true;
+	flow->opened = now;
+	return false;
 }
 
 static __always_inline bool may_be_stale(const struct flow *flow, const struct packet *p,
 					 const struct match *m, __u32 epoch)
 {
-	return flow->epoch != epoch && flow->client.protocol == IPPROTO_UDP && !m->reply &&
-	       !p->quoted_l3 && p->leaving == flow->from_node;
+	return flow->epoch != epoch && flow->client.protocol == IPPROTO_UDP && !p->quoted_l3 &&
+	       is_as_dialled(flow, p, m);
 }
 
 /* The quick test on every packet of a known flow. */
@@ -71,6 +90,8 @@ VERIFIED_ONCE int review(struct __sk_buff *skb, struct flow *flow, const struct 
 	if (starts_anew(flow, p, m)) {
 		if (is_syn(p) && (flow->stage != STAGE_ESTABLISHED ||
 				  (flow->reset | flow->client_fin | flow->server_fin)))
+			goto over;
+		if (is_as_dialled(flow, p, m) && server_is_gone(flow, p->now))
 			goto over;
 		return RETRY;
 	}
@@ -146,8 +167,10 @@ static __always_inline bool goes_to(const struct tuple *t, const struct backend 
 	return same_addr(&t->dst, &to->addr) && t->dport == to->port;
 }
 
-/* Drafts the flow of a packet that starts one, and rules on it. */
-VERIFIED_ONCE int decide(struct __sk_buff *skb, struct scratch *s, const struct device *device)
+/* Drafts the flow of a packet that starts one, and rules on it. If `carrier` is given, the packet
+ * will go to that flow's backend. */
+VERIFIED_ONCE int decide(struct __sk_buff *skb, struct scratch *s, const struct device *device,
+			 const struct flow *carrier)
 {
 	if (!s || !device)
 		return 0;
@@ -174,6 +197,10 @@ VERIFIED_ONCE int decide(struct __sk_buff *skb, struct scratch *s, const struct 
 		if (chosen && goes_to(&flow->client, &chosen->frontend) &&
 		    value_or_zero(&pods, &chosen->backend.addr))
 			land_on(flow, &chosen->backend, SNAT_NONE);
+	}
+	if (carrier && carrier->translated && flow->translated) {
+		flow->server.dst = carrier->server.dst;
+		flow->server.dport = carrier->server.dport;
 	}
 	flow->server_device =
 		p->leaving && !flow->translated ? veth : value_or_zero(&pods, &flow->server.dst);

@@ -124,19 +124,27 @@ VERIFIED_ONCE int retire(const struct tuple *inner)
 	return bpf_map_delete_elem(&flows, &key);
 }
 
-/* Every flow that is not established, or is closed, holds one of a fixed ring of seats, and goes
+enum ring {
+	/* Flows that are not established, or are closed: a quarter of the table. */
+	RING_BRIEF,
+	/* Established flows other than TCP's, which a forged source can make too: half of it. */
+	RING_STREAMS,
+};
+
+/* Every flow but an established TCP connection holds a seat in one of two fixed rings, and goes
  * when its seat is needed. So a flood pushes out only its own kind, and short connections are
  * cleared away with no help from the agent. Gives the value for `flow->seat`. */
-VERIFIED_ONCE __u32 take_seat(const struct tuple *inner, __u64 now)
+VERIFIED_ONCE __u32 take_seat(const struct tuple *inner, __u64 now, __u32 ring)
 {
 	struct settings *all = lookup_number(&settings, 0);
-	__u32 *next = lookup_number(&next_seat, 0);
+	__u32 *next = lookup_number(&next_seat, ring);
 
 	if (!inner || !all || !next)
 		return 0;
 #pragma nounroll
 	for (int left = SEAT_TRIES - 1; left >= 0; left--) {
-		__u32 index = __sync_fetch_and_add(next, 1) % all->seats;
+		__u32 index = ring * all->seats +
+			      __sync_fetch_and_add(next, 1) % ((1 + ring) * all->seats);
 		struct tuple *seat = lookup_number(&seats, index);
 
 		if (!seat)
@@ -147,7 +155,7 @@ VERIFIED_ONCE __u32 take_seat(const struct tuple *inner, __u64 now)
 		if (holder && holder->seat == index + 1) {
 			if (holder->expires < now || is_closed(holder)) {
 				retire(seat);
-			} else if (holder->stage != STAGE_ESTABLISHED) {
+			} else if (ring == RING_STREAMS || holder->stage != STAGE_ESTABLISHED) {
 				if (left)
 					continue;
 				count(FLOW_EVICTED);
@@ -166,6 +174,8 @@ static __always_inline __u64 track_tcp(struct flow *flow, const struct packet *p
 	__u8 flags = p->tcp_flags;
 	bool was_closed = is_closed(flow);
 
+	if (flow->doubted && m->reply)
+		flow->doubted = false;
 	if (flags & TCP_RST) {
 		flow->reset = true;
 	} else {
@@ -191,7 +201,7 @@ static __always_inline __u64 track_tcp(struct flow *flow, const struct packet *p
 		if (!was_closed) {
 			/* Or the search might come to its old seat, and delete it under us. */
 			flow->seat = 0;
-			flow->seat = take_seat(&m->inner, p->now);
+			flow->seat = take_seat(&m->inner, p->now, RING_BRIEF);
 		}
 		return TCP_CLOSED_TIMEOUT;
 	}
@@ -213,6 +223,7 @@ static __always_inline __u64 track_datagram(struct flow *flow, const struct pack
 		    (flow->turns < STREAM_TURNS && p->now - flow->opened < STREAM_AGE))
 			return DATAGRAM_OPENING_TIMEOUT;
 		flow->stage = STAGE_ESTABLISHED;
+		flow->seat = take_seat(&m->inner, p->now, RING_STREAMS);
 	}
 	return flow->client.protocol == IPPROTO_SCTP ? SCTP_ESTABLISHED_TIMEOUT
 						     : DATAGRAM_ESTABLISHED_TIMEOUT;

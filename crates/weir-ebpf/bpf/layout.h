@@ -267,7 +267,8 @@ struct flow {
 	__u32 client_owner;
 	__u32 server_owner;
 	__u32 generation;
-	__u32 pad;
+	/* A SYN came within the connection at `opened`, and the server has been silent since. */
+	__u32 doubted;
 	/* Its index in `seats` plus one, or zero. */
 	__u32 seat;
 	/* Whether sorting put the server first in the key. */

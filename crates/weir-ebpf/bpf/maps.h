@@ -74,7 +74,7 @@ MAP(flows, HASH, struct tuple, struct flow, 1, BPF_F_NO_PREALLOC);
 /* A tuple as it arrives, to its flow's inner tuple in the same direction, where the two differ. */
 MAP(aliases, HASH, struct tuple, struct tuple, 1, BPF_F_NO_PREALLOC);
 MAP(seats, ARRAY, __u32, struct tuple, 1, 0);
-MAP(next_seat, ARRAY, __u32, __u32, 1, 0);
+MAP(next_seat, ARRAY, __u32, __u32, 2, 0);
 MAP(affinity, LRU_HASH, struct affinity_key, struct affinity, 1, 0);
 MAP(fragments, LRU_HASH, struct fragment_key, struct fragment, 8192, 0);
 MAP(dialled, SK_STORAGE, int, struct dialled, 0, BPF_F_NO_PREALLOC);

@@ -51,7 +51,7 @@ VERIFIED_ONCE int insert(struct flow *flow, const struct tuple *inner, __u64 now
 	if (!flow || !inner)
 		return RETRY;
 	flow->flipped = sort_ends(&key, inner);
-	flow->seat = take_seat(inner, now);
+	flow->seat = take_seat(inner, now, RING_BRIEF);
 
 	long error = bpf_map_update_elem(&flows, &key, flow, BPF_NOEXIST);
 

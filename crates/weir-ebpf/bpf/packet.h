@@ -72,6 +72,8 @@ struct packet {
 	/* For an ICMP error, the tuple is the reverse of the quoted one. The error then finds its
 	 * flow and is translated like a packet that answers the quoted one. */
 	struct header ip;
+	/* The true source of an ICMP error. */
+	struct addr reporter;
 	__u64 now;
 	__u32 seq;
 	__u32 ack;
@@ -226,6 +228,7 @@ VERIFIED_ONCE int parse_icmp(struct __sk_buff *skb, struct packet *p)
 		__builtin_memcpy(&quoted.tuple.sport, &icmp, 2 * sizeof(__be16));
 	else if (is_icmp(&quoted))
 		take_echo_id(&quoted, &icmp);
+	p->reporter = p->ip.tuple.src;
 	reverse(&p->ip.tuple, &quoted.tuple);
 	p->quoted_l3 = quoted.l3;
 	p->quoted_l4 = quoted.l4;
@@ -303,6 +306,12 @@ VERIFIED_ONCE int parse(struct __sk_buff *skb, struct packet *p)
 		return NOT_IP;
 	p->now = bpf_ktime_get_coarse_ns();
 	if (parse_header(skb, &p->ip) != PARSED)
+		return MALFORMED;
+	/* Else the flags could be read from the frame's padding, and the true ones follow later. */
+	if (p->ip.piece == FIRST_FRAGMENT &&
+	    p->ip.size <
+		    p->ip.l4 - p->ip.l3 +
+			    (p->ip.tuple.protocol == IPPROTO_TCP ? sizeof(struct tcp_header) : 8))
 		return MALFORMED;
 	if (p->ip.piece != LATER_FRAGMENT && parse_transport(skb, p) != PARSED)
 		return MALFORMED;

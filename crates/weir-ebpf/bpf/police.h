@@ -97,7 +97,8 @@ static __always_inline bool pod_is_connected(struct __sk_buff *skb, __u32 ifinde
 	struct device *veth = lookup_number(&devices, ifindex);
 	int state = veth ? socket_state(skb, t, veth->peer_netns) : 0;
 
-	return state && state != BPF_TCP_LISTEN;
+	/* Any pod can have a socket that is only trying. */
+	return state && state != BPF_TCP_LISTEN && state != BPF_TCP_SYN_SENT;
 }
 
 /* A connection that began before weir saw it shows no direction. It is let through if policy allows
@@ -110,8 +111,8 @@ VERIFIED_ONCE int was_opened_by_server(struct __sk_buff *skb, const struct flow 
 	if (!flow)
 		return false;
 	reverse(&answer, &flow->server);
-	if (!(flow->client_device ? pod_is_connected(skb, flow->client_device, &answer)
-				  : pod_is_connected(skb, flow->server_device, &flow->server)))
+	if ((flow->client_device && !pod_is_connected(skb, flow->client_device, &answer)) ||
+	    (flow->server_device && !pod_is_connected(skb, flow->server_device, &flow->server)))
 		return false;
 	/* The node may always call its pods. */
 	if (value_or_zero(&addresses, &answer.src) & ADDRESS_OF_NODE) {
@@ -136,6 +137,13 @@ static __always_inline void admit(struct __sk_buff *skb, struct flow *flow, stru
 	if ((ruling->enforced != TRACKED || ruling->audited != TRACKED) && flow->midstream &&
 	    was_opened_by_server(skb, flow))
 		ruling->enforced = ruling->audited = TRACKED;
+}
+
+/* An ICMP error goes by the tuple that it quotes, which says nothing of its own source. */
+static __always_inline bool is_forged_error(const struct __sk_buff *skb, const struct packet *p)
+{
+	return p->quoted_l3 && value_or_zero(&pods, &p->reporter) != skb->ifindex &&
+	       (veth_flags(skb->ifindex) & CHECK_SOURCE);
 }
 
 static __always_inline __u32 *end_at_veth(struct flow *flow, const struct packet *p,
@@ -177,8 +185,8 @@ VERIFIED_ONCE int check_veth(struct __sk_buff *skb, const struct packet *p, stru
 
 	__u32 *end = end_at_veth(flow, p, m);
 
-	/* The flow was that of an earlier holder of the address. */
-	if (*end && owns) {
+	/* The flow was that of an earlier holder of the address, or of one who forged it. */
+	if (owns && (*end || (p->leaving && m->reply))) {
 		retire(&m->inner);
 		return UNTOUCHED;
 	}

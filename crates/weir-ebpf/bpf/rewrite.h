@@ -98,11 +98,7 @@ VERIFIED_ONCE int rewrite_error(struct __sk_buff *skb, const struct packet *p,
 	/* A router that sent the error keeps its address, unless its side of the flow is hidden. */
 	old = p->ip.tuple;
 	new = *to;
-	if (p->ip.v6 ? bpf_skb_load_bytes(skb, p->ip.l3 + offsetof(struct ipv6hdr, saddr), &old.src,
-					  sizeof(old.src))
-		     : bpf_skb_load_bytes(skb, p->ip.l3 + offsetof(struct iphdr, saddr),
-					  &old.src.word[3], sizeof(__be32)))
-		return -1;
+	old.src = p->reporter;
 	if (same_addr(&p->ip.tuple.src, &to->src))
 		new.src = old.src;
 

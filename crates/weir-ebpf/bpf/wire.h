@@ -226,7 +226,8 @@ static __always_inline int handle(struct __sk_buff *skb, const struct device *de
 			return action;
 	}
 
-	struct flow *flow = find_flow(p, m, leaving);
+	struct flow *flow =
+		veth && !leaving && is_forged_error(skb, p) ? NULL : find_flow(p, m, leaving);
 	int event = flow ? TRACKED : UNTOUCHED;
 
 	if (!flow && p->quoted_l3 && forget_quote(skb, p))
@@ -242,7 +243,17 @@ static __always_inline int handle(struct __sk_buff *skb, const struct device *de
 		/* An error about a flow that has just ended. */
 		if (p->quoted_l3)
 			return TC_ACT_SHOT;
-		decide(skb, s, device);
+
+		struct flow *carrier =
+			flow && event == RETRY && is_as_dialled(flow, p, m) ? flow : NULL;
+
+		decide(skb, s, device, carrier);
+		/* A frontend has come or gone since, and the new connection must not go past it. */
+		if (carrier && s->ruling.enforced == TRACKED &&
+		    carrier->translated != s->draft.translated) {
+			retire(&m->inner);
+			event = UNTOUCHED;
+		}
 		event = open_flow(skb, s, device, event == RETRY);
 		if (event != TRACKED)
 			return conclude(skb, p, device, event);

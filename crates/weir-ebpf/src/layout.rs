@@ -67,7 +67,7 @@ structs! {
     Flow = flow {
         client: Tuple, server: Tuple, opened: u64, expires: u64, listener_cgroup: u64,
         client_device: u32, server_device: u32, client_isn: u32, server_isn: u32, epoch: u32, seed: u32,
-        client_owner: u32, server_owner: u32, generation: u32, pad: u32, seat: u32,
+        client_owner: u32, server_owner: u32, generation: u32, doubted: u32, seat: u32,
         flipped: u8, translated: u8, from_node: u8, midstream: u8, short_cut: u8, snat: u8,
         stage: u8, client_fin: u8, server_fin: u8, reset: u8, turns: u8, server_spoke_last: u8,
     }

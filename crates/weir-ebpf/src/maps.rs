@@ -36,13 +36,20 @@ fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 20] {
         ("rules", Some(limits.policy_rules)),
         ("flows", Some(limits.flows)),
         ("aliases", Some(limits.flows.saturating_mul(2))),
-        ("seats", Some(limits.seats())),
+        ("seats", Some(3 * limits.seats())),
         ("next_seat", None),
         ("affinity", Some(limits.seats().max(1024))),
         ("dialled", None),
         ("events", None),
     ]
 }
+
+/// Maps whose entries name each other's. If one of a group is made anew then all are, so that the old
+/// programs go on with a whole set until they are replaced.
+const GROUPS: [&[&str]; 2] = [
+    &["addresses", "frontends", "backends", "members", "ranges"],
+    &["generation", "subjects", "peers", "regions", "rules"],
+];
 
 fn program_name(hook: Hook) -> &'static str {
     match hook {
@@ -76,7 +83,7 @@ impl Maps {
         let mut loader = EbpfLoader::new();
         // The programs read no kernel structures.
         loader.btf(None).verifier_log_level(VerifierLogLevel::STATS);
-        let mut new = BTreeMap::new();
+        let (mut kept, mut new) = (Vec::new(), BTreeMap::new());
         for (name, size) in pinned(limits) {
             if let Some(size) = size {
                 loader.map_max_entries(name, size);
@@ -89,12 +96,16 @@ impl Maps {
                 .transpose()
                 .doing(|| format!("open {}", path.display()))?
             {
-                Some(old) if size.is_none_or(|size| size == old.limit) => {
-                    loader.map_pin_path(name, path);
-                }
-                old => {
-                    new.insert(name, old);
-                }
+                Some(old) if size.is_none_or(|size| size == old.limit) => kept.push(name),
+                old => new.extend([(name, old)]),
+            }
+        }
+        for name in kept {
+            let group = GROUPS.into_iter().filter(|group| group.contains(&name));
+            if group.flatten().any(|other| new.contains_key(other)) {
+                new.insert(name, None);
+            } else {
+                loader.map_pin_path(name, dir.join(name));
             }
         }
 
@@ -153,12 +164,13 @@ impl Maps {
 
     /// Pins the new maps. One that replaces a map of another size first takes what fits of its flows.
     pub fn pin(&mut self) -> Result<(), Error> {
-        while let Some((name, old)) = self.new.pop_first() {
+        while let Some((&name, old)) = self.new.first_key_value() {
             let map = self.raw(name)?;
             let (path, beside) = (self.dir.join(name), self.dir.join(format!("{name}-new")));
             let pin = || {
                 std::fs::create_dir_all(&self.dir)?;
-                if let Some(old) = old.filter(|_| ["flows", "aliases", "affinity"].contains(&name))
+                if let Some(old) =
+                    old.as_ref().filter(|_| ["flows", "aliases", "affinity"].contains(&name))
                 {
                     old.read_all(|key, value| drop(map.change(key, Some(value))))?;
                 }
@@ -168,6 +180,7 @@ impl Maps {
                 std::fs::rename(&beside, &path)
             };
             pin().doing(|| format!("pin {}", path.display()))?;
+            self.new.remove(name);
         }
         Ok(())
     }

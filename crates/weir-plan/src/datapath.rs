@@ -137,7 +137,7 @@ pub struct Counters {
     pub verdicts_skipped: u64,
     pub flows_opened: u64,
     pub flows_short_cut: u64,
-    /// Flows that were not yet established and made room for newer ones.
+    /// Flows that made room for newer ones of their kind.
     pub flows_evicted: u64,
     /// Packets that needed no translation and passed though the flow table was full.
     pub packets_untracked: u64,

@@ -9,6 +9,7 @@ mod packet;
 mod policy_tables;
 mod random;
 mod random_policy;
+mod tricks;
 
 /// The seeds of a property test. `WEIR_TEST_SCALE=100` runs a hundred times as many.
 fn seeds(usual: u64) -> std::ops::Range<u64> {

@@ -1,0 +1,175 @@
+//! What a pod that can craft packets might try, and what a forged source can cause.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use etherparse::{Icmpv4Type, PacketBuilder, icmpv4::DestUnreachableHeader};
+use weir_model::*;
+
+use super::node::{Fate, NAME, Node, Side, both, ip, local_pod_ip, sealed};
+use super::packet::{Ends, MAC, Turn};
+use crate::{Limits, Options};
+
+const CLUSTER_IP: [u8; 4] = [10, 96, 0, 1];
+const DENIED: Fate = Fate::Refused(Verdict::Drop, Some(Reason::IngressPolicy));
+
+fn at(address: [u8; 4], port: u16) -> SocketAddr {
+    SocketAddr::new(ip(Family::V4, address), port)
+}
+
+fn ends(from: SocketAddr, to: SocketAddr, protocol: Protocol) -> Ends {
+    Ends { from, to, protocol }
+}
+
+/// Local pods 0 to 3, each in a namespace of its number, and a Service whose backend is `backend`.
+fn cluster(backend: u8, isolated: &[u8]) -> Cluster {
+    let pod = |n: u8| Pod {
+        key: Key::new(n.to_string(), "pod"),
+        node: Some(NAME.into()),
+        ips: both(local_pod_ip(n)),
+        ..Pod::default()
+    };
+    let isolate = |n: &u8| Policy {
+        key: Key::new(n.to_string(), "shut"),
+        ingress: Some(Vec::new()),
+        ..Policy::default()
+    };
+    let name = |protocol: Protocol| Name::from(protocol.name());
+    let service = Service {
+        key: Key::new("a", "web"),
+        cluster_ips: both(CLUSTER_IP),
+        ports: Protocol::ALL
+            .map(|protocol| ServicePort {
+                name: name(protocol),
+                protocol,
+                port: 80,
+                ..ServicePort::default()
+            })
+            .to_vec(),
+        ..Service::default()
+    };
+    let slice = EndpointSlice {
+        key: Key::new("a", "web"),
+        service: "web".into(),
+        ports: Protocol::ALL
+            .map(|protocol| SlicePort { name: name(protocol), protocol, port: 8080 })
+            .to_vec(),
+        endpoints: vec![Endpoint::at(ip(Family::V4, local_pod_ip(backend)))],
+        ..EndpointSlice::default()
+    };
+    let objects = (0..4).map(|n| pod(n).into()).chain(isolated.iter().map(|n| isolate(n).into()));
+    objects.chain([service.into(), slice.into()]).collect()
+}
+
+/// Runs `test` with the side of pod 0, and its call to the Service.
+fn with_client(isolated: &[u8], test: impl FnOnce(&mut Node, Side, Ends) + Send) {
+    sealed(|options| {
+        let mut node = Node::start(options, cluster(1, isolated), Settings::default());
+        let call = ends(at(local_pod_ip(0), 40_000), at(CLUSTER_IP, 80), Protocol::Tcp);
+        let side = node.side_of(call.from.ip());
+        test(&mut node, side, call);
+    });
+}
+
+fn lands_on(fate: Fate, pod: u8) -> bool {
+    matches!(fate, Fate::Delivered(seen) if seen.to == at(local_pod_ip(pod), 8080))
+}
+
+#[test]
+fn an_ack_sent_first_does_not_let_a_syn_skip_translation() {
+    with_client(&[], |node, side, call| {
+        // With the very sequence number of the SYN.
+        let mut ack = Vec::new();
+        let (from, to) = (local_pod_ip(0), CLUSTER_IP);
+        PacketBuilder::ethernet2(MAC, MAC)
+            .ipv4(from, to, 64)
+            .tcp(40_000, 80, 1000, 1024)
+            .ack(1)
+            .write(&mut ack, &[])
+            .unwrap();
+        assert_eq!(node.send_frame(side, &ack), Fate::Delivered(call));
+        assert!(lands_on(node.send(side, call, Turn::Opening), 1));
+    });
+}
+
+#[test]
+fn a_first_fragment_must_hold_its_flags_within_its_stated_length() {
+    with_client(&[], |node, side, call| {
+        let mut frame = call.frame(Turn::Later);
+        frame[16..18].copy_from_slice(&28u16.to_be_bytes());
+        frame[20..22].copy_from_slice(&0x2000u16.to_be_bytes());
+        assert_eq!(node.carry(side, &frame, |_| Side::Network), None);
+    });
+}
+
+#[test]
+fn a_forged_packet_from_the_network_opens_no_way_into_the_pod_that_it_names() {
+    with_client(&[1], |node, side, call| {
+        let inward = ends(call.from, at(local_pod_ip(1), 53), Protocol::Udp);
+        node.send(Side::Network, inward.reversed(), Turn::Opening);
+        assert_eq!(node.send(side, inward, Turn::Opening), DENIED);
+    });
+}
+
+#[test]
+fn a_syn_within_a_connection_is_judged_for_that_connections_backend() {
+    with_client(&[], |node, side, call| {
+        assert!(lands_on(node.connect(side, call), 1));
+        node.update(cluster(2, &[1]).into_updates());
+        assert_eq!(node.send(side, call, Turn::Opening), DENIED);
+        assert!(lands_on(node.send(side, call, Turn::Later), 1));
+    });
+}
+
+#[test]
+fn a_client_that_keeps_its_port_leaves_a_backend_that_has_gone_silent() {
+    with_client(&[], |node, side, call| {
+        let Fate::Delivered(seen) = node.connect(side, call) else { panic!("refused") };
+        node.update(cluster(2, &[]).into_updates());
+        let retransmit = |node: &mut Node| {
+            std::thread::sleep(Duration::from_millis(600));
+            node.send(side, call, Turn::Opening)
+        };
+        // While the backend answers, the SYN may be a stranger's and the connection stands.
+        assert!(lands_on(node.send(side, call, Turn::Opening), 1));
+        node.send(node.side_of(seen.to.ip()), seen.reversed(), Turn::Later);
+        assert!(lands_on(retransmit(node), 1));
+        assert!(lands_on(retransmit(node), 2));
+    });
+}
+
+#[test]
+fn a_pod_sends_icmp_errors_only_from_its_own_address() {
+    with_client(&[], |node, side, call| {
+        let inward = ends(at(local_pod_ip(1), 53), call.from, Protocol::Udp);
+        let peer = node.side_of(inward.from.ip());
+        node.send(peer, inward, Turn::Opening);
+        for (sender, passes) in [(local_pod_ip(0), true), ([10, 244, 1, 1], false)] {
+            let (mut frame, error) =
+                (Vec::new(), Icmpv4Type::DestinationUnreachable(DestUnreachableHeader::Port));
+            let builder =
+                PacketBuilder::ethernet2(MAC, MAC).ipv4(sender, local_pod_ip(1), 64).icmpv4(error);
+            builder.write(&mut frame, &inward.frame(Turn::Opening)[14..]).unwrap();
+            assert_eq!(node.carry(side, &frame, |_| peer).is_some(), passes, "from {sender:?}");
+        }
+    });
+}
+
+#[test]
+fn a_flood_of_answered_udp_leaves_room_for_tcp() {
+    sealed(|options| {
+        let limits = Limits { flows: 256, ..options.limits };
+        let mut node =
+            Node::start(Options { limits, ..options }, cluster(1, &[]), Settings::default());
+        let call = |port, protocol| ends(at([203, 0, 113, 9], port), at(CLUSTER_IP, 80), protocol);
+        for port in (40_000..40_600).flat_map(|port| [port; 3]) {
+            node.connect(Side::Network, call(port, Protocol::Udp));
+        }
+        for port in 40_000..40_050 {
+            assert!(
+                lands_on(node.connect(Side::Network, call(port, Protocol::Tcp)), 1),
+                "port {port}"
+            );
+        }
+    });
+}
