@@ -164,7 +164,7 @@ pub fn pod(rng: &mut Rng, namespace: &str, number: u8) -> Pod {
         ips: ips.into_iter().map(|ip| ip.parse().unwrap()).collect(),
         ports: PORT_NAMES
             .into_iter()
-            .filter_map(|name| rng.bool().then(|| port(rng, name)))
+            .filter_map(|name| if rng.bool() { Some(port(rng, name)) } else { None })
             .collect(),
         ready: true,
         ..Pod::default()
