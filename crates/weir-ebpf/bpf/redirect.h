@@ -3,7 +3,7 @@
  * A redirect is a frontend in a layer of its own, and picks its backend as a Service does. */
 #pragma once
 
-#include "packet.h"
+#include "route.h"
 #include "service.h"
 
 /* No pod's cgroup lies deeper, even under kind. */
@@ -105,4 +105,26 @@ static __always_inline bool needs_owner_check(const struct flow *flow, const str
 {
 	return flow->listener_cgroup && !p->quoted_l3 && p->ip.piece != LATER_FRAGMENT &&
 	       (p->ip.tuple.protocol == IPPROTO_UDP || is_syn(p));
+}
+
+static __always_inline void mark_for_owner(struct __sk_buff *skb, __u64 owner)
+{
+	bpf_set_hash(skb, owner);
+	skb->tc_index = HANDOFF_OWNED;
+}
+
+/* Sockets that share a port may have a program that picks among them, which a lookup does not run.
+ * Only here is the socket final. */
+SEC("cgroup_skb/ingress")
+int weir_deliver(struct __sk_buff *skb)
+{
+	if (skb->tc_index != HANDOFF_OWNED)
+		return true;
+#pragma nounroll
+	for (int level = 1; level <= CGROUP_LEVELS; level++) {
+		if ((__u32)bpf_skb_ancestor_cgroup_id(skb, level) == skb->hash)
+			return true;
+	}
+	count(DROP_NOT_THE_OWNER);
+	return false;
 }

@@ -19,6 +19,8 @@ enum handoff {
 	HANDOFF_TO_NODE,
 	HANDOFF_PIECE,
 	HANDOFF_TO_OWNER,
+	/* Only for a socket in the cgroup whose id is in the packet's `hash`. */
+	HANDOFF_OWNED,
 };
 
 struct hop {

@@ -104,9 +104,11 @@ VERIFIED_ONCE int arrive(struct __sk_buff *skb, struct packet *p, struct flow *f
 		return PASS;
 	if (flow->from_node && m->reply)
 		return to_node(skb, p->ip.l3);
-	if (!m->reply && needs_owner_check(flow, p) &&
-	    !reaches_owner(skb, &m->inner, flow->listener_cgroup))
-		return refuse_stranger(flow, p);
+	if (!m->reply && needs_owner_check(flow, p)) {
+		if (!reaches_owner(skb, &m->inner, flow->listener_cgroup))
+			return refuse_stranger(flow, p);
+		mark_for_owner(skb, flow->listener_cgroup);
+	}
 	return device->bridged ? up_from_bridge(skb, device) : PASS;
 }
 
@@ -285,13 +287,20 @@ VERIFIED_ONCE int hand_to_owner(struct __sk_buff *skb)
 		return drop(DROP_NOT_THE_OWNER);
 	if (!reaches_owner(skb, &p->ip.tuple, flow->listener_cgroup))
 		return refuse_stranger(flow, p);
-	return to_node(skb, ETH_HLEN);
+
+	int action = to_node(skb, ETH_HLEN);
+
+	mark_for_owner(skb, flow->listener_cgroup);
+	return action;
 }
 
 static __always_inline __u32 take_handoff(struct __sk_buff *skb)
 {
 	__u32 handoff = skb->tc_index;
 
+	/* That one is for the socket, and must outlast the way through `lo`. */
+	if (handoff == HANDOFF_OWNED && skb->ifindex == LOOPBACK_INDEX)
+		return HANDOFF_DONE;
 	skb->tc_index = 0;
 	return handoff;
 }

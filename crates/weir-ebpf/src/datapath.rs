@@ -28,7 +28,8 @@ use crate::table::Table;
 use crate::writer::Writer;
 
 /// The names come first, so that no socket is translated and then shows it.
-const SOCKET_HOOKS: [Hook; 4] = [Hook::PeerName4, Hook::PeerName6, Hook::Connect4, Hook::Connect6];
+const SOCKET_HOOKS: [Hook; 5] =
+    [Hook::Deliver, Hook::PeerName4, Hook::PeerName6, Hook::Connect4, Hook::Connect6];
 
 pub struct Ebpf {
     options: Options,
@@ -68,7 +69,7 @@ impl Ebpf {
 
         let mut hooks = vec![Hook::Ingress, Hook::Egress];
         let mut cgroup = None;
-        if options.sockets.pods || options.sockets.others {
+        if options.sockets.pods || options.sockets.others || options.cgroup_root.is_some() {
             let folder = preflight::cgroup(options.cgroup_root.as_deref())?;
             let inode = folder.metadata().doing(|| "read the cgroup".into())?.ino();
             let fd = folder.as_raw_fd().cast_unsigned();

@@ -22,7 +22,7 @@ pub enum Error {
     )]
     NoCgroup,
     #[error(
-        "{0} is not a cgroup v2 folder; give one as --cgroup-root (see `grep cgroup2 /proc/mounts`), or do without by --socket-translation off"
+        "{0} is not a cgroup v2 folder; give one as --cgroup-root (see `grep cgroup2 /proc/mounts`), or leave it out and use --socket-translation off"
     )]
     NotCgroup(PathBuf),
     #[error("a running weir agent uses {0}; stop it first, or give another --pin-dir")]

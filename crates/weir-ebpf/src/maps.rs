@@ -53,6 +53,7 @@ const GROUPS: [&[&str]; 2] = [
 
 fn program_name(hook: Hook) -> &'static str {
     match hook {
+        Hook::Deliver => "weir_deliver",
         Hook::Connect4 => "weir_connect4",
         Hook::Connect6 => "weir_connect6",
         Hook::PeerName4 => "weir_peer4",
@@ -66,6 +67,7 @@ fn verify(program: &mut Program) -> Result<(), ProgramError> {
     match program {
         Program::SchedClassifier(program) => program.load(),
         Program::CgroupSockAddr(program) => program.load(),
+        Program::CgroupSkb(program) => program.load(),
         _ => Err(ProgramError::UnexpectedProgramType),
     }
 }

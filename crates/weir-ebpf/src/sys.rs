@@ -24,6 +24,7 @@ const LINK_DETACH: u32 = 34;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hook {
+    Deliver = 0,
     Connect4 = 10,
     Connect6 = 11,
     PeerName4 = 29,
