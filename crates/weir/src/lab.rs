@@ -188,7 +188,7 @@ fn agent_flags(settings: &SettingsArgs) -> Vec<String> {
         }
     }
     match &settings.settings().node_port_addresses {
-        NodePortAddresses::All | Some(NodePortAddresses::All) => {}
+        NodePortAddresses::All => {}
         NodePortAddresses::Primary => flags.push("--nodeport-addresses=primary".into()),
         NodePortAddresses::Within(ranges) => {
             flags.push(format!("--nodeport-addresses={}", list(ranges)))
