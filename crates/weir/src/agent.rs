@@ -54,12 +54,14 @@ pub struct Args {
     #[command(flatten)]
     state: StateArgs,
 
-    /// Where /healthz and /livez listen; empty for nowhere
+    /// Where /healthz and /livez listen; empty for nowhere, which is the default with `--services pods`
     #[arg(long, value_name = "IP[:PORT]", default_value = "0.0.0.0:10256", value_parser = bind_address::<10256>)]
+    #[arg(default_value_if("services", "pods", ""))]
     healthz_bind_address: BindAddress,
 
-    /// Where /metrics listens; empty for nowhere
+    /// Where /metrics listens; empty for nowhere, which is the default with `--services pods`
     #[arg(long, value_name = "IP[:PORT]", default_value = "127.0.0.1:10249", value_parser = bind_address::<10249>)]
+    #[arg(default_value_if("services", "pods", ""))]
     metrics_bind_address: BindAddress,
 
     /// Make up the addresses that the files lack, as the lab does
