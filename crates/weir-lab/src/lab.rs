@@ -12,7 +12,7 @@ use weir_model::{Cluster, Key, Protocol, Service};
 
 use crate::layout::NodeLayout;
 use crate::network::{Network, pod_ranges};
-use crate::probe::probe;
+use crate::probe::{Stragglers, probe};
 use crate::{Agent, AgentCommand, Host, Options, Outcome, in_parallel, lock, preflight, wait_for};
 
 /// The most flows that are probed at once, which bounds threads and sockets.
@@ -145,6 +145,10 @@ impl Lab {
 
     /// Probes all flows, side by side where it can. The outcomes are in the same order.
     pub fn probe(&self, flows: &[Flow]) -> Result<Vec<Outcome>> {
+        self.probe_with(flows, Stragglers::Repeated)
+    }
+
+    pub fn probe_with(&self, flows: &[Flow], stragglers: Stragglers) -> Result<Vec<Outcome>> {
         let cluster = self.cluster();
         let mut outcomes = BTreeMap::new();
         let mut waiting: Vec<_> = flows.iter().enumerate().collect();
@@ -163,7 +167,11 @@ impl Lab {
             // An address that nothing translates must answer too, or a leak would look like a reject.
             now.iter().try_for_each(|(_, flow, _)| self.serve(flow.target, flow.protocol))?;
             outcomes.extend(in_parallel(now, |(at, flow, host)| {
-                Ok((at, probe(&host, &cluster, flow)?))
+                let witness = match flow.origin {
+                    Origin::Pod(_) => self.node(&flow.node)?,
+                    _ => host.clone(),
+                };
+                Ok((at, probe(&host, &witness, &cluster, flow, stragglers)?))
             })?);
         }
         Ok(outcomes.into_values().collect())

@@ -38,7 +38,7 @@ pub use host::Host;
 pub use lab::Lab;
 pub use options::{Between, HostPort, Options, PodWiring};
 pub use preflight::preflight;
-pub use probe::Outcome;
+pub use probe::{Outcome, Stragglers};
 pub use report::Report;
 pub use wire::Tap;
 

@@ -210,7 +210,8 @@ impl Files {
         ensure!(
             !args.files.is_empty(),
             "a lab is built from files, not from a live cluster; save it with \
-             `kubectl get nodes,pods,services,endpointslices -A -o yaml`, and name that with -f"
+             `kubectl get nodes,namespaces,pods,services,endpointslices,networkpolicies -A -o yaml`, \
+             and name that with -f"
         );
         let (mut args, mut paths, mut copies) = (args.clone(), Vec::new(), Vec::new());
         for path in &mut args.files {

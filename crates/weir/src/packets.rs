@@ -4,18 +4,22 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use weir_lab::{Lab, Outcome};
+use weir_lab::{Lab, Outcome, Stragglers};
 use weir_model::{Cluster, Verdict};
 
 use crate::test::{Check, Failure};
 
 /// Adds a failure to each check that the packets do not bear out.
 pub fn check(lab: &Lab, checks: &mut [&mut Check]) -> Result<()> {
-    let flows: Vec<_> = checks.iter().map(|check| check.flow.clone()).collect();
     let cluster = lab.cluster();
-    for (check, outcome) in checks.iter_mut().zip(lab.probe(&flows)?) {
-        let failure = compare(&cluster, check, &outcome);
-        check.failures.extend(failure);
+    let (partial, whole): (Vec<_>, Vec<_>) =
+        checks.iter_mut().partition(|check| check.expectation.verdict == Verdict::Partial);
+    for (checks, stragglers) in [(whole, Stragglers::Repeated), (partial, Stragglers::GivenUp)] {
+        let flows: Vec<_> = checks.iter().map(|check| check.flow.clone()).collect();
+        for (check, outcome) in checks.into_iter().zip(lab.probe_with(&flows, stragglers)?) {
+            let failure = compare(&cluster, check, &outcome);
+            check.failures.extend(failure);
+        }
     }
     Ok(())
 }

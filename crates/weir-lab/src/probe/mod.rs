@@ -17,7 +17,7 @@ use self::inits::Inits;
 use self::sockets::Sockets;
 use crate::host::{any_address, domain};
 use crate::layout::Own;
-use crate::{Host, PATIENCE, Report, metadata};
+use crate::{Datagrams, Host, PATIENCE, Report, metadata};
 
 /// The most tries in flight at once for one flow.
 const WAVE: usize = 96;
@@ -64,8 +64,24 @@ impl Outcome {
     }
 }
 
+/// What becomes of a try that meets silence while others are answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stragglers {
+    /// It is sent again for a while, as a client would.
+    Repeated,
+    /// It counts as silent. A denied packet leaves no trace, so its repeat could pick another backend.
+    GivenUp,
+}
+
 /// Probes `flow` from `host`, often enough to miss a backend less than once in a billion runs.
-pub fn probe(host: &Host, cluster: &Cluster, flow: &Flow) -> Result<Outcome> {
+/// `witness` sends the control packets, and must be a host that no policy applies to.
+pub fn probe(
+    host: &Host,
+    witness: &Host,
+    cluster: &Cluster,
+    flow: &Flow,
+    stragglers: Stragglers,
+) -> Result<Outcome> {
     metadata::refuse(flow.target.ip())?;
     let services: Vec<_> = cluster.services().filter(|service| may_serve(service, flow)).collect();
     let endpoints = |service: &&Service| {
@@ -84,12 +100,15 @@ pub fn probe(host: &Host, cluster: &Cluster, flow: &Flow) -> Result<Outcome> {
     let source = (!usual && host.addresses.contains(&flow.source)).then_some(flow.source);
     let mut prober = Prober {
         host,
+        witness,
+        control: None,
+        stragglers,
         source,
         target: flow.target,
         protocol: flow.protocol,
         outcome: Outcome::default(),
     };
-    // This fills the neighbour tables, whose queues a whole wave could overflow.
+    // This fills neighbour tables, whose queues many waves at once could overflow.
     prober.control();
     prober.wave(tries.min(WAVE))?;
     if !prober.outcome.heard() {
@@ -144,6 +163,9 @@ trait Tries {
 struct Prober<'a> {
     host: &'a Host,
     source: Option<IpAddr>,
+    witness: &'a Host,
+    control: Option<Datagrams>,
+    stragglers: Stragglers,
     target: SocketAddr,
     protocol: Protocol,
     outcome: Outcome,
@@ -164,8 +186,9 @@ impl Prober<'_> {
                     Answer::Rejected => self.outcome.rejected += 1,
                 }
             }
-            let may_give_up =
-                !tries.under_way() && (!self.outcome.heard() || start.elapsed() > RETRANSMISSIONS);
+            let repeats = self.stragglers == Stragglers::Repeated;
+            let patient = repeats && self.outcome.heard() && start.elapsed() <= RETRANSMISSIONS;
+            let may_give_up = !tries.under_way() && !patient;
             if tries.pending() == 0 || (controls >= 2 && may_give_up) {
                 self.outcome.silent += tries.pending();
                 return Ok(());
@@ -177,7 +200,9 @@ impl Prober<'_> {
                 self.target
             );
             if poll(&mut tries.waits(), PollTimeout::try_from(QUIET)?) == Ok(0) {
-                tries.repeat();
+                if repeats {
+                    tries.repeat();
+                }
                 self.control();
                 controls += 1;
             }
@@ -200,9 +225,11 @@ impl Prober<'_> {
 
     /// A round trip to the world. It crosses the client's node and the thread of all servers, so once it
     /// is back, a busy machine is no longer a reason for the silence of what was sent before it.
-    fn control(&self) {
+    fn control(&mut self) {
         let world = SocketAddr::new(Own::World.address(Family::of(self.target.ip())), 7);
-        // If it is lost as well, waiting for it has served the same end.
-        let _ = self.host.udp(world).and_then(|socket| socket.echo(1, Duration::from_secs(2)));
+        let socket = self.control.take().or_else(|| self.witness.udp(world).ok());
+        // If it is lost as well, waiting for it has served the same end. But it may only be late, and
+        // must not then answer for the next.
+        self.control = socket.filter(|socket| socket.echo(1, Duration::from_secs(2)).is_ok());
     }
 }
