@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -124,10 +124,39 @@ impl Bed {
 
     /// Replaces the manifests, and waits until the lab's pods and the running agents have followed.
     pub fn rewrite(&self, manifests: &impl ToString) {
+        self.build(manifests);
+        self.tell(manifests);
+    }
+
+    /// Makes the lab's pods those of `manifests`. The agents see only their veths.
+    pub fn build(&self, manifests: &impl ToString) {
+        self.lab.set_cluster(read(&self.draft(manifests))).unwrap();
+    }
+
+    /// Gives the agents `manifests`, and waits until they have followed. The lab stays as it is.
+    pub fn tell(&self, manifests: &impl ToString) {
+        let draft = self.draft(manifests);
+        self.lab.apply(|| Ok(std::fs::rename(&draft, self.file())?)).unwrap();
+    }
+
+    fn draft(&self, manifests: &impl ToString) -> PathBuf {
         let draft = self.folder.path().join(".draft");
         std::fs::write(&draft, manifests.to_string()).unwrap();
-        self.lab.set_cluster(read(&draft)).unwrap();
-        self.lab.apply(|| Ok(std::fs::rename(&draft, self.file())?)).unwrap();
+        draft
+    }
+
+    /// Whether the agent of `node` has its programs on `device`.
+    pub fn attached(&self, node: &str, device: &str) -> bool {
+        let status = self.agent(node).status().unwrap();
+        status["devices"].as_array().unwrap().iter().any(|it| it["name"] == device)
+    }
+
+    /// The value of one series of a node's metrics.
+    pub fn metric(&self, node: &str, series: &str) -> f64 {
+        let page = self.node(node).http_get((Ipv4Addr::LOCALHOST, 10249).into(), "/metrics");
+        let page = page.unwrap().body;
+        let value = page.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok());
+        value.unwrap_or_else(|| panic!("no {series} in\n{page}"))
     }
 
     pub fn agent(&self, node: &str) -> &Agent {
@@ -229,6 +258,9 @@ impl Drop for Bed {
             let log = agent.log();
             let last = log.lines().skip(log.lines().count().saturating_sub(15));
             eprintln!("--- the agent of {}\n{}", agent.node, last.collect::<Vec<_>>().join("\n"));
+            if let Ok(status) = agent.status() {
+                eprintln!("{}", status["counters"]);
+            }
         }
     }
 }

@@ -1,37 +1,42 @@
 //! Every Service case, through `weir test --packets`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::bed::WEIR;
 
-fn all_hold(wiring: &str, socket_translation: &str) {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/cases/services");
+/// The files of one folder of cases.
+pub fn files(folder: &str) -> Vec<PathBuf> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/cases").join(folder);
     let mut files: Vec<_> = folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
     files.sort();
     assert!(!files.is_empty());
+    files
+}
+
+/// Each case is one or more files.
+pub fn hold(cases: impl IntoIterator<Item = Vec<PathBuf>>, flags: &[&str]) {
     let mut failures = String::new();
-    for file in files {
+    for files in cases {
         let mut weir = Command::new(WEIR);
-        weir.args([
-            "test",
-            "--packets",
-            "--wiring",
-            wiring,
-            "--socket-translation",
-            socket_translation,
-        ]);
-        let output = weir.arg("-f").arg(&file).output().unwrap();
+        weir.args(["test", "--packets"]).args(flags);
+        weir.args(files.iter().flat_map(|file| [Path::new("-f"), file]));
+        let output = weir.output().unwrap();
         if !output.status.success() {
             let said =
                 String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
             // The indented lines are the model's story, which `weir explain` can tell again.
             let lines = said.lines().filter(|line| !line.is_empty() && !line.starts_with(' '));
-            failures += &format!("{}: {}\n", file.display(), output.status);
+            failures += &format!("{files:?}: {}\n", output.status);
             failures.extend(lines.flat_map(|line| [line, "\n"]));
         }
     }
     assert!(failures.is_empty(), "{failures}");
+}
+
+fn all_hold(wiring: &str, socket_translation: &str) {
+    let cases = files("services").into_iter().map(|file| vec![file]);
+    hold(cases, &["--wiring", wiring, "--socket-translation", socket_translation]);
 }
 
 #[test]

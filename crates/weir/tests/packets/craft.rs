@@ -28,6 +28,55 @@ pub fn syn(from: SocketAddr, to: SocketAddr, sequence: u32) -> Vec<u8> {
     packet
 }
 
+/// A segment from the middle of a connection.
+pub fn ack(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Vec<u8> {
+    let mut packet = Vec::new();
+    ip(from, to).tcp(from.port(), to.port(), 1, 65535).ack(1).write(&mut packet, payload).unwrap();
+    packet
+}
+
+/// The source's port is its identifier.
+pub fn ping(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Vec<u8> {
+    let (mut packet, ip) = (Vec::new(), ip(from, to));
+    match from {
+        SocketAddr::V4(_) => ip.icmpv4_echo_request(from.port(), 1).write(&mut packet, payload),
+        SocketAddr::V6(_) => ip.icmpv6_echo_request(from.port(), 1).write(&mut packet, payload),
+    }
+    .unwrap();
+    packet
+}
+
+/// "Port unreachable", about `quoted`.
+pub fn unreachable(from: SocketAddr, to: SocketAddr, quoted: &[u8]) -> Vec<u8> {
+    let (mut packet, ip) = (Vec::new(), ip(from, to));
+    match from {
+        SocketAddr::V4(_) => ip.icmpv4_raw(3, 3, [0; 4]).write(&mut packet, quoted),
+        SocketAddr::V6(_) => ip.icmpv6_raw(1, 4, [0; 4]).write(&mut packet, quoted),
+    }
+    .unwrap();
+    packet
+}
+
+/// `payload` right after the IP header, whatever `protocol` would want there.
+pub fn bare(from: SocketAddr, to: SocketAddr, protocol: u8, payload: &[u8]) -> Vec<u8> {
+    let mut packet = Vec::new();
+    ip(from, to).write(&mut packet, protocol.into(), payload).unwrap();
+    packet
+}
+
+/// A last fragment of a UDP datagram, `offset` times eight bytes into it.
+pub fn later_fragment(from: SocketAddr, to: SocketAddr, offset: u16, payload: &[u8]) -> Vec<u8> {
+    const UDP: u8 = 17;
+    const FRAGMENT: u8 = 44;
+    if from.is_ipv4() {
+        let mut packet = bare(from, to, UDP, payload);
+        packet[4..8].copy_from_slice([[7, 7], offset.to_be_bytes()].as_flattened());
+        return packet;
+    }
+    let header = [[UDP, 0], (offset << 3).to_be_bytes(), [0, 0], [7, 7]];
+    bare(from, to, FRAGMENT, &[header.as_flattened(), payload].concat())
+}
+
 /// `packet` with IPv4 options, or with two IPv6 extension headers, that say nothing.
 pub fn padded(mut packet: Vec<u8>) -> Vec<u8> {
     const NO_OPERATION: u8 = 1;

@@ -18,11 +18,6 @@ fn comes_to_reach(host: &Host, target: SocketAddr, pod: Pod) {
     });
 }
 
-fn attached(bed: &Bed, device: &str) -> bool {
-    let status = bed.agent(A).status().unwrap();
-    status["devices"].as_array().unwrap().iter().any(|it| it["name"] == device)
-}
-
 #[test]
 fn a_new_pod_is_served_and_so_is_the_next_with_its_address() {
     let (first, second) = (
@@ -51,8 +46,8 @@ fn a_new_pod_is_served_and_so_is_the_next_with_its_address() {
                 ]);
             }
         }
-        eventually("the old veth to leave the status", || !attached(&bed, &veths[0]));
-        assert!(attached(&bed, &veths[1]));
+        eventually("the old veth to leave the status", || !bed.attached(A, &veths[0]));
+        assert!(bed.attached(A, &veths[1]));
     }
 }
 
@@ -107,7 +102,7 @@ fn a_new_uplink_is_served_and_so_is_one_made_again_under_its_name() {
         );
 
         node.run("ip link del eth1").unwrap();
-        eventually("eth1 to leave the status", || !attached(&bed, "eth1"));
+        eventually("eth1 to leave the status", || !bed.attached(A, "eth1"));
     }
 }
 
@@ -119,7 +114,7 @@ fn status_counts_what_is_served_and_names_the_attached_devices() {
     let text = String::from_utf8(output.stdout).unwrap();
     for device in ["eth0".into(), bed.lab.veth(&key(WEB_A)).unwrap()] {
         assert!(
-            attached(&bed, &device) && text.contains(&device),
+            bed.attached(A, &device) && text.contains(&device),
             "{device} is missing from {text}"
         );
     }

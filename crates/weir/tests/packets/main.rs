@@ -17,6 +17,7 @@ mod manifests;
 mod monitor;
 mod node_ports;
 mod odd_packets;
+mod policy;
 mod refusals;
 mod restart;
 mod snat;

@@ -92,7 +92,7 @@ impl Pod {
         self.host.map_or(format!("node:{}", self.node), |_| format!("default/{}", self.name))
     }
 
-    fn object(self) -> Value {
+    pub fn object(self) -> Value {
         let ports = ["TCP", "UDP"]
             .map(|protocol| json!({"containerPort": BACKEND_PORT, "protocol": protocol}));
         json!({

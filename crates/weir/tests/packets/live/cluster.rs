@@ -22,15 +22,19 @@ impl Live {
     /// The server starts with the nodes and no Service. `widest` only tells the probes how many
     /// backends to look for.
     pub fn new(widest: &[&Service]) -> Self {
+        let live = Self::without_agents(widest);
+        live.bed.lab.start_agents(&live.agent_command()).unwrap();
+        live
+    }
+
+    pub fn without_agents(widest: &[&Service]) -> Self {
         let bed = Bed::without_agents(&Options::default(), &list(&PODS, widest));
         let spare = bed.lab.spare().unwrap();
         let server = ApiServer::start(&spare, spare.address(Family::V4).unwrap()).unwrap();
         for node in &items(&[])[..2] {
             server.apply(node).unwrap();
         }
-        let live = Self { server, bed, marker: Cell::new(1000) };
-        live.bed.lab.start_agents(&live.agent_command()).unwrap();
-        live
+        Self { server, bed, marker: Cell::new(1000) }
     }
 
     pub fn agent_command(&self) -> AgentCommand {
@@ -105,14 +109,6 @@ impl Live {
     pub fn health(&self) -> [Option<u16>; 2] {
         let (node, address) = (self.bed.node(A), SocketAddr::from((Ipv4Addr::LOCALHOST, 10256)));
         ["/livez", "/healthz"].map(|path| Some(node.http_get(address, path).ok()?.status))
-    }
-
-    /// The value of one series of node A's metrics.
-    pub fn metric(&self, series: &str) -> f64 {
-        let page = self.bed.node(A).http_get((Ipv4Addr::LOCALHOST, 10249).into(), "/metrics");
-        let page = page.unwrap().body;
-        let value = page.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok());
-        value.unwrap_or_else(|| panic!("no {series} in\n{page}"))
     }
 }
 

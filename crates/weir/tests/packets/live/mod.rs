@@ -1,7 +1,7 @@
 //! From a write to a real API server to the packets of two nodes. A server is slow to start, so each
 //! test takes one through several scenarios. The id 1 is taken by the server's own Service.
 
-mod cluster;
+pub mod cluster;
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 
@@ -220,7 +220,7 @@ fn a_taken_health_port_gives_an_event_and_recovers(live: &Live) {
 fn programming_time_counts_from_the_trigger(live: &Live) {
     let read = |part: &str, family: Family| {
         let name = "kubeproxy_network_programming_duration_seconds";
-        live.metric(&format!("{name}_{part}{{ip_family=\"{family}\"}}"))
+        live.bed.metric(A, &format!("{name}_{part}{{ip_family=\"{family}\"}}"))
     };
     let counts = || Family::ALL.map(|family| read("count", family));
     let web = Service::new(3, &[WEB_A]);

@@ -1,0 +1,126 @@
+//! Weir with only one of its jobs, beside what does the other.
+
+use std::net::Ipv4Addr;
+use std::process::{Child, Stdio};
+
+use serde_json::json;
+use weir_model::Verdict::{Allow, Drop};
+
+use super::live::{becomes, with_pods};
+use super::scene::*;
+use super::*;
+use crate::live::cluster::{Live, objects};
+
+#[test]
+fn with_policy_off_another_engines_forward_rules_see_pods_packets() {
+    let (near, far) = (Service::new(1, &[WEB_A]), Service::new(2, &[WEB_B]));
+    let scene = Scene::new(&[&near, &far]).with([no_ingress(WEB_A), no_egress(CLIENT_A)]);
+    let bed = start_with(&Options::default(), &["--policy", "off"], &scene);
+    let all_paths = |denied: bool| {
+        let rows = cross([(&near, &[WEB_A]), (&far, &[WEB_B])], Family::ALL).into_iter();
+        bed.expect(rows.flat_map(|((service, backend), family)| {
+            let want = if denied { Want::Drop } else { Want::Lands(backend) };
+            [
+                (by(CLIENT_A), backend[0].ips().at(family, BACKEND_PORT), want),
+                (by(CLIENT_A), service.cluster_ip(family), want),
+                (Client::Outside(office(1), A), service.node_port(A, family), want),
+            ]
+        }));
+    };
+    all_paths(false);
+    let chain = "add table inet t ; add chain inet t c { type filter hook forward priority 0 ; }";
+    bed.node(A)
+        .run(&format!("nft {chain} ; add rule inet t c th dport {BACKEND_PORT} drop"))
+        .unwrap();
+    all_paths(true);
+    assert_eq!(bed.agent(A).status().unwrap()["counters"]["flowsShortCut"], 0);
+}
+
+#[test]
+fn with_services_off_policy_is_enforced_and_nothing_is_translated() {
+    let web = Service::new(1, &[WEB_A]);
+    let scene = Scene::new(&[&web]).with([admits(WEB_A, [named(CLIENT_B)])]);
+    let bed = Bed::without_agents(&Options::default(), &scene);
+    start_without_health_port(&bed, &agents(&bed, &["--services", "off"]));
+    reach(&bed, &[(by(CLIENT_B), WEB_A, Allow), (by(CLIENT_A), WEB_A, Drop)]);
+    let rows = crate::bed::clients().map(|client| (client, Want::Untouched));
+    through(&bed, |family| web.cluster_ip(family), &rows);
+}
+
+fn start_without_health_port(bed: &Bed, command: &AgentCommand) {
+    bed.lab.agents().iter().for_each(|agent| agent.spawn(command).unwrap());
+    for agent in bed.lab.agents() {
+        eventually("the agent", || agent.status().is_ok_and(|status| status["ready"] == true));
+    }
+}
+
+struct KubeProxy(Child);
+
+impl KubeProxy {
+    fn start(live: &Live, node: &str) -> Self {
+        // The zeros keep it from touching settings of the whole machine.
+        let flags = format!(
+            "--proxy-mode nftables --hostname-override {node} --oom-score-adj 0 \
+             --cluster-cidr 10.244.0.0/16,fd00:10:244::/48 --conntrack-max-per-core 0 \
+             --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0"
+        );
+        let mut command = live.bed.node(node).command("kube-proxy").unwrap();
+        command.args(flags.split(' ')).arg("--kubeconfig").arg(live.server.kubeconfig());
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        Self(command.spawn().expect("kube-proxy is not on PATH; `./dev test` installs it"))
+    }
+}
+
+impl std::ops::Drop for KubeProxy {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[test]
+fn beside_kube_proxy_egress_sees_the_backend_and_the_rest_is_left_to_it() {
+    let (near, far) = (Service::new(2, &[WEB_A]), Service::new(3, &[WEB_B]));
+    let local = Service::new(4, &[WEB_A]).external_local();
+    let live = with_pods(&[&near, &far, &local]);
+    let policies = [
+        egress(CLIENT_A, json!([{"to": [named(WEB_B)], "ports": ports([BACKEND_PORT])}])),
+        admits(WEB_A, [blocks(OFFICE), vec![named(CLIENT_A), named(CLIENT_B)]].concat()),
+    ];
+    for object in [&near, &far, &local].into_iter().flat_map(objects).chain(policies) {
+        live.server.apply(&object).unwrap();
+    }
+    let bed = &live.bed;
+    start_without_health_port(bed, &live.agent_command().with(["--services", "pods"]));
+    let (to_near, to_far) = (Want::Lands(&[WEB_A]), Want::Lands(&[WEB_B]));
+    let pods_are_served = || {
+        let rows = [(by(CLIENT_A), Want::Drop), (by(CLIENT_B), to_near), (by(WEB_A2), Want::Drop)];
+        through(bed, |family| near.cluster_ip(family), &rows);
+        through(bed, |family| far.cluster_ip(family), &[(by(CLIENT_A), to_far)]);
+    };
+    let (office, cafe) = (Client::Outside(office(1), A), Client::Outside(cafe(1), A));
+    let get = |port, path| bed.node(A).http_get((Ipv4Addr::LOCALHOST, port).into(), path);
+    let health_check = || bed.node(B).http_get(node_ip(A).at(Family::V4, local.health_port()), "/");
+
+    pods_are_served();
+    let rows = [(Client::Node(A), Want::Untouched), (office, Want::Untouched)];
+    through(bed, |family| far.cluster_ip(family), &rows);
+    through(bed, |family| far.balancer(family), &rows);
+    assert!(get(10256, "/healthz").is_err() && health_check().is_err());
+
+    let _proxies = [A, B].map(|node| KubeProxy::start(&live, node));
+    eventually("kube-proxy", || health_check().is_ok_and(|answer| answer.status == 200));
+    for (node, family) in cross([A, B], Family::ALL) {
+        becomes(bed, Client::Node(node), far.cluster_ip(family), |it| {
+            it.hosts() == ["default/web-b"].into()
+        });
+    }
+    pods_are_served();
+    through(bed, |family| far.node_port(A, family), &[(Client::Node(A), to_far), (office, to_far)]);
+    // kube-proxy gives these the node's address, which earns them nothing.
+    let rows = [(Client::Node(A), to_near), (cafe, Want::Drop)];
+    through(bed, |family| near.node_port(A, family), &rows);
+    through(bed, |family| local.node_port(A, family), &[(office, to_near), (cafe, Want::Drop)]);
+    assert_eq!(get(10249, "/proxyMode").unwrap().body, "nftables");
+    assert_eq!([A, B].map(|node| problems(bed, node)), ["", ""]);
+}

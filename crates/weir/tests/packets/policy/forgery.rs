@@ -1,0 +1,87 @@
+//! A pod cannot borrow another's rights by borrowing its address.
+
+use weir_model::Verdict::{Allow, Drop};
+
+use super::scene::*;
+use super::*;
+
+/// Only `CLIENT_A` may call the web pods. `WEB_A2` is the forger, and no policy selects it.
+fn scene() -> Scene {
+    Scene::new(&[]).with([WEB_A, WEB_B].map(|web| admits(web, [named(CLIENT_A)])))
+}
+
+fn forge(bed: &Bed, source: Dual, family: Family, to: Pod) {
+    let packet = craft::udp(source.at(family, 4000), to.ips().at(family, BACKEND_PORT), b"forged");
+    bed.pod(WEB_A2).send_packets(&[packet]).unwrap();
+}
+
+#[track_caller]
+fn forgeries_are_dropped(bed: &Bed) {
+    let before = counted(bed, A, "dropped", "forged-source");
+    let targets = [WEB_A, WEB_B, CLIENT_B];
+    let tries = cross(cross([CLIENT_A.ips(), office(1), node_ip(B)], Family::ALL), targets);
+    never_arrives(bed, &targets, b"forged", || {
+        tries.iter().for_each(|&((source, family), to)| forge(bed, source, family, to));
+    });
+    assert!(counted(bed, A, "dropped", "forged-source") >= before + tries.len() as u64);
+}
+
+#[test]
+fn a_packet_from_anothers_address_is_dropped_even_inside_an_open_flow() {
+    both_ways(&scene(), |bed| {
+        forgeries_are_dropped(bed);
+        for (web, family) in cross([WEB_A, WEB_B], Family::ALL) {
+            udp_from(&bed.pod(CLIENT_A), 4000, web.ips().at(family, BACKEND_PORT)).ask().unwrap();
+        }
+        forgeries_are_dropped(bed);
+        let series = "weir_dropped_packets_total{reason=\"forged-source\"}";
+        eventually(series, || bed.metric(A, series) >= 36.0);
+    });
+}
+
+#[test]
+fn a_pod_gains_nothing_by_adding_anothers_address_to_its_interface() {
+    both_ways(&scene(), |bed| {
+        let forger = bed.pod(WEB_A2);
+        for family in Family::ALL {
+            forger
+                .run(&format!("ip addr add {} dev eth0 nodad", CLIENT_A.ips().ip(family)))
+                .unwrap();
+        }
+        // A new veth makes the agent look at the node again.
+        let more = scene().with([pod(NEW_A)]);
+        plug_in(bed, &more, NEW_A);
+        bed.tell(&more);
+        forgeries_are_dropped(bed);
+        bed.agent(A).kill().unwrap();
+        bed.agent(A).start().unwrap();
+        forgeries_are_dropped(bed);
+        reach(bed, &[(by(CLIENT_A), WEB_A, Allow), (by(CLIENT_A), WEB_B, Allow)]);
+
+        for family in Family::ALL {
+            let address = ipnet::IpNet::from(CLIENT_A.ips().ip(family));
+            forger.run(&format!("ip addr del {address} dev eth0")).unwrap();
+        }
+        reach(bed, &[(by(WEB_A2), WEB_A, Drop), (by(WEB_A2), CLIENT_B, Allow)]);
+    });
+}
+
+#[test]
+fn an_exempt_namespace_may_forge_but_keeps_its_own_egress_rules() {
+    let bed = start_with(&Options::default(), &["--allow-forged-sources", "vpn,default"], &scene());
+    for family in Family::ALL {
+        let tap = bed.pod(CLIENT_B).tap().unwrap();
+        forge(&bed, cafe(1), family, CLIENT_B);
+        arrives(&tap, b"forged");
+    }
+    bed.tell(&scene().with([no_egress(WEB_A2)]));
+    never_arrives(&bed, &[WEB_B], b"forged", || {
+        Family::ALL.into_iter().for_each(|family| forge(&bed, CLIENT_A.ips(), family, WEB_B));
+    });
+
+    bed.tell(&scene());
+    bed.agent(A).stop().unwrap();
+    bed.agent(A).spawn(&agents(&bed, &["--allow-forged-sources", "vpn"])).unwrap();
+    bed.agent(A).wait_until_ready().unwrap();
+    forgeries_are_dropped(&bed);
+}
