@@ -18,7 +18,7 @@ fn feed(connection: &Connection) -> Feed {
     Feed::live(connection.clone(), options).unwrap()
 }
 
-fn pod(name: &str, node: &str) -> Value {
+pub fn pod(name: &str, node: &str) -> Value {
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name},
            "spec": {"nodeName": node, "containers": [{"name": "main", "image": "app"}]}})
 }
@@ -47,7 +47,7 @@ fn wide(kind: &str, version: &str, name: &str, mut spec: Value) -> Value {
 }
 
 /// A new CRD is served only after a moment.
-async fn create_soon(server: &ApiServer, object: &Value) {
+pub async fn create_soon(server: &ApiServer, object: &Value) {
     for _ in 0..300 {
         if server.create(object).is_ok() {
             return;

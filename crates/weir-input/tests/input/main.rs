@@ -7,5 +7,6 @@ mod live;
 mod live_policies;
 mod odd_servers;
 mod policies;
+mod redirects;
 mod support;
 mod watched;

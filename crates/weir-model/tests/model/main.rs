@@ -6,6 +6,7 @@ mod complete;
 mod endpoints;
 mod frontends;
 mod judge;
+mod redirects;
 mod resolve;
 mod story;
 mod syntax;

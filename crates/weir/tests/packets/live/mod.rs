@@ -2,6 +2,7 @@
 //! test takes one through several scenarios. The id 1 is taken by the server's own Service.
 
 pub mod cluster;
+mod redirect_reports;
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 
