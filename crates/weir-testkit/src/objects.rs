@@ -87,6 +87,13 @@ impl ApiServer {
         })
     }
 
+    /// The cells that `kubectl get -o wide` would show for the object at `path`.
+    pub fn row(&self, path: &str) -> Result<Value> {
+        let table = "application/json;as=Table;v=v1;g=meta.k8s.io";
+        let mut table = self.send(Request::get(path).header("accept", table).body(Vec::new())?)?;
+        Ok(table["rows"][0]["cells"].take())
+    }
+
     fn send(&self, request: Request<Vec<u8>>) -> Result<Value> {
         let client = self.client.clone().context("the API server has not started")?;
         let what = format!("{} {}", request.method(), request.uri());

@@ -1,7 +1,5 @@
 //! A redirect policy's life on a real API server: its traffic, status, Events, log and metric.
 
-use std::process::Command;
-
 use serde_json::{Value, json};
 use weir_model::{Family, Protocol};
 use weir_testkit::documents;
@@ -92,21 +90,6 @@ impl Live {
         assert!(addresses == [backend].into() || addresses == [FRONT.parse().unwrap()].into());
         addresses.contains(&backend)
     }
-
-    fn kubectl(&self, line: &str) -> String {
-        let cache = tempfile::tempdir().unwrap();
-        let run = || {
-            self.server.enter().unwrap();
-            let mut kubectl = Command::new("kubectl");
-            kubectl.arg("--kubeconfig").arg(self.server.kubeconfig());
-            kubectl.arg("--cache-dir").arg(cache.path()).env_clear();
-            kubectl.env("PATH", std::env::var_os("PATH").unwrap());
-            kubectl.args(line.split_whitespace()).output().unwrap()
-        };
-        let output = std::thread::scope(|scope| scope.spawn(run).join()).unwrap();
-        assert!(output.status.success(), "{output:?}");
-        String::from_utf8(output.stdout).unwrap().split_whitespace().collect::<Vec<_>>().join(" ")
-    }
 }
 
 #[test]
@@ -138,10 +121,23 @@ fn weirs_kind_is_rejected_mended_and_deleted(live: &Live) {
     assert!(text.contains(why) && text.contains("rejected (OutOfRange)"), "{text}");
     let series = r#"weir_redirect_policies{state="rejected",reason="OutOfRange"}"#;
     assert_eq!(live.metric(series), 1.0);
-    let table = live.kubectl("get lrp -o wide");
-    assert!(table.contains("cache 169.254.77.254 169.254.77.252 False OutOfRange"), "{table}");
-    assert!(table.ends_with(why), "{table}");
-    assert!(live.kubectl("describe lrp cache").contains("Warning OutOfRange"));
+    let row = live.server.row(PATH).unwrap();
+    let want = json!([
+        "cache",
+        "169.254.77.254",
+        null,
+        "169.254.77.252",
+        "False",
+        "OutOfRange",
+        row[6],
+        why
+    ]);
+    assert_eq!(row, want);
+    // `kubectl describe` finds an object's Events by its uid.
+    let uid = live.read(PATH)["metadata"]["uid"].take();
+    let path =
+        format!("/api/v1/events?fieldSelector=involvedObject.uid%3D{}", uid.as_str().unwrap());
+    assert_eq!(live.read(&path)["items"][0]["message"], why);
 
     live.server.patch(&policy, &json!({"spec": {"redirectBackend": {"toIP": null}}})).unwrap();
     live.states(json!("active"), json!("inactive"));
