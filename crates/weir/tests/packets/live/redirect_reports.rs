@@ -120,7 +120,7 @@ fn weirs_kind_is_rejected_mended_and_deleted(live: &Live) {
     let text = String::from_utf8(text).unwrap();
     assert!(text.contains(why) && text.contains("rejected (OutOfRange)"), "{text}");
     let series = r#"weir_redirect_policies{state="rejected",reason="OutOfRange"}"#;
-    assert_eq!(live.metric(series), 1.0);
+    assert_eq!(live.bed.metric(A, series), 1.0);
     let row = live.server.row(PATH).unwrap();
     let want = json!([
         "cache",
@@ -142,7 +142,7 @@ fn weirs_kind_is_rejected_mended_and_deleted(live: &Live) {
     live.server.patch(&policy, &json!({"spec": {"redirectBackend": {"toIP": null}}})).unwrap();
     live.states(json!("active"), json!("inactive"));
     assert_eq!(live.condition("Accepted").get("rejections"), None);
-    assert!(live.is_redirected() && live.metric(series) == 0.0);
+    assert!(live.is_redirected() && live.bed.metric(A, series) == 0.0);
 
     // One node's trouble comes and goes with no edit of the policy.
     let annotate = |value: Value| json!({"metadata": {"annotations": {ANNOTATION: value}}});
