@@ -78,6 +78,7 @@ impl PolicyWriter {
         plan.rules.extend(changes.new_rules);
 
         let mut peers = Vec::new();
+        plan.peers.reserve(changes.peers.len().saturating_sub(plan.peers.len()));
         for (address, after) in changes.peers {
             let before = match after {
                 Some(after) => plan.peers.insert(address, after),

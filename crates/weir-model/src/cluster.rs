@@ -29,9 +29,10 @@ pub struct Touched {
     pub services: BTreeSet<Key>,
     pub nodes: bool,
     pub service_cidrs: bool,
-    pub pods: BTreeSet<Key>,
+    /// Lists, since a relist can touch every pod there is. They may hold one twice.
+    pub pods: Vec<Key>,
     /// Those that the touched pods have or had.
-    pub addresses: BTreeSet<IpAddr>,
+    pub addresses: Vec<IpAddr>,
     pub namespaces: BTreeSet<Name>,
     pub policies: BTreeSet<PolicyId>,
     pub redirects: bool,
@@ -46,9 +47,9 @@ impl Touched {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cluster {
     nodes: BTreeMap<Key, Box<Node>>,
-    pods: BTreeSet<ByKey<Pod>>,
+    pods: BTreeSet<ByKey<Box<Pod>>>,
     /// Each address that a selectable pod claims.
-    claims: Index<IpAddr, Pod>,
+    claims: Index<IpAddr, Box<Pod>>,
     services: BTreeSet<ByKey<Service>>,
     doors: Index<Door, Service>,
     slices: BTreeMap<Key, Box<EndpointSlice>>,
@@ -125,12 +126,14 @@ impl Cluster {
                 if self.pod(&key) != Some(&pod) {
                     self.interner.share(&mut pod);
                     self.delete(Kind::Pod, &key, touched);
-                    let pod = ByKey(Arc::new(*pod));
+                    let pod = ByKey(Arc::new(pod));
                     touched.addresses.extend(&pod.0.ips);
                     let claimed = pod.0.ips.iter().filter(|_| pod.0.is_selectable());
                     self.claims.extend(claimed.map(|&ip| (ip, Some(pod.clone()))));
                     self.pods.insert(pod);
-                    touched.pods.insert(key);
+                    if touched.pods.last() != Some(&key) {
+                        touched.pods.push(key);
+                    }
                 }
             }
             Object::Namespace(namespace) => {
@@ -176,9 +179,9 @@ impl Cluster {
                 if let Some(pod) = self.pods.take(key) {
                     for &ip in &pod.0.ips {
                         self.claims.remove(&(ip, Some(pod.clone())));
-                        touched.addresses.insert(ip);
+                        touched.addresses.push(ip);
                     }
-                    touched.pods.insert(key.clone());
+                    touched.pods.push(key.clone());
                 }
             }
             Kind::Namespace => {
@@ -240,7 +243,7 @@ impl Cluster {
         self.claims.clear();
         self.doors.clear();
         let objects = (self.nodes.into_values().map(Object::Node))
-            .chain(self.pods.into_iter().map(|pod| Arc::unwrap_or_clone(pod.0).into()))
+            .chain(self.pods.into_iter().map(|pod| Object::Pod(Arc::unwrap_or_clone(pod.0))))
             .chain(self.services.into_iter().map(|service| Arc::unwrap_or_clone(service.0).into()))
             .chain(self.slices.into_values().map(Object::EndpointSlice))
             .chain(self.service_cidrs.into_values().map(Object::ServiceCidr))
@@ -269,17 +272,17 @@ impl Cluster {
 
     /// By key.
     pub fn pods(&self) -> impl Iterator<Item = &Pod> {
-        self.pods.iter().map(|pod| &*pod.0)
+        self.pods.iter().map(|pod| &**pod.0)
     }
 
     pub fn pod(&self, key: &Key) -> Option<&Pod> {
-        self.pods.get(key).map(|pod| &*pod.0)
+        self.pods.get(key).map(|pod| &**pod.0)
     }
 
     /// By name.
     pub fn pods_in<'a>(&'a self, namespace: &str) -> impl Iterator<Item = &'a Pod> + use<'a> {
         let first = Key::new(namespace, "");
-        let from_there = self.pods.range::<Key, _>(&first..).map(|pod| &*pod.0);
+        let from_there = self.pods.range::<Key, _>(&first..).map(|pod| &**pod.0);
         from_there.take_while(move |pod| pod.key.namespace == first.namespace)
     }
 
@@ -388,7 +391,7 @@ impl Cluster {
     /// The pod that owns `address`. A node's address is never a pod's, hostNetwork or not.
     /// Of two that claim it, the one that is not being deleted wins, then the newer.
     pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
-        under(&self.claims, address).max_by_key(|pod| pod.claim())
+        under(&self.claims, address).map(Box::as_ref).max_by_key(|pod| pod.claim())
     }
 
     /// The addresses in `range` that some pod owns.

@@ -12,7 +12,8 @@ pub(crate) trait Keyed: Eq {
     fn key(&self) -> &Key;
 }
 
-impl Keyed for Pod {
+/// Pods stay in the boxes that they came in. Moving a whole list out would leave as many holes in the heap.
+impl Keyed for Box<Pod> {
     fn key(&self) -> &Key {
         &self.key
     }

@@ -57,7 +57,8 @@ pub fn pod(object: Field<'_>) -> Result<Decoded> {
     }
     let pod = Pod {
         uid: meta.annotations.get(MIRROR).written("a uid")?.or(meta.uid()?).map(Uid::of),
-        ips,
+        // Without spare capacity, which adds up over all the pods of a cluster.
+        ips: ips.to_vec(),
         ready: phase != Phase::Finished && ready(status)?.unwrap_or(phase == Phase::Running),
         terminating: meta.is_being_deleted(),
         finished: phase == Phase::Finished,

@@ -89,7 +89,8 @@ fn pods_namespaces_and_policies_are_touched_only_when_they_change() {
     cluster.apply(Update::Replace(Kind::Pod, vec![pod("db", "a", "").into()]), &mut touched);
     cluster.apply(Update::Replace(Kind::AdminNetworkPolicy, Vec::new()), &mut touched);
     assert_eq!(touched.namespaces, ["ns".into()].into());
-    assert_eq!(touched.pods, [key("db"), key("web")].into());
+    touched.pods.sort();
+    assert_eq!(touched.pods, [key("db"), key("web")]);
     assert!(touched.services.is_empty() && !touched.nodes);
     assert_eq!(touched.policies, [policy(PolicyKind::Admin).id()].into());
     assert_eq!(Vec::from_iter(cluster.policies()), [&policy(PolicyKind::Cluster)]);

@@ -65,7 +65,7 @@ impl PolicyPlanner {
         moved: bool,
     ) -> PolicyChanges {
         let mut changes = PolicyChanges::default();
-        let mut dirty = Vec::from_iter(touched.addresses.iter().copied());
+        let mut dirty = touched.addresses.clone();
         let mut new_subjects = BTreeSet::new();
         let mut questions = None;
 

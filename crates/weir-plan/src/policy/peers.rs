@@ -1,12 +1,14 @@
 //! Keeps every address in its class, looking again only at those that a change can move.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 use std::rc::Rc;
 
 use ipnet::IpNet;
-use weir_model::{Cluster, Family, Name, Namespaces, Peer, Pod, PodSelector, Selector, Touched};
+use weir_model::{
+    Cluster, Family, Name, Namespaces, Operator, Peer, Pod, PodSelector, Selector, Touched,
+};
 
 use super::classes::{Class, Classes, Traits};
 use super::regions::{self, longest_match};
@@ -26,8 +28,8 @@ pub struct PeerIndex {
     questions: Questions,
     regions: BTreeMap<IpNet, Id>,
     pods: HashMap<IpAddr, PodPeer>,
-    /// Namespaces that may have pods and no object.
-    implied: BTreeSet<Name>,
+    /// Every namespace that has pods, with the [`sketch`] of its labels.
+    namespaces: BTreeMap<Name, u64>,
 }
 
 impl PeerIndex {
@@ -41,7 +43,7 @@ impl PeerIndex {
             questions: Questions::default(),
             regions: BTreeMap::new(),
             pods: HashMap::new(),
-            implied: BTreeSet::new(),
+            namespaces: BTreeMap::new(),
         }
     }
 
@@ -55,7 +57,7 @@ impl PeerIndex {
         owner: impl Fn(IpAddr) -> Option<&'a Pod>,
         changes: &mut PolicyChanges,
     ) {
-        self.note_implied(cluster, touched);
+        self.note_namespaces(cluster, touched);
         let pods = touched.namespaces.iter().flat_map(|namespace| cluster.pods_in(namespace));
         dirty.extend(pods.flat_map(|pod| &pod.ips));
 
@@ -99,16 +101,18 @@ impl PeerIndex {
         self.classify(cluster, dirty, owner, changes);
     }
 
-    fn note_implied(&mut self, cluster: &Cluster, touched: &Touched) {
+    fn note_namespaces(&mut self, cluster: &Cluster, touched: &Touched) {
         let names: BTreeSet<&Name> =
             touched.pods.iter().map(|pod| &pod.namespace).chain(&touched.namespaces).collect();
         for name in names {
-            if matches!(cluster.namespace(name), Cow::Owned(_))
-                && cluster.pods_in(name).next().is_some()
-            {
-                self.implied.insert(name.clone());
+            if cluster.pods_in(name).next().is_some() {
+                let namespace = cluster.namespace(name);
+                self.namespaces.insert(
+                    name.clone(),
+                    sketch(namespace.labels.iter().map(|(key, value)| (key, value))),
+                );
             } else {
-                self.implied.remove(name);
+                self.namespaces.remove(name);
             }
         }
     }
@@ -120,13 +124,22 @@ impl PeerIndex {
     ) -> impl Iterator<Item = &'a Pod> + use<'a> {
         let names: Vec<Name> = match &selector.namespaces {
             Namespaces::Named(name) => vec![name.clone()],
-            wanted => {
-                let all = cluster
-                    .namespaces()
-                    .map(Cow::Borrowed)
-                    .chain(self.implied.iter().map(|name| cluster.namespace(name)));
-                all.filter(|namespace| wanted.matches(namespace))
-                    .map(|namespace| namespace.name.clone())
+            Namespaces::Matching(wanted) => {
+                let needed =
+                    sketch(wanted.requirements().iter().filter_map(|each| match &each.operator {
+                        Operator::In(values) if values.len() == 1 => {
+                            Some((&each.key, values.first()?))
+                        }
+                        _ => None,
+                    }));
+                let likely = self
+                    .namespaces
+                    .iter()
+                    .filter(|(_, has)| *has & needed == needed)
+                    .map(|(name, _)| name);
+                likely
+                    .filter(|name| wanted.matches(&cluster.namespace(name).labels))
+                    .cloned()
                     .collect()
             }
         };
@@ -162,6 +175,8 @@ impl PeerIndex {
     ) {
         let mut by_namespace = HashMap::<&Name, Vec<(Id, &Selector)>>::new();
         let mut known = HashMap::<(Id, Traits), Id>::new();
+        self.pods.reserve(dirty.len().saturating_sub(self.pods.len()));
+        changes.peers.reserve_exact(dirty.len());
         for address in dirty {
             let peer = owner(address).map(|pod| {
                 let selectors = by_namespace
@@ -209,6 +224,13 @@ impl PeerIndex {
             }
         }
     }
+}
+
+/// Two bits for each label. Most namespaces that lack a label lack one of its bits, which spares a
+/// new selector from reading the labels of them all.
+fn sketch<'a>(labels: impl Iterator<Item = (&'a Name, &'a Name)>) -> u64 {
+    let hashes = labels.map(|label| BuildHasherDefault::<DefaultHasher>::new().hash_one(label));
+    hashes.fold(0, |bits, hash| bits | 1 << (hash % 64) | 1 << (hash / 64 % 64))
 }
 
 impl Questions {
