@@ -3,9 +3,9 @@
 use ipnet::IpNet;
 use weir_model::{Family, Pod};
 
-use crate::Options;
 use crate::layout::NodeLayout;
 use crate::server::ANY_PORT;
+use crate::{Dnat, Options};
 
 /// Hands TCP and UDP for any address and port to one server, with the packet unchanged.
 pub fn world() -> String {
@@ -24,7 +24,18 @@ pub fn node(options: &Options, node: &NodeLayout, pod_ranges: &[IpNet], pods: &[
         let chains = ["input", "forward"].map(|hook| chain("filter", hook, 0, &rules));
         tables += &table("firewall", &chains);
     }
+    if !options.dnat.is_empty() {
+        let rules = Vec::from_iter(options.dnat.iter().map(dnat));
+        tables += &table("metadata", &[chain("nat", "prerouting", -100, &rules)]);
+    }
     tables + &host_ports(options, node, pods)
+}
+
+fn dnat(Dnat { protocol, from, to }: &Dnat) -> String {
+    let (ip, address, port) = (header(Family::of(from.ip())), from.ip(), from.port());
+    format!(
+        "iifname != {{ eth0, tun0 }} {ip} daddr {address} {protocol} dport {port} dnat {ip} to {to}"
+    )
 }
 
 fn masquerade(node: &NodeLayout, pod_ranges: &[IpNet]) -> String {

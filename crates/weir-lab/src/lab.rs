@@ -13,7 +13,9 @@ use weir_model::{Cluster, Key, Protocol, Service};
 use crate::layout::NodeLayout;
 use crate::network::{Network, pod_ranges};
 use crate::probe::{Stragglers, probe};
-use crate::{Agent, AgentCommand, Host, Options, Outcome, in_parallel, lock, preflight, wait_for};
+use crate::{
+    Agent, AgentCommand, Host, Listener, Options, Outcome, in_parallel, lock, preflight, wait_for,
+};
 
 /// The most flows that are probed at once, which bounds threads and sockets.
 const PARALLEL_FLOWS: usize = 32;
@@ -130,10 +132,10 @@ impl Lab {
 
     /// Where the packets of `flow` are made.
     pub fn client(&self, flow: &Flow) -> Result<Host> {
-        match &flow.origin {
-            Origin::Pod(key) => self.pod(key),
-            Origin::Node => self.node(&flow.node),
-            Origin::Outside => self.outside(flow.source, &flow.node),
+        match (&flow.origin, &flow.host_pod) {
+            (Origin::Pod(key), _) | (_, Some(key)) => self.pod(key),
+            (Origin::Node, _) => self.node(&flow.node),
+            (Origin::Outside, _) => self.outside(flow.source, &flow.node),
         }
     }
 
@@ -141,6 +143,18 @@ impl Lab {
     /// their container ports and on those of the slices that name them.
     pub fn serve(&self, address: SocketAddr, protocol: Protocol) -> Result<()> {
         lock(&self.network).serve(address.ip(), [(protocol, address.port())])
+    }
+
+    /// One more server, which is `host`'s own. On `::` it takes both families. `share_port` is
+    /// `SO_REUSEPORT`.
+    pub fn listen(
+        &self,
+        host: &Host,
+        address: SocketAddr,
+        protocol: Protocol,
+        share_port: bool,
+    ) -> Result<Listener> {
+        Listener::open(host, &lock(&self.network).runtime, address, protocol, share_port)
     }
 
     /// Probes all flows, side by side where it can. The outcomes are in the same order.

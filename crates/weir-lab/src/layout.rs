@@ -1,11 +1,13 @@
 //! Which addresses go where. The manifests decide most; the lab needs a few more of its own.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
-use weir_model::{Cluster, Endpoint, Family, Key, Name, Node, Pod, Protocol};
+use weir_model::{
+    Cluster, Endpoint, Family, Key, Name, Node, Override, Pod, Protocol, RedirectFrontend,
+};
 
 use crate::metadata;
 
@@ -92,7 +94,7 @@ impl Layout {
             .chain(pods.iter().flat_map(|pod| pod.ips.iter().copied()))
             .chain(backends(cluster).into_keys())
             .collect();
-        taken.iter().try_for_each(|&address| metadata::refuse(address))?;
+        taken.iter().copied().chain(redirected(cluster)).try_for_each(metadata::refuse)?;
 
         if let Some(address) = taken.iter().find(|&&address| Own::includes(address)) {
             bail!("the lab needs {address} for its own links; give its holder another address");
@@ -198,4 +200,31 @@ pub fn backends(cluster: &Cluster) -> BTreeMap<IpAddr, BTreeSet<(Protocol, u16)>
         }
     }
     backends
+}
+
+/// The addresses that redirects take flows from.
+fn redirected(cluster: &Cluster) -> impl Iterator<Item = IpAddr> + '_ {
+    cluster.redirects().filter_map(|policy| match policy.frontend.value {
+        RedirectFrontend::Address(address) => Some(address),
+        RedirectFrontend::Service(_) => None,
+    })
+}
+
+/// Where redirects expect `pod` to listen. Rejected ones count, so that a flow which wrongly follows
+/// one is answered.
+pub fn redirected_to(cluster: &Cluster, pod: &Pod) -> BTreeSet<(SocketAddr, Protocol)> {
+    let mut sites = BTreeSet::new();
+    for policy in cluster.redirects().filter(|policy| policy.selects(pod)) {
+        let overrides = policy.to_ip.iter().chain(pod.overrides.iter());
+        let mut addresses = Vec::from_iter(overrides.flat_map(Override::valid));
+        if addresses.is_empty() || !pod.host_network {
+            addresses.clone_from(&pod.ips);
+        }
+        for port in &policy.backend_ports {
+            sites.extend(
+                addresses.iter().map(|&ip| (SocketAddr::new(ip, port.port), port.protocol)),
+            );
+        }
+    }
+    sites
 }

@@ -36,10 +36,11 @@ pub use agent::{Agent, AgentCommand};
 pub use client::{Connection, Datagrams, HttpResponse};
 pub use host::Host;
 pub use lab::Lab;
-pub use options::{Between, HostPort, Options, PodWiring};
+pub use options::{Between, Dnat, HostPort, Options, PodWiring};
 pub use preflight::preflight;
 pub use probe::{Outcome, Stragglers};
 pub use report::Report;
+pub use server::Listener;
 pub use wire::Tap;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -3,7 +3,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-pub const ADDRESSES: [IpAddr; 10] = [
+pub const ADDRESSES: [IpAddr; 11] = [
+    IpAddr::V4(Ipv4Addr::new(169, 254, 169, 252)),
     IpAddr::V4(Ipv4Addr::new(169, 254, 169, 254)),
     IpAddr::V4(Ipv4Addr::new(169, 254, 170, 2)),
     IpAddr::V4(Ipv4Addr::new(169, 254, 170, 23)),

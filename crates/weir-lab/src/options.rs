@@ -1,5 +1,7 @@
 //! The ways in which a lab's network can be built. Each copies something that real clusters have.
 
+use std::net::SocketAddr;
+
 use weir_model::{Key, Protocol};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -15,6 +17,9 @@ pub struct Options {
     /// `ct state invalid drop` on the nodes' input and forward hooks.
     pub drop_invalid: bool,
     pub host_ports: Vec<HostPort>,
+    pub dnat: Vec<Dnat>,
+    /// Pods' cgroups are named as the kubelet's systemd driver names them, not as its cgroupfs one.
+    pub systemd_cgroups: bool,
     /// Checksums and segments are made in software and checked on arrival.
     pub no_offloads: bool,
     /// The MTU of the nodes' uplinks. Pods and outside hosts are not told, and must discover it.
@@ -50,4 +55,12 @@ pub struct HostPort {
     pub protocol: Protocol,
     pub host_port: u16,
     pub container_port: u16,
+}
+
+/// A rule on every node, like GKE's for its metadata server. It takes only what pods send.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Dnat {
+    pub protocol: Protocol,
+    pub from: SocketAddr,
+    pub to: SocketAddr,
 }

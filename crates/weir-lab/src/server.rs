@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -22,7 +22,7 @@ use tokio::task::JoinSet;
 use tokio::task::coop::unconstrained;
 use weir_model::{Family, Protocol};
 
-use crate::host::{Host, domain};
+use crate::host::{Host, any_address, domain};
 use crate::netns::Netns;
 use crate::report::{MARK, Report};
 use crate::sctp;
@@ -95,58 +95,100 @@ impl Servers {
         for (socket, &(family, protocol, port)) in
             host.sockets(&kinds.collect::<Vec<_>>())?.into_iter().zip(&new)
         {
-            match listen(&socket, family, protocol, port, self.transparent) {
+            match listen_everywhere(&socket, family, protocol, port, self.transparent) {
                 // The agent or a test has the port, and will answer in our place.
                 Err(error) if error.kind() == ErrorKind::AddrInUse => continue,
                 other => other
                     .with_context(|| format!("cannot serve {port}/{protocol} on {}", host.name))?,
             }
-            let (name, transparent) = (host.name.replace('\n', " "), self.transparent);
-            let serve = async move {
-                match protocol {
-                    Protocol::Tcp => serve_tcp(socket, name).await,
-                    // It empties its queue before another has a turn. A probe's control packet
-                    // could otherwise overtake its tries, and their wait would pass for a drop.
-                    _ => unconstrained(serve_datagrams(socket, name, protocol, transparent)).await,
-                }
-            };
-            self.tasks.spawn_on(serve, &runtime.handle);
+            self.tasks.spawn_on(serve(socket, host, protocol, self.transparent), &runtime.handle);
         }
         Ok(())
     }
 }
 
-fn listen(
+/// One server on one address, with a socket in its host's cgroup. It stops soon after it is dropped.
+pub struct Listener {
+    _task: JoinSet<io::Result<()>>,
+}
+
+impl Listener {
+    pub(crate) fn open(
+        host: &Host,
+        runtime: &Runtime,
+        address: SocketAddr,
+        protocol: Protocol,
+        share_port: bool,
+    ) -> Result<Self> {
+        let kind = if protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM };
+        let socket = host.socket(Domain::for_address(address), kind, 0)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(false)?;
+            setsockopt(&socket, sockopt::Ipv4OrigDstAddr, &true)?;
+        }
+        socket.set_reuse_port(share_port)?;
+        listen(&socket, address, protocol)
+            .with_context(|| format!("cannot serve {address}/{protocol} on {}", host.name))?;
+        let mut task = JoinSet::new();
+        task.spawn_on(serve(socket, host, protocol, false), &runtime.handle);
+        Ok(Self { _task: task })
+    }
+}
+
+fn serve(
+    socket: Socket,
+    host: &Host,
+    protocol: Protocol,
+    transparent: bool,
+) -> impl Future<Output = io::Result<()>> + use<> {
+    let name = host.name.replace('\n', " ");
+    async move {
+        match protocol {
+            Protocol::Tcp => serve_tcp(socket, name).await,
+            // It empties its queue before another has a turn. A probe's control packet could
+            // otherwise overtake its tries, and their wait would pass for a drop.
+            _ => unconstrained(serve_datagrams(socket, name, protocol, transparent)).await,
+        }
+    }
+}
+
+fn listen_everywhere(
     socket: &Socket,
     family: Family,
     protocol: Protocol,
     port: u16,
     transparent: bool,
 ) -> io::Result<()> {
-    socket.set_nonblocking(true)?;
+    if protocol != Protocol::Sctp {
+        if family == Family::V6 {
+            socket.set_only_v6(true)?;
+        }
+        socket.set_reuse_address(transparent)?;
+        // A hostNetwork pod may take the port on one of its node's addresses.
+        socket.set_reuse_port(!transparent)?;
+    }
     if transparent {
         make_transparent(socket, family)?;
     }
-    if protocol != Protocol::Tcp {
-        // All of a file's probes may arrive before this thread next runs.
-        setsockopt(socket, sockopt::RcvBufForce, &(8 << 20))?;
-        match (family, protocol) {
-            (Family::V4, Protocol::Udp) => setsockopt(socket, sockopt::Ipv4OrigDstAddr, &true),
-            (Family::V6, Protocol::Udp) => setsockopt(socket, sockopt::Ipv6OrigDstAddr, &true),
-            (Family::V4, _) => setsockopt(socket, sockopt::Ipv4PacketInfo, &true),
-            (Family::V6, _) => setsockopt(socket, sockopt::Ipv6RecvPacketInfo, &true),
-        }?;
+    listen(socket, SocketAddr::new(any_address(family), port), protocol)
+}
+
+fn listen(socket: &Socket, address: SocketAddr, protocol: Protocol) -> io::Result<()> {
+    socket.set_nonblocking(true)?;
+    if protocol == Protocol::Tcp {
+        socket.set_reuse_address(true)?;
+        socket.bind(&address.into())?;
+        return socket.listen(4096);
     }
-    if protocol == Protocol::Sctp {
-        return Ok(());
-    }
-    let any = match family {
-        Family::V4 => IpAddr::from(Ipv4Addr::UNSPECIFIED),
-        Family::V6 => socket.set_only_v6(true).map(|()| Ipv6Addr::UNSPECIFIED.into())?,
-    };
-    socket.set_reuse_address(protocol == Protocol::Tcp || transparent)?;
-    socket.bind(&SocketAddr::new(any, port).into())?;
-    if protocol == Protocol::Tcp { socket.listen(4096) } else { Ok(()) }
+    // All of a file's probes may arrive before this thread next runs.
+    setsockopt(socket, sockopt::RcvBufForce, &(8 << 20))?;
+    match (Family::of(address.ip()), protocol) {
+        (Family::V4, Protocol::Udp) => setsockopt(socket, sockopt::Ipv4OrigDstAddr, &true),
+        (Family::V6, Protocol::Udp) => setsockopt(socket, sockopt::Ipv6OrigDstAddr, &true),
+        (Family::V4, _) => setsockopt(socket, sockopt::Ipv4PacketInfo, &true),
+        (Family::V6, _) => setsockopt(socket, sockopt::Ipv6RecvPacketInfo, &true),
+    }?;
+    if protocol == Protocol::Udp { socket.bind(&address.into()) } else { Ok(()) }
 }
 
 fn make_transparent(socket: &Socket, family: Family) -> io::Result<()> {

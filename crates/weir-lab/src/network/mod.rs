@@ -48,7 +48,7 @@ pub struct Network {
     backends: BTreeMap<IpAddr, BTreeSet<(Protocol, u16)>>,
     /// Numbers links, tables and cgroups, none of which is used twice.
     serial: usize,
-    runtime: Runtime,
+    pub runtime: Runtime,
     pub sandbox: Sandbox,
 }
 

@@ -1,5 +1,7 @@
 //! Pods, which come and go.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -7,7 +9,7 @@ use weir_model::{Cluster, Family, Key, Pod, Protocol};
 
 use super::{Member, Network};
 use crate::netns::Netns;
-use crate::{Host, PodWiring, in_parallel, layout};
+use crate::{Host, Listener, PodWiring, in_parallel, layout};
 
 pub(super) struct PodMember {
     pub member: Member,
@@ -15,6 +17,8 @@ pub(super) struct PodMember {
     node: usize,
     /// The node's end of its veth. A hostNetwork pod has none.
     pub link: Option<String>,
+    /// A hostNetwork pod's own, for redirects. Its node answers on its other ports.
+    listeners: BTreeMap<(SocketAddr, Protocol), Listener>,
 }
 
 impl Network {
@@ -23,6 +27,7 @@ impl Network {
         let wanted = layout::pods(cluster);
         let same = |a: &Pod, b: &Pod| {
             (&a.key, &a.node, &a.ips, a.host_network) == (&b.key, &b.node, &b.ips, b.host_network)
+                && a.uid == b.uid
         };
         let gone = self.pods.values().filter(|old| !wanted.iter().any(|pod| same(pod, &old.pod)));
         for key in gone.map(|old| old.pod.key.clone()).collect::<Vec<_>>() {
@@ -36,6 +41,21 @@ impl Network {
             for &address in &pod.ips {
                 let ports = pod.ports.iter().map(|port| (port.protocol, port.number));
                 self.backends.entry(address).or_default().extend(ports);
+            }
+        }
+        // Of several pods that want one address and port, a ready one gets it.
+        let (ready, unready): (Vec<_>, Vec<_>) =
+            wanted.iter().partition(|pod| pod.ready && !pod.terminating);
+        for pod in ready.into_iter().chain(unready) {
+            for (address, protocol) in layout::redirected_to(cluster, pod) {
+                if pod.host_network {
+                    self.listen_as(&pod.key, address, protocol)?;
+                } else {
+                    self.backends
+                        .entry(address.ip())
+                        .or_default()
+                        .insert((protocol, address.port()));
+                }
             }
         }
         for node in &mut self.nodes {
@@ -58,13 +78,31 @@ impl Network {
         Ok(())
     }
 
+    /// Does nothing if the pod's node lacks the address, or one of its pods listens there already.
+    fn listen_as(&mut self, key: &Key, address: SocketAddr, protocol: Protocol) -> Result<()> {
+        let (site, node) = ((address, protocol), self.pods.get(key).map(|pod| pod.node));
+        let taken = self
+            .pods
+            .values()
+            .any(|pod| Some(pod.node) == node && pod.listeners.contains_key(&site));
+        if let Some(pod) = self.pods.get_mut(key)
+            && self.nodes[pod.node].host.addresses.contains(&address.ip())
+            && !taken
+        {
+            let listener =
+                Listener::open(&pod.member.host, &self.runtime, address, protocol, true)?;
+            pod.listeners.insert(site, listener);
+        }
+        Ok(())
+    }
+
     fn add_pods(&mut self, pods: &[&Pod]) -> Result<()> {
         let (mut on_router, mut on_nodes) = (Vec::new(), vec![Vec::new(); self.nodes.len()]);
         let mut wired = Vec::new();
         for &pod in pods {
             self.serial += 1;
             let node = self.node_layout(pod.node.as_deref().unwrap_or_default())?;
-            let container = format!("kubepods/pod{}/{}", pod.kubelet_uid(), self.serial);
+            let container = container_cgroup(pod, self.serial, self.wiring.options.systemd_cgroups);
             let cgroup = self.node_cgroup(node.index).join(container);
             let link = (!pod.host_network).then(|| format!("veth{}", self.serial));
             let netns = match link {
@@ -99,8 +137,13 @@ impl Network {
                     }
                 }
             }
-            let member =
-                PodMember { member: host.into(), pod: pod.clone(), node: node.index, link };
+            let member = PodMember {
+                member: host.into(),
+                pod: pod.clone(),
+                node: node.index,
+                link,
+                listeners: BTreeMap::new(),
+            };
             self.pods.insert(pod.key.clone(), member);
         }
         let outer = self
@@ -147,5 +190,18 @@ impl Network {
         let pod = self.pods.get(key).or_else(|| self.pods.values().find(of_workload));
         let pod = pod.with_context(|| format!("the lab has no running pod `{key}`"))?;
         Ok((pod.member.host.clone(), pod.link.clone()))
+    }
+}
+
+fn container_cgroup(pod: &Pod, serial: usize, systemd: bool) -> String {
+    let mut uid = pod.kubelet_uid().to_string();
+    for at in [20, 16, 12, 8] {
+        uid.insert(at, if systemd { '_' } else { '-' });
+    }
+    if systemd {
+        let class = "kubepods-burstable";
+        format!("kubepods.slice/{class}.slice/{class}-pod{uid}.slice/cri-containerd-{serial}.scope")
+    } else {
+        format!("kubepods/pod{uid}/{serial}")
     }
 }

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use nix::poll::{PollFd, PollTimeout, poll};
 use socket2::{Socket, Type};
 use weir_model::judge::Flow;
-use weir_model::{Cluster, Family, Protocol, Service, Verdict};
+use weir_model::{Cluster, Family, Protocol, RedirectPolicy, Service, Verdict};
 
 use self::inits::Inits;
 use self::sockets::Sockets;
@@ -89,7 +89,12 @@ pub fn probe(
             cluster.slices_of(&service.key).filter(|slice| slice.family.holds(flow.target.ip()));
         slices.map(|slice| slice.endpoints.len()).sum::<usize>()
     };
-    let tries = match services.iter().map(endpoints).max() {
+    let selected = |policy: &RedirectPolicy| {
+        let local = cluster.pods().filter(|pod| pod.node.as_ref() == Some(&flow.node));
+        local.filter(|pod| policy.selects(pod)).count()
+    };
+    let tries = match services.iter().map(endpoints).chain(cluster.redirects().map(selected)).max()
+    {
         Some(count @ 2..) => count * (21 + count.ilog2() as usize),
         _ => 8,
     };
