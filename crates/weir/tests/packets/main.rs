@@ -18,6 +18,7 @@ mod monitor;
 mod node_ports;
 mod odd_packets;
 mod policy;
+mod redirect;
 mod refusals;
 mod restart;
 mod snat;

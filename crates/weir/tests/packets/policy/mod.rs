@@ -11,7 +11,7 @@ mod node;
 mod odd_packets;
 mod pods;
 mod protocols;
-mod scene;
+pub mod scene;
 
 use std::net::SocketAddr;
 
@@ -29,12 +29,12 @@ use crate::manifests::*;
 const NEW_A: Pod = Pod { name: "new-a", node: A, host: Some(20) };
 
 /// Agents that make up no address, as on a real node.
-fn agents(bed: &Bed, flags: &[&str]) -> AgentCommand {
+pub fn agents(bed: &Bed, flags: &[&str]) -> AgentCommand {
     AgentCommand { program: WEIR.into(), arguments: vec!["-f".into(), bed.file().into()] }
         .with(flags)
 }
 
-fn start_with(options: &Options, flags: &[&str], scene: &Scene) -> Bed {
+pub fn start_with(options: &Options, flags: &[&str], scene: &Scene) -> Bed {
     let bed = Bed::without_agents(options, scene);
     bed.lab.start_agents(&agents(&bed, flags)).unwrap();
     bed
@@ -82,7 +82,7 @@ fn through(bed: &Bed, target: impl Fn(Family) -> SocketAddr, rows: &[(Client, Wa
 }
 
 /// Changes the lab's pods, and waits until the agent has found the new veth of `pod`.
-fn plug_in(bed: &Bed, scene: &Scene, pod: Pod) {
+pub fn plug_in(bed: &Bed, scene: &Scene, pod: Pod) {
     bed.build(scene);
     let veth = bed.lab.veth(&key(pod)).unwrap();
     eventually("the new veth", || {
@@ -119,7 +119,7 @@ fn never_arrives(bed: &Bed, pods: &[Pod], mark: &[u8], send: impl FnOnce()) {
 }
 
 /// The packets that `weir status` counts under `dropped` or `audited`.
-fn counted(bed: &Bed, node: &str, group: &str, name: &str) -> u64 {
+pub fn counted(bed: &Bed, node: &str, group: &str, name: &str) -> u64 {
     let status = bed.agent(node).status().unwrap();
     status["counters"][group].as_object().unwrap().get(name).map_or(0, |it| it.as_u64().unwrap())
 }

@@ -1,0 +1,189 @@
+//! Whoever takes over an override's port gets nothing that was redirected, whether or not the agent
+//! has noticed.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
+
+use socket2::{Domain, Socket, Type};
+use weir_lab::{Connection, Datagrams, PATIENCE, Report, Stragglers};
+
+use super::*;
+use crate::bed::bound;
+
+#[test]
+fn a_stranger_on_the_port_gets_nothing() {
+    scenarios(&with_no_listener(&Options::default(), &[]));
+}
+
+#[test]
+fn a_stranger_on_the_port_gets_nothing_on_a_bridge_under_systemd() {
+    scenarios(&with_no_listener(&unusual(), SLOW));
+}
+
+fn scenarios(bed: &Bed) {
+    a_port_is_used_again_while_the_owner_is_in_time_wait(bed);
+    while_the_agent_is_stopped(bed);
+    by_sharing_the_port(bed);
+    while_the_agent_runs(bed);
+}
+
+/// Sockets of [`OTHER`] on the override's address, which keep all that reaches them.
+struct Stranger(Vec<(Socket, Protocol)>);
+
+impl Stranger {
+    fn new(bed: &Bed, share_port: bool) -> Self {
+        let open = |(address, protocol): (SocketAddr, _)| {
+            let kind = if protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM };
+            let socket = bed.pod(OTHER).socket(Domain::for_address(address), kind.nonblocking(), 0);
+            let socket = socket.unwrap();
+            socket.set_reuse_address(protocol == Protocol::Tcp).unwrap();
+            socket.set_reuse_port(share_port).unwrap();
+            socket.bind(&address.into()).unwrap();
+            if protocol == Protocol::Tcp {
+                socket.listen(1024).unwrap();
+            }
+            (socket, protocol)
+        };
+        Self(cross(at_back(), PROTOCOLS).into_iter().map(open).collect())
+    }
+
+    /// How many of its sockets have something waiting.
+    fn reached(&self) -> usize {
+        let has_something = |(socket, protocol): &&(Socket, Protocol)| {
+            let taken = match protocol {
+                Protocol::Tcp => socket.accept().map(drop),
+                _ => (&mut &*socket).read(&mut [0; 64]).map(drop),
+            };
+            !taken.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+        };
+        self.0.iter().filter(has_something).count()
+    }
+}
+
+fn owner(bed: &Bed, share_port: bool) -> Vec<Listener> {
+    let listeners = listen(bed, HOST_A, &at_back(), share_port);
+    soon_lands(bed, &LOCALS, front(), &[by(HOST_A, back())]);
+    listeners
+}
+
+/// UDP flows that the owner has answered.
+fn sessions(bed: &Bed) -> Vec<Datagrams> {
+    let open = |(client, family)| {
+        let session = bed.host(client, front().at(family)).udp(front().at(family)).unwrap();
+        assert_eq!(session.ask().unwrap().local, back().at(family));
+        session
+    };
+    cross(LOCALS, Family::ALL).into_iter().map(open).collect()
+}
+
+fn send_on(sessions: &[Datagrams]) {
+    for session in sessions {
+        session.socket.send(b"secret").unwrap();
+    }
+}
+
+/// A socket on `port` for each client and family, with its target.
+fn from_port(bed: &Bed, port: u16) -> Vec<(Socket, SocketAddr)> {
+    let open = |(client, family)| {
+        let target = front().at(family);
+        (bound(&bed.host(client, target), target, Type::STREAM, port), target)
+    };
+    cross(LOCALS, Family::ALL).into_iter().map(open).collect()
+}
+
+/// The server closes first, so it is the one that remembers the connection.
+fn leave_in_time_wait(bed: &Bed, port: u16) {
+    for (socket, target) in from_port(bed, port) {
+        socket.connect_timeout(&target.into(), PATIENCE).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        let mut stream = TcpStream::from(socket);
+        stream.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+        stream.read_to_end(&mut Vec::new()).unwrap();
+    }
+    // These are the pod's two. The node's own flows get other ports on the way.
+    let waiting = format!("ss -Htn state time-wait sport = :{OWN_PORT} dport = :{port}");
+    eventually("TIME_WAIT", || bed.node(A).run(&waiting).unwrap().lines().count() == 2);
+}
+
+fn a_port_is_used_again_while_the_owner_is_in_time_wait(bed: &Bed) {
+    let listeners = owner(bed, false);
+    leave_in_time_wait(bed, 20_000);
+    for (socket, target) in from_port(bed, 20_000) {
+        let connection = Connection::over(socket, target).unwrap();
+        let Report { host, peer, .. } = connection.report;
+        assert_eq!(host, "default/host-a");
+        assert!(peer.port() == 20_000 || bed.node(A).addresses.contains(&peer.ip()), "{peer}");
+    }
+    // A retransmission would hide a refusal of the first SYN.
+    assert_eq!(refused_strangers(bed), 0);
+    close(bed, listeners);
+}
+
+fn while_the_agent_is_stopped(bed: &Bed) {
+    let listeners = owner(bed, false);
+    let (sessions, before) = (sessions(bed), refused_strangers(bed));
+    leave_in_time_wait(bed, 20_001);
+    bed.agent(A).stop().unwrap();
+    close(bed, listeners);
+    let stranger = Stranger::new(bed, false);
+
+    send_on(&sessions);
+    let again = from_port(bed, 20_001);
+    for (socket, target) in &again {
+        socket.set_nonblocking(true).unwrap();
+        let error = socket.connect(&(*target).into()).unwrap_err();
+        assert_eq!(error.raw_os_error(), Some(libc::EINPROGRESS));
+    }
+    let rows =
+        Vec::from_iter(flows(bed, &LOCALS, front()).into_iter().map(|it| (it, Verdict::Drop)));
+    let sent = rows.len() + sessions.len() + again.len();
+    bed.check(rows, |_, want, outcome| outcome.verdict() == *want);
+    assert_eq!(stranger.reached(), 0);
+
+    bed.agent(A).start().unwrap();
+    assert!(refused_strangers(bed) >= before + sent as u64);
+    lands(bed, &LOCALS, front(), &[untouched(front())]);
+    assert_eq!(stranger.reached(), 0);
+
+    // Those who call its address by name do reach it.
+    let _callers = at_back().map(|address| {
+        bed.pod(CLIENT_A).udp(address).unwrap().socket.send(b"?").unwrap();
+        bed.pod(CLIENT_A).enter(|| Ok(TcpStream::connect_timeout(&address, PATIENCE)?)).unwrap()
+    });
+    let mut reached = 0;
+    eventually("direct calls", || {
+        reached += stranger.reached();
+        reached == stranger.0.len()
+    });
+    close(bed, stranger);
+}
+
+fn by_sharing_the_port(bed: &Bed) {
+    let (listeners, before) = (owner(bed, true), refused_strangers(bed));
+    bed.agent(A).stop().unwrap();
+    let stranger = Stranger::new(bed, true);
+    // The kernel picks a socket for each try by a hash, so each kind of flow meets both.
+    let flows = [(); 4].map(|()| flows(bed, &LOCALS, front())).concat();
+    let outcomes = bed.lab.probe_with(&flows, Stragglers::GivenUp).unwrap();
+    assert_eq!(stranger.reached(), 0);
+    let hosts = BTreeSet::from_iter(outcomes.iter().flat_map(Outcome::hosts));
+    assert_eq!(hosts, ["default/host-a"].into());
+
+    bed.agent(A).start().unwrap();
+    assert!(refused_strangers(bed) > before);
+    lands(bed, &LOCALS, front(), &[untouched(front())]);
+    assert_eq!(stranger.reached(), 0);
+    close(bed, (listeners, stranger));
+}
+
+fn while_the_agent_runs(bed: &Bed) {
+    let listeners = owner(bed, false);
+    let sessions = sessions(bed);
+    close(bed, listeners);
+    let stranger = Stranger::new(bed, false);
+    send_on(&sessions);
+    soon_lands(bed, &LOCALS, front(), &[untouched(front())]);
+    send_on(&sessions);
+    says(bed, "does not belong to pod default/host-a");
+    assert_eq!(stranger.reached(), 0);
+}
