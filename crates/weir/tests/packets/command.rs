@@ -38,9 +38,12 @@ fn assert_says(output: &Output, code: i32, text: &str) {
 
 #[test]
 fn every_example_holds_with_real_packets() {
-    for entry in example("").read_dir().unwrap() {
+    // The other examples of redirects name real metadata addresses, and so are checked only offline.
+    let all = example("").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let all = all.filter(|path| !path.ends_with("redirects"));
+    for path in all.chain([example("redirects/node-local-dns.yaml")]) {
         let mut weir = Command::new(WEIR);
-        weir.args(["test", "--packets", "--datapath", "ebpf", "-f"]).arg(entry.unwrap().path());
+        weir.args(["test", "--packets", "--datapath", "ebpf", "-f"]).arg(path);
         assert_says(&weir.output().unwrap(), 0, "ok");
     }
 }
