@@ -187,3 +187,36 @@ fn while_the_agent_runs(bed: &Bed) {
     says(bed, "does not belong to pod default/host-a");
     assert_eq!(stranger.reached(), 0);
 }
+
+/// A socket in an `SO_REUSEPORT` group may give the group a program that picks the socket.
+#[test]
+fn a_stranger_who_steers_a_shared_port_gets_nothing() {
+    use nix::sys::socket::{setsockopt, sockopt::AttachReusePortCbpf};
+    let bed = &with_no_listener(&Options::default(), &[]);
+    let _listeners = owner(bed, true);
+    bed.agent(A).stop().unwrap();
+    let stranger = Stranger::new(bed, true);
+    let mut second = libc::sock_filter { code: libc::BPF_RET as u16, jt: 0, jf: 0, k: 1 };
+    for (socket, _) in &stranger.0 {
+        setsockopt(
+            socket,
+            AttachReusePortCbpf,
+            &libc::sock_fprog { len: 1, filter: &raw mut second },
+        )
+        .unwrap();
+    }
+    for flow in flows(bed, &LOCALS, front()) {
+        for _ in 0..8 {
+            let kind = if flow.protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM };
+            let socket = bed
+                .lab
+                .client(&flow)
+                .unwrap()
+                .socket(Domain::for_address(flow.target), kind, 0)
+                .unwrap();
+            let _ = socket.connect_timeout(&flow.target.into(), crate::bed::MOMENT);
+            let _ = socket.send_with_flags(b"?", libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
+        }
+    }
+    assert_eq!(stranger.reached(), 0);
+}
