@@ -35,3 +35,9 @@ spec:
         - podSelector: {matchLabels: {app: web}}
       ports:
         - port: 5432
+---
+apiVersion: weir.dev/v1alpha1
+kind: FlowTest
+metadata: {name: the-rule-names-the-wrong-port}
+flows:
+  - {from: shop/web, to: "svc:shop/db:5432", expect: drop, reason: ingress-policy}

@@ -36,11 +36,25 @@ fn assert_says(output: &Output, code: i32, text: &str) {
     assert!(output.status.code() == Some(code) && said.contains(text), "{}: {said}", output.status);
 }
 
+/// Its flows hold only together with the policies that `weir isolate` writes for them.
+const VIRTUAL_CLUSTER: &str = "virtual-cluster.yaml";
+
+#[test]
+fn the_policies_that_isolate_writes_hold_with_real_packets() {
+    let (input, policies) = (example(VIRTUAL_CLUSTER), tempfile::NamedTempFile::new().unwrap());
+    let isolate = "isolate tenant-a tenant-b --group-by release --group-by managed-by -f";
+    let written = Command::new(WEIR).args(isolate.split(' ')).arg(&input).output().unwrap();
+    std::fs::write(&policies, written.stdout).unwrap();
+    let mut weir = Command::new(WEIR);
+    weir.args(["test", "--packets", "-f"]).arg(input).arg("-f").arg(policies.path());
+    assert_says(&weir.output().unwrap(), 0, "ok");
+}
+
 #[test]
 fn every_example_holds_with_real_packets() {
     // The other examples of redirects name real metadata addresses, and so are checked only offline.
     let all = example("").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let all = all.filter(|path| !path.ends_with("redirects"));
+    let all = all.filter(|path| !path.ends_with("redirects") && !path.ends_with(VIRTUAL_CLUSTER));
     for path in all.chain([example("redirects/node-local-dns.yaml")]) {
         let mut weir = Command::new(WEIR);
         weir.args(["test", "--packets", "--datapath", "ebpf", "-f"]).arg(path);
