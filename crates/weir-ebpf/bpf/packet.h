@@ -144,7 +144,10 @@ static __always_inline enum parsed parse_v6(struct __sk_buff *skb, struct header
 		return MALFORMED;
 	h->tuple.protocol = ip.next;
 	h->l4 = h->l3 + sizeof(struct ipv6hdr);
-	h->size = bpf_ntohs(ip.payload) + sizeof(struct ipv6hdr);
+	/* The very largest packets count as a few bytes less, which is still over any MTU. */
+	__u32 size = bpf_ntohs(ip.payload) + sizeof(struct ipv6hdr);
+
+	h->size = size > 0xffff ? 0xffff : size;
 	h->ttl = ip.ttl;
 
 	for (int i = 0; i <= MAX_EXTENSION_HEADERS; i++) {
