@@ -135,7 +135,7 @@ pub fn tiered(tier: &str, pod: Pod, direction: &str, rules: Value) -> Value {
     json!({
         "apiVersion": "policy.networking.k8s.io/v1alpha2", "kind": "ClusterNetworkPolicy",
         "metadata": {"name": format!("{tier}-{direction}-{}", pod.name).to_lowercase()},
-        "spec": {"tier": tier, "priority": 10, "subject": {"pods": named(pod)}, direction: rules},
+        "spec": {"tier": tier, "priority": if direction == "egress" { 11 } else { 10 }, "subject": {"pods": named(pod)}, direction: rules},
     })
 }
 
