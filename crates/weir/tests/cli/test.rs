@@ -103,3 +103,10 @@ fn a_test_that_cannot_be_run_is_bad_input() {
         "<stdin>:6",
     ]);
 }
+
+#[test]
+fn what_no_proxy_serves_has_no_frontend_or_backend() {
+    let run = weir("test -f ignored.yaml");
+    assert_eq!((run.code, run.stdout.as_str()), (0, "ok: 3 flows in 1 FlowTest\n"), "{run:?}");
+    assert!(run.stderr.contains("names no Service"), "{run:?}");
+}
