@@ -75,6 +75,7 @@ MAP(flows, HASH, struct tuple, struct flow, 1, BPF_F_NO_PREALLOC);
 MAP(aliases, HASH, struct tuple, struct tuple, 1, BPF_F_NO_PREALLOC);
 MAP(seats, ARRAY, __u32, struct tuple, 1, 0);
 MAP(next_seat, ARRAY, __u32, __u32, 2, 0);
+MAP(next_port, ARRAY, __u32, __u32, 4096, 0);
 MAP(affinity, LRU_HASH, struct affinity_key, struct affinity, 1, 0);
 MAP(fragments, LRU_HASH, struct fragment_key, struct fragment, 8192, 0);
 MAP(dialled, SK_STORAGE, int, struct dialled, 0, BPF_F_NO_PREALLOC);

@@ -51,6 +51,8 @@ VERIFIED_ONCE int insert(struct flow *flow, const struct tuple *inner, __u64 now
 	if (!flow || !inner)
 		return RETRY;
 	flow->flipped = sort_ends(&key, inner);
+	if (flow->snat && inner->protocol == IPPROTO_TCP)
+		flow->seed = next_in_turn(&flow->server);
 	flow->seat = take_seat(inner, now, RING_BRIEF);
 
 	long error = bpf_map_update_elem(&flows, &key, flow, BPF_NOEXIST);

@@ -8,11 +8,24 @@
 /* Until this many tries have failed, a closed flow keeps its port for its last packets. */
 #define POLITE_TRIES 4
 
-/* The sequence depends on the flow alone, so two CPUs that race on one flow pick the same port. */
+/* A backend remembers a closed connection for a minute, and stalls a new one from the same port. So
+ * TCP takes the ports towards each backend in turn, which puts off their reuse for longest. */
+static __always_inline __u32 next_in_turn(const struct tuple *t)
+{
+	__u32 *next = lookup_number(
+		&next_port, (t->dst.word[3] ^ t->dst.word[1] ^ t->dport) * 0x9e3779b1 >> 20);
+
+	return next ? __sync_fetch_and_add(next, 1) : 0;
+}
+
+/* The sequence depends on the flow alone, so two CPUs that race on one flow pick the same port.
+ * After the first it is scattered, since ports that were taken in turn are busy in long runs. */
 static __always_inline __be16 candidate_port(const struct settings *all, __u32 seed, __u32 attempt)
 {
 	__u32 mixed = (seed + attempt) * 0x9e3779b1;
 
+	if (!attempt)
+		return bpf_htons(all->first_snat_port + seed % all->snat_ports);
 	mixed = (mixed ^ mixed >> 15) * 0x85ebca6b;
 	return bpf_htons(all->first_snat_port + ((__u64)mixed * all->snat_ports >> 32));
 }

@@ -19,7 +19,7 @@ use crate::table::Table;
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/weir.o"));
 
 /// The maps that outlive the agent, and the size of each whose size can be chosen.
-fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 20] {
+fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 21] {
     [
         ("settings", None),
         ("devices", None),
@@ -38,6 +38,7 @@ fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 20] {
         ("aliases", Some(limits.flows.saturating_mul(2))),
         ("seats", Some(3 * limits.seats())),
         ("next_seat", None),
+        ("next_port", None),
         ("affinity", Some(limits.seats().max(1024))),
         ("dialled", None),
         ("events", None),

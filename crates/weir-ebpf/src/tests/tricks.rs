@@ -173,3 +173,20 @@ fn a_flood_of_answered_udp_leaves_room_for_tcp() {
         }
     });
 }
+
+#[test]
+fn snat_does_not_come_back_to_a_port_that_the_backend_may_still_remember() {
+    with_client(&[], |node, _, call| {
+        let mut ports = std::collections::BTreeSet::new();
+        for port in 40_000..42_000 {
+            let outside = Ends { from: at([203, 0, 113, 9], port), ..call };
+            let Fate::Delivered(seen) = node.connect(Side::Network, outside) else {
+                panic!("refused")
+            };
+            assert!(ports.insert(seen.from.port()), "{seen:?} again");
+            if port % 100 == 0 {
+                node.forget_flows();
+            }
+        }
+    });
+}
