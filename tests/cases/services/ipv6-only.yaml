@@ -15,13 +15,13 @@ apiVersion: v1
 kind: Pod
 metadata: {name: client}
 spec: {nodeName: node-a, containers: [{name: app, image: app}]}
-status: {podIP: "fd00:10:244:1::11"}
+status: {phase: Running, podIP: "fd00:10:244:1::11", conditions: [{type: Ready, status: "True"}]}
 ---
 apiVersion: v1
 kind: Pod
 metadata: {name: web, labels: {app: web}}
 spec: {nodeName: node-b, containers: [{name: app, image: app}]}
-status: {podIP: "fd00:10:244:2::10"}
+status: {phase: Running, podIP: "fd00:10:244:2::10", conditions: [{type: Ready, status: "True"}]}
 ---
 apiVersion: v1
 kind: Service

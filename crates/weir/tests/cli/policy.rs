@@ -76,6 +76,6 @@ fn a_flow_that_holds_by_a_guess_gets_a_note() {
  flows: [{from: shop/web, to: 'shop/db:5432', expect: allow}]}";
     let run = Run::of(command("test -f - -f", input).arg(root("examples/policy.yaml")));
     assert_eq!(run.code, 0, "{run:?}");
-    let words = ["note ", "gives shop/db no address", "ok: 1 flow"];
+    let words = ["note ", "gives shop/db no address", "ok: 2 flows"];
     assert!(words.iter().all(|words| run.stdout.contains(words)), "{}", run.stdout);
 }
