@@ -110,9 +110,12 @@ impl Control {
         let bind = || {
             DirBuilder::new().recursive(true).mode(0o700).create(run_dir)?;
             let _ = fs::remove_file(&path);
-            let listener = UnixListener::bind(&path)?;
+            let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+            socket.bind(&SockAddr::unix(&path)?)?;
+            // Before it listens, since the folder and the umask may both be open to all.
             fs::set_permissions(&path, Permissions::from_mode(0o600))?;
-            io::Result::Ok(listener)
+            socket.listen(libc::SOMAXCONN)?;
+            UnixListener::from_std(socket.into())
         };
         let listener = bind().with_context(|| {
             format!("cannot listen on {}; give another --run-dir", path.display())

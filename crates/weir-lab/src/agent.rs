@@ -68,6 +68,12 @@ impl Agent {
         }
         // In a group of its own, it is spared a Ctrl-C that is meant for a command in the lab.
         agent.args(&command.arguments).process_group(0).env("NO_COLOR", "1");
+        // A WEIR_ variable is a flag, and those that suit the lab are among the arguments.
+        for (name, _) in std::env::vars_os() {
+            if name.as_encoded_bytes().starts_with(b"WEIR_") {
+                agent.env_remove(name);
+            }
+        }
         agent.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         let child =
             agent.spawn().with_context(|| format!("cannot run {}", command.program.display()))?;

@@ -13,7 +13,8 @@ use weir_model::Name;
 use weir_model::complete::Gaps;
 
 use crate::args::{InputArgs, RunDirArgs, SettingsArgs};
-use crate::output::{self, Pen};
+use crate::logging::LogArgs;
+use crate::output;
 
 const LARGEST_MAP: i64 = 1 << 26;
 
@@ -63,6 +64,9 @@ pub struct Args {
     #[arg(long, value_name = "IP[:PORT]", default_value = "127.0.0.1:10249", value_parser = bind_address::<10249>)]
     #[arg(default_value_if("services", "pods", ""))]
     metrics_bind_address: BindAddress,
+
+    #[command(flatten)]
+    log: LogArgs,
 
     /// Make up the addresses that the files lack, as the lab does
     #[arg(long, hide = true)]
@@ -222,13 +226,10 @@ impl Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let colour = Pen::of(&std::io::stderr()).colour;
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_ansi(colour)
-        .with_target(false)
-        .init();
+    args.log.around(|| serve(args))
+}
 
+fn serve(args: &Args) -> Result<ExitCode> {
     let config = Config {
         node_name: args.node_name()?,
         settings: args.settings.settings(),

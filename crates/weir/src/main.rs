@@ -7,10 +7,13 @@ mod check;
 mod cni;
 mod diff;
 mod edges;
+mod environment;
 mod explain;
 mod input;
 mod isolate;
 mod lab;
+mod logging;
+mod manual;
 mod monitor;
 mod output;
 mod packets;
@@ -21,9 +24,11 @@ mod status;
 mod story;
 mod test;
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// A Kubernetes Service proxy in eBPF that explains its verdicts.
 #[derive(Parser)]
@@ -57,16 +62,33 @@ enum Command {
     Monitor(monitor::Args),
     /// Remove all that an agent has installed
     Cleanup(agent::StateArgs),
+    /// Print the script that completes weir's commands in a shell
+    #[command(alias = "completions")]
+    Completion(manual::CompletionArgs),
+    /// Write the man pages
+    Man(manual::ManArgs),
 }
 
 /// The exit code for bad input or usage. Clap uses it too.
 const BAD_INPUT: u8 = 2;
 
+fn command() -> clap::Command {
+    manual::with_examples(Cli::command())
+}
+
+fn parse() -> Result<Cli, clap::Error> {
+    let words: Vec<OsString> = std::env::args_os().collect();
+    let name = words.first().and_then(|program| Path::new(program).file_name());
+    let is_plugin = name.is_some_and(|name| name == "kubectl-weir");
+    let command = command().bin_name(if is_plugin { "kubectl weir" } else { "weir" });
+    Cli::from_arg_matches(&environment::parse(&command, &words)?)
+}
+
 fn main() -> ExitCode {
     if let Some(command) = std::env::var_os("CNI_COMMAND").filter(|command| !command.is_empty()) {
         return cni::run(&command.to_string_lossy());
     }
-    let outcome = match Cli::parse().command {
+    let outcome = match parse().unwrap_or_else(|error| error.exit()).command {
         Command::Explain(args) => explain::run(&args),
         Command::Test(args) => test::run(&args),
         Command::Reach(args) => reach::run(&args),
@@ -78,6 +100,8 @@ fn main() -> ExitCode {
         Command::Status(args) => status::run(&args),
         Command::Monitor(args) => monitor::run(&args),
         Command::Cleanup(args) => agent::cleanup(&args),
+        Command::Completion(args) => manual::completion(&args, command()),
+        Command::Man(args) => manual::man(&args, environment::described(command())),
     };
     outcome.unwrap_or_else(|error| {
         problems::report(&error);

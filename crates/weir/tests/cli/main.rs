@@ -5,6 +5,7 @@ mod cni;
 mod control_plane;
 mod diff;
 mod explain;
+mod habits;
 mod isolate;
 mod live;
 mod manifests;

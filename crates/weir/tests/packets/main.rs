@@ -9,6 +9,7 @@ mod craft;
 mod devices;
 mod environments;
 mod flow_table;
+mod habits;
 mod health;
 mod icmp;
 mod lab;
