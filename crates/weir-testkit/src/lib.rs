@@ -1,10 +1,12 @@
-//! A real etcd and kube-apiserver in a sealed network namespace, for tests and benchmarks.
+//! A real etcd and kube-apiserver in a sealed network namespace, and random clusters, for tests and
+//! benchmarks.
 //!
 //! No controller runs, so nothing changes unless a test changes it. Every call blocks, and may be
 //! made from any thread, in any namespace, inside a runtime or not.
 #![forbid(unsafe_code)]
 
 mod objects;
+pub mod random;
 mod resident;
 mod server;
 

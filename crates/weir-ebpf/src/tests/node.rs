@@ -9,14 +9,12 @@ use nix::sched::{CloneFlags, unshare};
 use weir_model::{Cluster, Family, Reason, Settings, Touched, Update, Verdict};
 use weir_plan::policy::PolicyOptions;
 use weir_plan::{Datapath, Device, NodeFacts, Planner, Role};
+pub use weir_testkit::random::node::*;
 
 use super::packet::{self, Ends, MAC, Read, Turn};
 use crate::sys::{self, Hook};
 use crate::{Clients, Ebpf, Limits, Options, Policing};
 
-pub const NAME: &str = "here";
-pub const PODS: u8 = 4;
-pub const BACKEND_PORTS: [u16; 2] = [8080, 8081];
 pub const LIMITS: Limits = Limits {
     flows: 1 << 16,
     frontends: 1024,
@@ -32,26 +30,6 @@ const FIRST_VETH: u32 = 20;
 const PASS: i32 = -1;
 const DROP: i32 = 2;
 const REDIRECT: i32 = 7;
-
-/// `a.b.c.d`, or `fd00:a:b:c::d`.
-pub fn ip(family: Family, [a, b, c, d]: [u8; 4]) -> IpAddr {
-    match family {
-        Family::V4 => [a, b, c, d].into(),
-        Family::V6 => [0xfd00, a.into(), b.into(), c.into(), 0, 0, 0, u16::from(d)].into(),
-    }
-}
-
-pub fn both(address: [u8; 4]) -> Vec<IpAddr> {
-    Family::ALL.map(|family| ip(family, address)).to_vec()
-}
-
-pub const NODE_IP: [u8; 4] = [172, 18, 0, 11];
-/// A load-balancer IP that the node holds.
-pub const HELD_IP: [u8; 4] = [198, 51, 100, 1];
-
-pub fn local_pod_ip(index: u8) -> [u8; 4] {
-    [10, 244, 1, 10 + index]
-}
 
 /// Where a packet is made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

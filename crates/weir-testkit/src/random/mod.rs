@@ -1,13 +1,16 @@
 //! Random clusters, edits and flows. All is drawn from a few values, so that things clash and overlap.
 
+pub mod node;
+pub mod policy;
+
 use std::net::IpAddr;
 
 use fastrand::Rng;
 use ipnet::IpNet;
 use weir_model::*;
 
-use super::node::{BACKEND_PORTS, HELD_IP, NAME, NODE_IP, PODS, both, ip, local_pod_ip};
-use super::random_policy::{NAMESPACES, POLICIES, REDIRECTED_IP, REDIRECTS};
+use self::node::{BACKEND_PORTS, HELD_IP, NAME, NODE_IP, PODS, both, ip, local_pod_ip};
+use self::policy::{NAMESPACES, POLICIES, REDIRECTED_IP, REDIRECTS};
 
 const SERVICES: u8 = 6;
 const OTHER_NODE: &str = "there";
@@ -20,6 +23,11 @@ const STRANGERS: [[u8; 4]; 5] =
     [[192, 168, 77, 10], [192, 168, 78, 10], [203, 0, 113, 9], OTHER_NODE_IP, [10, 244, 2, 99]];
 
 pub struct Random(pub Rng);
+
+/// The seeds of a property test. `WEIR_TEST_SCALE=100` runs a hundred times as many.
+pub fn seeds(usual: u64) -> std::ops::Range<u64> {
+    0..usual * std::env::var("WEIR_TEST_SCALE").map_or(1, |scale| scale.parse().unwrap())
+}
 
 /// The range of the addresses that share the first `octets` with `address`.
 pub fn range(family: Family, address: [u8; 4], octets: u8) -> IpNet {
