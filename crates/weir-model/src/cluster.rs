@@ -46,20 +46,20 @@ impl Touched {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cluster {
-    nodes: BTreeMap<Key, Box<Node>>,
-    pods: BTreeSet<ByKey<Box<Pod>>>,
+    nodes: BTreeMap<Key, Arc<Node>>,
+    pods: BTreeSet<ByKey<Pod>>,
     /// Each address that a selectable pod claims.
-    claims: Index<IpAddr, Box<Pod>>,
+    claims: Index<IpAddr, Pod>,
     services: BTreeSet<ByKey<Service>>,
     doors: Index<Door, Service>,
-    slices: BTreeMap<Key, Box<EndpointSlice>>,
-    service_cidrs: BTreeMap<Key, Box<ServiceCidr>>,
-    namespaces: BTreeMap<Name, Box<Namespace>>,
-    policies: BTreeMap<PolicyId, Box<Policy>>,
-    redirects: BTreeMap<RedirectId, Box<RedirectPolicy>>,
+    slices: BTreeSet<ByKey<EndpointSlice>>,
+    service_cidrs: BTreeMap<Key, Arc<ServiceCidr>>,
+    namespaces: BTreeMap<Name, Arc<Namespace>>,
+    policies: BTreeMap<PolicyId, Arc<Policy>>,
+    redirects: BTreeMap<RedirectId, Arc<RedirectPolicy>>,
     interner: Interner,
-    /// The key of a Service and the name of a slice that names it.
-    slice_index: BTreeSet<(Key, Name)>,
+    /// By the key of the Service that they name.
+    slice_index: Index<Key, EndpointSlice>,
     pub(crate) made_up: MadeUp,
 }
 
@@ -102,12 +102,13 @@ impl Cluster {
         match update {
             Update::Put(object) => self.put(object, touched),
             Update::Delete(kind, key) => self.delete(kind, &key, touched),
-            Update::Replace(kind, objects) => {
-                let mut gone = self.keys(kind);
-                for object in objects {
-                    gone.remove(&object.key());
-                    self.put(object, touched);
-                }
+            Update::Replace(kind, mut objects) => {
+                objects.sort_by(|a, b| a.names().cmp(&b.names()));
+                let is_gone = |key: &Key| {
+                    objects.binary_search_by(|it| it.names().cmp(&key.names())).is_err()
+                };
+                let gone = Vec::from_iter(self.keys(kind).filter(is_gone));
+                objects.into_iter().for_each(|object| self.put(object, touched));
                 for key in gone {
                     self.delete(kind, &key, touched);
                 }
@@ -126,7 +127,7 @@ impl Cluster {
                 if self.pod(&key) != Some(&pod) {
                     self.interner.share(&mut pod);
                     self.delete(Kind::Pod, &key, touched);
-                    let pod = ByKey(Arc::new(pod));
+                    let pod = ByKey(pod);
                     touched.addresses.extend(&pod.0.ips);
                     let claimed = pod.0.ips.iter().filter(|_| pod.0.is_selectable());
                     self.claims.extend(claimed.map(|&ip| (ip, Some(pod.clone()))));
@@ -153,19 +154,19 @@ impl Cluster {
             Object::Service(service) => {
                 if self.service(&key) != Some(&service) {
                     self.delete(Kind::Service, &key, touched);
-                    let service = ByKey(Arc::new(*service));
+                    let service = ByKey(service);
                     self.doors.extend(doors(&service.0).map(|door| (door, Some(service.clone()))));
                     self.services.insert(service);
                     touched.services.insert(key);
                 }
             }
             Object::EndpointSlice(slice) => {
-                if self.slices.get(&key) != Some(&slice) {
+                if self.slice(&key) != Some(&slice) {
                     // Its label may name another Service than before.
                     self.delete(Kind::EndpointSlice, &key, touched);
                     touched.services.insert(slice.service_key());
-                    self.slice_index.insert((slice.service_key(), key.name.clone()));
-                    self.slices.insert(key, slice);
+                    self.slice_index.insert((slice.service_key(), Some(ByKey(slice.clone()))));
+                    self.slices.insert(ByKey(slice));
                 }
             }
         }
@@ -184,9 +185,9 @@ impl Cluster {
                     touched.pods.push(key.clone());
                 }
             }
-            Kind::Namespace => {
-                touched.namespaces.extend(self.namespaces.remove(&key.name).map(|gone| gone.name))
-            }
+            Kind::Namespace => touched
+                .namespaces
+                .extend(self.namespaces.remove_entry(&key.name).map(|gone| gone.0)),
             Kind::NetworkPolicy
             | Kind::ClusterNetworkPolicy
             | Kind::AdminNetworkPolicy
@@ -207,45 +208,42 @@ impl Cluster {
                 }
             }
             Kind::EndpointSlice => {
-                if let Some(slice) = self.slices.remove(key) {
-                    self.slice_index.remove(&(slice.service_key(), key.name.clone()));
-                    touched.services.insert(slice.service_key());
+                if let Some(slice) = self.slices.take(key) {
+                    touched.services.insert(slice.0.service_key());
+                    self.slice_index.remove(&(slice.0.service_key(), Some(slice)));
                 }
             }
         }
     }
 
-    fn keys(&self, kind: Kind) -> BTreeSet<Key> {
+    fn keys(&self, kind: Kind) -> Box<dyn Iterator<Item = Key> + '_> {
         match kind {
-            Kind::Node => self.nodes.keys().cloned().collect(),
-            Kind::Pod => self.pods().map(|pod| pod.key.clone()).collect(),
-            Kind::Namespace => self.namespaces.keys().cloned().map(Key::cluster_scoped).collect(),
+            Kind::Node => Box::new(self.nodes.keys().cloned()),
+            Kind::Pod => Box::new(self.pods().map(|pod| pod.key.clone())),
+            Kind::Namespace => Box::new(self.namespaces.keys().cloned().map(Key::cluster_scoped)),
             Kind::NetworkPolicy
             | Kind::ClusterNetworkPolicy
             | Kind::AdminNetworkPolicy
             | Kind::BaselineAdminNetworkPolicy => {
-                let ids = self.policies.keys().filter(|id| Kind::from(id.kind) == kind);
-                ids.map(|id| id.key.clone()).collect()
+                let ids = self.policies.keys().filter(move |id| Kind::from(id.kind) == kind);
+                Box::new(ids.map(|id| id.key.clone()))
             }
             Kind::LocalRedirectPolicy | Kind::CiliumLocalRedirectPolicy => {
-                let ids = self.redirects.keys().filter(|id| Kind::from(id.kind) == kind);
-                ids.map(|id| id.key.clone()).collect()
+                let ids = self.redirects.keys().filter(move |id| Kind::from(id.kind) == kind);
+                Box::new(ids.map(|id| id.key.clone()))
             }
-            Kind::Service => self.services().map(|service| service.key.clone()).collect(),
-            Kind::EndpointSlice => self.slices.keys().cloned().collect(),
-            Kind::ServiceCidr => self.service_cidrs.keys().cloned().collect(),
+            Kind::Service => Box::new(self.services().map(|service| service.key.clone())),
+            Kind::EndpointSlice => Box::new(self.slices.iter().map(|slice| slice.0.key.clone())),
+            Kind::ServiceCidr => Box::new(self.service_cidrs.keys().cloned()),
         }
     }
 
     /// The updates that turn any cluster into this one: a whole list of each kind.
-    pub fn into_updates(mut self) -> Vec<Update> {
-        // They share the pods and Services, which could then only be copied.
-        self.claims.clear();
-        self.doors.clear();
+    pub fn into_updates(self) -> Vec<Update> {
         let objects = (self.nodes.into_values().map(Object::Node))
-            .chain(self.pods.into_iter().map(|pod| Object::Pod(Arc::unwrap_or_clone(pod.0))))
-            .chain(self.services.into_iter().map(|service| Arc::unwrap_or_clone(service.0).into()))
-            .chain(self.slices.into_values().map(Object::EndpointSlice))
+            .chain(self.pods.into_iter().map(|pod| Object::Pod(pod.0)))
+            .chain(self.services.into_iter().map(|service| Object::Service(service.0)))
+            .chain(self.slices.into_iter().map(|slice| Object::EndpointSlice(slice.0)))
             .chain(self.service_cidrs.into_values().map(Object::ServiceCidr))
             .chain(self.namespaces.into_values().map(Object::Namespace))
             .chain(self.policies.into_values().map(Object::Policy))
@@ -259,7 +257,7 @@ impl Cluster {
 
     /// By name.
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
-        self.nodes.values().map(Box::as_ref)
+        self.nodes.values().map(Arc::as_ref)
     }
 
     pub fn node_count(&self) -> usize {
@@ -267,28 +265,28 @@ impl Cluster {
     }
 
     pub fn node(&self, name: &str) -> Option<&Node> {
-        self.nodes.get(&Key::cluster_scoped(name)).map(Box::as_ref)
+        self.nodes.get(&Key::cluster_scoped(name)).map(Arc::as_ref)
     }
 
     /// By key.
     pub fn pods(&self) -> impl Iterator<Item = &Pod> {
-        self.pods.iter().map(|pod| &**pod.0)
+        self.pods.iter().map(|pod| &*pod.0)
     }
 
     pub fn pod(&self, key: &Key) -> Option<&Pod> {
-        self.pods.get(key).map(|pod| &**pod.0)
+        self.pods.get(key).map(|pod| &*pod.0)
     }
 
     /// By name.
     pub fn pods_in<'a>(&'a self, namespace: &str) -> impl Iterator<Item = &'a Pod> + use<'a> {
         let first = Key::new(namespace, "");
-        let from_there = self.pods.range::<Key, _>(&first..).map(|pod| &**pod.0);
+        let from_there = self.pods.range::<Key, _>(&first..).map(|pod| &*pod.0);
         from_there.take_while(move |pod| pod.key.namespace == first.namespace)
     }
 
     /// By name. After [`complete`](crate::complete) the implied ones are among them.
     pub fn namespaces(&self) -> impl Iterator<Item = &Namespace> {
-        self.namespaces.values().map(Box::as_ref)
+        self.namespaces.values().map(Arc::as_ref)
     }
 
     /// One that the cluster does not hold is implied.
@@ -301,11 +299,11 @@ impl Cluster {
 
     /// By key, so the cluster-wide ones come first. [`Policy::order`] is the order of evaluation.
     pub fn policies(&self) -> impl Iterator<Item = &Policy> {
-        self.policies.values().map(Box::as_ref)
+        self.policies.values().map(Arc::as_ref)
     }
 
     pub fn policy(&self, id: &PolicyId) -> Option<&Policy> {
-        self.policies.get(id).map(Box::as_ref)
+        self.policies.get(id).map(Arc::as_ref)
     }
 
     /// The NetworkPolicies of a namespace, or for `""` the cluster-wide policies, by name.
@@ -337,11 +335,11 @@ impl Cluster {
 
     /// By key, then kind. [`RedirectPolicy::order`] says which wins a frontend.
     pub fn redirects(&self) -> impl Iterator<Item = &RedirectPolicy> {
-        self.redirects.values().map(Box::as_ref)
+        self.redirects.values().map(Arc::as_ref)
     }
 
     pub fn redirect(&self, id: &RedirectId) -> Option<&RedirectPolicy> {
-        self.redirects.get(id).map(Box::as_ref)
+        self.redirects.get(id).map(Arc::as_ref)
     }
 
     /// By key.
@@ -367,7 +365,7 @@ impl Cluster {
     }
 
     pub fn slice(&self, key: &Key) -> Option<&EndpointSlice> {
-        self.slices.get(key).map(Box::as_ref)
+        self.slices.get(key).map(|slice| &*slice.0)
     }
 
     /// The slices that name `service`, by name.
@@ -375,23 +373,17 @@ impl Cluster {
         &'a self,
         service: &Key,
     ) -> impl Iterator<Item = &'a EndpointSlice> + use<'a> {
-        let service = service.clone();
-        self.slice_index
-            .range((service.clone(), Name::default())..)
-            .take_while(move |(owner, _)| *owner == service)
-            .filter_map(|(owner, name)| {
-                self.slice(&Key::new(owner.namespace.clone(), name.clone()))
-            })
+        under(&self.slice_index, service.clone())
     }
 
     pub fn service_cidrs(&self) -> impl Iterator<Item = &ServiceCidr> {
-        self.service_cidrs.values().map(Box::as_ref)
+        self.service_cidrs.values().map(Arc::as_ref)
     }
 
     /// The pod that owns `address`. A node's address is never a pod's, hostNetwork or not.
     /// Of two that claim it, the one that is not being deleted wins, then the newer.
     pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
-        under(&self.claims, address).map(Box::as_ref).max_by_key(|pod| pod.claim())
+        under(&self.claims, address).max_by_key(|pod| pod.claim())
     }
 
     /// The addresses in `range` that some pod owns.

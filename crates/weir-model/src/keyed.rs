@@ -6,14 +6,19 @@ use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::{Key, Pod, Service};
+use crate::{EndpointSlice, Key, Pod, Service};
 
 pub(crate) trait Keyed: Eq {
     fn key(&self) -> &Key;
 }
 
-/// Pods stay in the boxes that they came in. Moving a whole list out would leave as many holes in the heap.
-impl Keyed for Box<Pod> {
+impl Keyed for Pod {
+    fn key(&self) -> &Key {
+        &self.key
+    }
+}
+
+impl Keyed for EndpointSlice {
     fn key(&self) -> &Key {
         &self.key
     }
@@ -50,10 +55,10 @@ impl<T: Keyed> PartialOrd for ByKey<T> {
 pub(crate) type Index<K, T> = BTreeSet<(K, Option<ByKey<T>>)>;
 
 /// Those under `wanted`, by key.
-pub(crate) fn under<K: Ord + Copy, T: Keyed>(
+pub(crate) fn under<K: Ord + Clone, T: Keyed>(
     index: &Index<K, T>,
     wanted: K,
 ) -> impl Iterator<Item = &T> {
-    let entries = index.range((wanted, None)..).take_while(move |(key, _)| *key == wanted);
+    let entries = index.range((wanted.clone(), None)..).take_while(move |(key, _)| *key == wanted);
     entries.filter_map(|(_, object)| Some(object.as_ref()?.0.as_ref()))
 }

@@ -21,6 +21,11 @@ impl Key {
     pub fn cluster_scoped(name: impl Into<Name>) -> Self {
         Self::new("", name)
     }
+
+    /// They sort as keys do.
+    pub fn names(&self) -> (&Name, &Name) {
+        (&self.namespace, &self.name)
+    }
 }
 
 impl fmt::Display for Key {

@@ -15,8 +15,10 @@ pub struct Interner {
 }
 
 impl Interner {
-    /// Points the parts of `pod` at equal ones seen before. Its value stays the same.
-    pub fn share(&mut self, pod: &mut Pod) {
+    /// Points the parts of `pod` at equal ones seen before. Its value stays the same. One that
+    /// others hold is left as it is, since a copy would cost more than it saves.
+    pub fn share(&mut self, pod: &mut Arc<Pod>) {
+        let Some(pod) = Arc::get_mut(pod) else { return };
         let owner = pod.owner.as_mut().map(|owner| &mut owner.name);
         for name in [Some(&mut pod.key.namespace), pod.node.as_mut(), owner].into_iter().flatten() {
             self.name(name);
@@ -83,13 +85,13 @@ impl<T: ?Sized + Eq + Hash> Pool<T> {
 mod tests {
     use super::*;
 
-    fn pod(app: usize) -> Pod {
-        Pod {
+    fn pod(app: usize) -> Arc<Pod> {
+        Arc::new(Pod {
             labels: [("app", app.to_string())].into_iter().collect(),
             node: Some(Name::new("ip-10-0-1-23.eu-west-1.compute.internal")),
             ports: [ContainerPort::default()].into(),
             ..Pod::default()
-        }
+        })
     }
 
     #[test]
@@ -99,7 +101,7 @@ mod tests {
         interner.share(&mut b);
         assert_eq!(b, pod(1));
         assert!(Arc::ptr_eq(&a.labels.0, &b.labels.0) && Arc::ptr_eq(&a.ports, &b.ports));
-        assert_eq!(a.node.unwrap().as_ptr(), b.node.unwrap().as_ptr());
+        assert_eq!(a.node.as_ref().unwrap().as_ptr(), b.node.as_ref().unwrap().as_ptr());
     }
 
     #[test]

@@ -242,7 +242,7 @@ fn a_rewrite_with_the_same_meaning_is_no_difference() {
     for seed in seeds(200) {
         let old = objects(&mut Rng::with_seed(seed));
         let new = old.iter().cloned().map(|object| match object {
-            Object::Policy(policy) => rewritten(*policy).into(),
+            Object::Policy(policy) => rewritten((*policy).clone()).into(),
             other => other,
         });
         let (new, old) = (Cluster::from_iter(new), Cluster::from_iter(old));

@@ -1,6 +1,7 @@
 //! Small clusters drawn from a small vocabulary, so that selectors, blocks and ports collide often.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use fastrand::Rng;
 use weir_analysis::Ports;
@@ -198,12 +199,14 @@ pub fn edit(rng: &mut Rng, objects: &mut Vec<Object>) {
     let at = rng.usize(2..objects.len());
     match (rng.u8(..8), &mut objects[at]) {
         (0, Object::Policy(_)) => drop(objects.remove(at)),
-        (1, Object::Policy(policy)) => policy.audit ^= true,
-        (2, Object::Policy(policy)) => policy.subject.pods = selector(rng),
+        (1, Object::Policy(policy)) => Arc::make_mut(policy).audit ^= true,
+        (2, Object::Policy(policy)) => Arc::make_mut(policy).subject.pods = selector(rng),
         (3, Object::Policy(policy)) => {
+            let policy = Arc::make_mut(policy);
             policy.ingress.iter_mut().chain(&mut policy.egress).for_each(|it| it.reverse())
         }
         (_, Object::Policy(policy)) => {
+            let policy = Arc::make_mut(policy);
             let home = Some(policy.key.namespace.clone()).filter(|home| !home.is_empty());
             let rules = if rng.bool() { &mut policy.ingress } else { &mut policy.egress }
                 .get_or_insert_default();
@@ -211,9 +214,9 @@ pub fn edit(rng: &mut Rng, objects: &mut Vec<Object>) {
             rules.insert(0, rule(rng, home.as_ref()));
         }
         (0..4, Object::Namespace(namespace)) => {
-            **namespace = Namespace::new(namespace.name.clone(), &labels(rng))
+            *namespace = Namespace::new(namespace.name.clone(), &labels(rng)).into()
         }
-        (0..2, Object::Pod(pod)) => pod.labels = labels(rng),
+        (0..2, Object::Pod(pod)) => Arc::make_mut(pod).labels = labels(rng),
         _ => {
             let name = format!("added-{}", rng.u32(..));
             objects.push(policy(rng, name).into())

@@ -6,7 +6,6 @@ use std::time::Duration;
 use futures::{AsyncBufRead, AsyncBufReadExt};
 use kube::{Client, Config};
 use tokio::time::timeout;
-use weir_model::{Interner, Object};
 
 use super::connection::{self, Connection, cause};
 use super::item::{Item, text, with_json};
@@ -26,6 +25,7 @@ pub struct Api {
 }
 
 /// The objects of one kind that a request asks for.
+#[derive(Clone)]
 pub struct Selection {
     pub row: &'static KindRow,
     pub resource: &'static Resource,
@@ -153,14 +153,6 @@ impl Api {
         let url = selection.url(&[("resourceVersion", not_before.unwrap_or_default())]);
         let mut body = self.get(url, PATIENCE).await?;
         let mut splitter = Splitter::default();
-        // Shared as they come in, or the list of a large cluster would set the peak of memory.
-        let mut interner = Interner::default();
-        let mut each = |mut item: Item| {
-            if let Some(Object::Pod(pod)) = &mut item.object {
-                interner.share(pod);
-            }
-            each(item);
-        };
         loop {
             let chunk = timeout(PATIENCE, body.fill_buf()).await.map_err(|_| Failure::silence())?;
             let chunk = chunk.map_err(|error| Failure::of(&error))?;

@@ -5,6 +5,7 @@
 
 mod api;
 mod connection;
+mod delivered;
 mod event;
 mod item;
 mod report;

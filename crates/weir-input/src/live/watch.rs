@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-use weir_model::{Key, Kind, Update};
+use weir_model::{Interner, Key, Kind, Object, Update};
 
 use super::api::{Api, Change, Failure, Selection};
+use super::delivered::Delivered;
 use super::item::{Item, subject};
 use crate::Problem;
 use crate::decode::{KINDS, KindRow, Watch};
@@ -63,8 +64,8 @@ pub struct Watcher {
     selection: Selection,
     outbox: Outbox,
     next: Next,
-    /// The objects that the receiver holds. Pods are too many to note.
-    delivered: BTreeSet<Key>,
+    interner: Interner,
+    delivered: Delivered,
     /// Those of them that only stand in for a policy that has never been readable.
     salvaged: BTreeSet<Key>,
     /// What has been reported. The empty key is the kind as a whole.
@@ -74,8 +75,8 @@ pub struct Watcher {
 impl Watcher {
     pub fn new(api: Api, selection: Selection, outbox: Outbox) -> Self {
         let next = Next::ListCached("0".into());
-        let (delivered, salvaged, problems) = Default::default();
-        Self { api, selection, outbox, next, delivered, salvaged, problems }
+        let (interner, delivered, salvaged, problems) = Default::default();
+        Self { api, selection, outbox, next, interner, delivered, salvaged, problems }
     }
 
     pub async fn run(mut self) {
@@ -122,15 +123,12 @@ impl Watcher {
     }
 
     async fn list(&mut self, not_before: Option<String>) -> Result<String, Failure> {
-        let (mut objects, mut troubled) = (Vec::new(), BTreeMap::new());
-        // Bad now, but delivered when they were good.
-        let (mut kept, mut salvaged) = (BTreeSet::new(), BTreeSet::new());
-        let listed = self.api.list(&self.selection, not_before.as_deref(), |item| {
-            if self.keeps_last_good(&item) {
-                salvaged.extend(self.salvaged.get(&item.key).cloned());
-                kept.insert(item.key.clone());
-            } else if let Some(object) = item.object {
-                salvaged.extend(item.is_bad.then(|| item.key.clone()));
+        let (mut objects, mut salvaged, mut troubled) =
+            (Vec::new(), BTreeSet::new(), BTreeMap::new());
+        let (api, selection) = (self.api.clone(), self.selection.clone());
+        let listed = api.list(&selection, not_before.as_deref(), |mut item| {
+            if let Some((object, stands_in)) = self.version_to_hold(&mut item) {
+                salvaged.extend(stands_in.then(|| item.key.clone()));
                 objects.push(object);
             }
             if !item.problems.is_empty() {
@@ -139,39 +137,32 @@ impl Watcher {
         });
         let version = listed.await?;
         self.salvaged = salvaged;
-        self.replace(objects, kept, troubled).await;
+        self.replace(objects, troubled).await;
         Ok(version)
     }
 
-    /// A stand-in is no good version: it gives way to the next, if there is one.
-    fn keeps_last_good(&self, item: &Item) -> bool {
-        let gives_way = self.salvaged.contains(&item.key) && item.object.is_some();
-        item.is_bad && self.delivered.contains(&item.key) && !gives_way
+    /// What the receiver should hold of `item`, and whether that is only a stand-in.
+    fn version_to_hold(&mut self, item: &mut Item) -> Option<(Object, bool)> {
+        let stands_in = self.salvaged.contains(&item.key);
+        match (self.delivered.get(&item.key), item.object.take()) {
+            // A bad object keeps its last good version. A stand-in is none, and gives way to the next.
+            (Some(last), new) if item.is_bad && (new.is_none() || !stands_in) => {
+                Some((last.clone(), stands_in))
+            }
+            // The copy is dropped at once, or listing a large cluster again would double the memory.
+            (Some(last), Some(new)) if *last == new => Some((last.clone(), item.is_bad)),
+            (_, Some(Object::Pod(mut pod))) => {
+                self.interner.share(&mut pod);
+                Some((Object::Pod(pod), item.is_bad))
+            }
+            (_, new) => Some((new?, item.is_bad)),
+        }
     }
 
-    fn notes_deliveries(&self) -> bool {
-        self.selection.resource.kind != Kind::Pod
-    }
-
-    async fn replace(
-        &mut self,
-        objects: Vec<weir_model::Object>,
-        kept: BTreeSet<Key>,
-        mut troubled: BTreeMap<Key, Vec<Problem>>,
-    ) {
-        let kind = self.selection.resource.kind;
-        let noted = objects.iter().filter(|_| self.notes_deliveries());
-        let now = noted.map(|object| object.key()).chain(kept.iter().cloned()).collect();
-        let before = std::mem::replace(&mut self.delivered, now);
-        // A `Replace` would delete the last good version of a bad object, of which only the
-        // receiver has a copy. The same change is then spelt out, still in one batch.
-        let mut events: Vec<Event> = if kept.is_empty() {
-            vec![Event::Update(Update::Replace(kind, objects))]
-        } else {
-            let gone =
-                before.difference(&self.delivered).map(|key| Update::Delete(kind, key.clone()));
-            objects.into_iter().map(Update::Put).chain(gone).map(Event::Update).collect()
-        };
+    async fn replace(&mut self, objects: Vec<Object>, mut troubled: BTreeMap<Key, Vec<Problem>>) {
+        self.delivered.replace(&objects);
+        let mut events =
+            vec![Event::Update(Update::Replace(self.selection.resource.kind, objects))];
         for key in self.problems.keys() {
             troubled.entry(key.clone()).or_default();
         }
@@ -182,29 +173,24 @@ impl Watcher {
         self.outbox.send(Note::Listed).await;
     }
 
-    fn put(&mut self, item: Item, events: &mut Vec<Event>) {
-        let keeps_last_good = self.keeps_last_good(&item);
+    fn put(&mut self, mut item: Item, events: &mut Vec<Event>) {
+        let held = self.version_to_hold(&mut item);
         self.report(&item.key, item.problems, events);
-        match item.object {
-            Some(_) if keeps_last_good => {}
-            Some(object) => {
-                match item.is_bad {
-                    true => self.salvaged.insert(item.key.clone()),
-                    false => self.salvaged.remove(&item.key),
-                };
-                if self.notes_deliveries() {
-                    self.delivered.insert(item.key);
-                }
-                events.push(Event::Update(Update::Put(object)));
-            }
-            None if item.is_bad => {}
-            None => self.delete(item.key, events),
+        let Some((object, stands_in)) = held else { return self.delete(item.key, events) };
+        let is_news = self.delivered.get(&item.key) != Some(&object);
+        match stands_in {
+            true => self.salvaged.insert(item.key),
+            false => self.salvaged.remove(&item.key),
+        };
+        if is_news {
+            self.delivered.insert(object.clone());
+            events.push(Event::Update(Update::Put(object)));
         }
     }
 
     fn delete(&mut self, key: Key, events: &mut Vec<Event>) {
         self.salvaged.remove(&key);
-        if self.delivered.remove(&key) || !self.notes_deliveries() {
+        if self.delivered.remove(&key) {
             events.push(Event::Update(Update::Delete(self.selection.resource.kind, key)));
         }
     }
@@ -241,7 +227,7 @@ impl Watcher {
                 return LONGEST_PAUSE;
             }
             (Failure::Refused(404, _), Next::ListCached(_) | Next::ListFresh) if optional => {
-                self.replace(Vec::new(), BTreeSet::new(), BTreeMap::new()).await;
+                self.replace(Vec::new(), BTreeMap::new()).await;
                 self.outbox.send(Note::Working).await;
                 return LONGEST_ABSENCE;
             }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::process::Command;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 use weir_input::live::{Connection, snapshot};
@@ -141,8 +142,12 @@ fn comparable(objects: Vec<Object>, written: &[Object]) -> BTreeMap<(Kind, Key),
         let id = (object.kind(), object.key());
         let Some(written) = written.iter().find(|it| (it.kind(), it.key()) == id) else { continue };
         match (&mut object, written) {
-            (Object::Pod(pod), _) => (pod.created, pod.uid) = (None, None),
+            (Object::Pod(pod), _) => {
+                let pod = Arc::make_mut(pod);
+                (pod.created, pod.uid) = (None, None);
+            }
             (Object::Service(service), Object::Service(written)) => {
+                let service = Arc::make_mut(service);
                 (service.created, service.families) = (None, Vec::new());
                 let health = &mut service.health_check_node_port;
                 *health = written.health_check_node_port.and(*health);

@@ -146,7 +146,8 @@ async fn crds_come_and_go_and_what_cannot_be_read_fails_closed() {
     let (listed, problems) =
         std::thread::scope(|it| it.spawn(|| snapshot(&connection)).join()).unwrap().unwrap();
     for object in read(Value::from(good.to_vec()).to_string()).unwrap().objects {
-        let Object::Policy(mut written) = object else { panic!("{object:?}") };
+        let Object::Policy(written) = object else { panic!("{object:?}") };
+        let mut written = (*written).clone();
         let live = receiver.cluster.policy(&written.id()).unwrap();
         written.policy_types.clone_from(&live.policy_types);
         assert_eq!(placeless(&written), placeless(live));

@@ -53,7 +53,7 @@ fn as_cilium(mut policy: Value) -> Value {
 
 fn decoded(object: &Value) -> RedirectPolicy {
     match read(object.to_string()).unwrap().objects.remove(0) {
-        Object::RedirectPolicy(policy) => *policy,
+        Object::RedirectPolicy(policy) => (*policy).clone(),
         other => panic!("{other:?}"),
     }
 }

@@ -7,6 +7,7 @@ mod slices;
 mod workloads;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use crate::cluster::MadeUp;
 use crate::{
@@ -58,11 +59,19 @@ impl Draft {
         for object in objects {
             let key = object.key();
             match object {
-                Object::Node(node) => drop(draft.nodes.insert(key.name, *node)),
-                Object::Pod(pod) => drop(draft.pods.insert(key, *pod)),
-                Object::Service(service) => drop(draft.services.insert(key, *service)),
-                Object::EndpointSlice(slice) => drop(draft.slices.insert(key, *slice)),
-                Object::ServiceCidr(cidr) => drop(draft.service_cidrs.insert(key.name, *cidr)),
+                Object::Node(node) => {
+                    drop(draft.nodes.insert(key.name, Arc::unwrap_or_clone(node)))
+                }
+                Object::Pod(pod) => drop(draft.pods.insert(key, Arc::unwrap_or_clone(pod))),
+                Object::Service(service) => {
+                    drop(draft.services.insert(key, Arc::unwrap_or_clone(service)))
+                }
+                Object::EndpointSlice(slice) => {
+                    drop(draft.slices.insert(key, Arc::unwrap_or_clone(slice)))
+                }
+                Object::ServiceCidr(cidr) => {
+                    drop(draft.service_cidrs.insert(key.name, Arc::unwrap_or_clone(cidr)))
+                }
                 Object::Namespace(_) | Object::Policy(_) | Object::RedirectPolicy(_) => {
                     draft.whole.push(object)
                 }

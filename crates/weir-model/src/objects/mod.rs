@@ -27,7 +27,9 @@ pub use service::{
 pub use slice::{Endpoint, EndpointSlice, Hints, SlicePort};
 pub use stored::{Complaint, RedirectStatus, Stored};
 
-use crate::Key;
+use std::sync::Arc;
+
+use crate::{Key, Name};
 
 /// Seconds since the Unix epoch.
 pub type Timestamp = i64;
@@ -112,16 +114,17 @@ impl From<PolicyKind> for Kind {
     }
 }
 
+/// Clones share the object, so a reader can remember what it has delivered at no cost.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Object {
-    Node(Box<Node>),
-    Pod(Box<Pod>),
-    Service(Box<Service>),
-    EndpointSlice(Box<EndpointSlice>),
-    ServiceCidr(Box<ServiceCidr>),
-    Namespace(Box<Namespace>),
-    Policy(Box<Policy>),
-    RedirectPolicy(Box<RedirectPolicy>),
+    Node(Arc<Node>),
+    Pod(Arc<Pod>),
+    Service(Arc<Service>),
+    EndpointSlice(Arc<EndpointSlice>),
+    ServiceCidr(Arc<ServiceCidr>),
+    Namespace(Arc<Namespace>),
+    Policy(Arc<Policy>),
+    RedirectPolicy(Arc<RedirectPolicy>),
 }
 
 impl Object {
@@ -139,15 +142,22 @@ impl Object {
     }
 
     pub fn key(&self) -> Key {
+        let (namespace, name) = self.names();
+        Key::new(namespace.clone(), name.clone())
+    }
+
+    /// Its key, borrowed.
+    pub fn names(&self) -> (&Name, &Name) {
+        static NONE: Name = Name::new_static("");
         match self {
-            Self::Node(node) => Key::cluster_scoped(node.name.clone()),
-            Self::Pod(pod) => pod.key.clone(),
-            Self::Service(service) => service.key.clone(),
-            Self::EndpointSlice(slice) => slice.key.clone(),
-            Self::ServiceCidr(cidr) => Key::cluster_scoped(cidr.name.clone()),
-            Self::Namespace(namespace) => Key::cluster_scoped(namespace.name.clone()),
-            Self::Policy(policy) => policy.key.clone(),
-            Self::RedirectPolicy(policy) => policy.key.clone(),
+            Self::Node(node) => (&NONE, &node.name),
+            Self::Pod(pod) => pod.key.names(),
+            Self::Service(service) => service.key.names(),
+            Self::EndpointSlice(slice) => slice.key.names(),
+            Self::ServiceCidr(cidr) => (&NONE, &cidr.name),
+            Self::Namespace(namespace) => (&NONE, &namespace.name),
+            Self::Policy(policy) => policy.key.names(),
+            Self::RedirectPolicy(policy) => policy.key.names(),
         }
     }
 }
@@ -156,7 +166,7 @@ macro_rules! into_object {
     ($($kind:ident),*) => {$(
         impl From<$kind> for Object {
             fn from(object: $kind) -> Self {
-                Self::$kind(Box::new(object))
+                Self::$kind(Arc::new(object))
             }
         }
     )*};
