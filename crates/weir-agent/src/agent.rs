@@ -38,6 +38,8 @@ pub struct Agent {
     cgroup_root: Option<PathBuf>,
     phase: Phase,
     pending: Pending,
+    /// A whole list has come since the heap was last trimmed.
+    has_garbage: bool,
     generation: u64,
     /// The cluster has every node's pods, and not only this one's.
     all_pods: bool,
@@ -89,6 +91,7 @@ impl Agent {
             policed: config.policy.is_some(),
             phase: Phase::Listing,
             pending: Pending { devices: true, ..Pending::default() },
+            has_garbage: false,
             generation: 0,
             all_pods: false,
             need_all_pods: BTreeSet::new(),
@@ -104,6 +107,8 @@ impl Agent {
         match event {
             Event::Update(update) => {
                 self.measure(&update);
+                self.has_garbage |=
+                    matches!(&update, Update::Replace(_, objects) if !objects.is_empty());
                 self.cluster.apply(update, &mut self.pending.touched);
                 self.pending.updates = true;
                 self.health.last_queued = Some(SystemTime::now());
@@ -226,6 +231,9 @@ impl Agent {
                 totals.backends,
                 self.node_name.escape_debug()
             );
+        }
+        if std::mem::take(&mut self.has_garbage) {
+            crate::heap::trim();
         }
         Ok(())
     }

@@ -1,13 +1,13 @@
 //! The agent: follows a cluster and its own node, keeps a datapath in step, and answers for its health.
 //!
 //! Internal to weir: nothing here is a stable interface.
-#![forbid(unsafe_code)]
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod agent;
 pub mod cni;
 pub mod control;
 mod health;
+mod heap;
 mod http;
 mod metrics;
 pub mod monitor;

@@ -45,6 +45,7 @@ pub fn run<D: Datapath + Send + 'static>(
     feed: impl FnOnce() -> Result<Feed>,
     load: impl FnOnce() -> Result<D> + Send + 'static,
 ) -> Result<()> {
+    crate::heap::prepare();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = LocalSet::new().block_on(&runtime, async {
         let (mut terminate, mut interrupt) =

@@ -11,7 +11,9 @@ use bytemuck::Pod;
 use ipnet::IpNet;
 use weir_model::Family;
 use weir_plan::TableReport;
-use weir_plan::policy::{self as plan, OPEN, PodPeer, PolicyChanges, PortRule, Side, VethPolicy};
+use weir_plan::policy::{
+    self as plan, OPEN, PeerTable, PodPeer, PolicyChanges, PortRule, Side, VethPolicy,
+};
 
 use crate::error::Error;
 use crate::layout::*;
@@ -34,13 +36,14 @@ pub struct PolicyWriter {
 #[derive(Default)]
 struct Plan {
     rules: HashMap<(Id, Id), Vec<PortRule>>,
-    peers: HashMap<IpAddr, PodPeer>,
+    peers: PeerTable,
     regions: BTreeMap<IpNet, Id>,
     veths: BTreeMap<u32, VethPolicy>,
 }
 
-/// Keys, each with its value before and after. The default value stands for no entry.
-type Steps<K, V> = Vec<(K, V, V)>;
+/// A key, with its value before and after. The default value stands for no entry.
+type Step<K, V> = (K, V, V);
+type Steps<K, V> = Vec<Step<K, V>>;
 
 impl PolicyWriter {
     pub fn new(maps: &Maps) -> Result<Self, Error> {
@@ -78,12 +81,8 @@ impl PolicyWriter {
         plan.rules.extend(changes.new_rules);
 
         let mut peers = Vec::new();
-        plan.peers.reserve(changes.peers.len().saturating_sub(plan.peers.len()));
         for (address, after) in changes.peers {
-            let before = match after {
-                Some(after) => plan.peers.insert(address, after),
-                None => plan.peers.remove(&address),
-            };
+            let before = plan.peers.set(address, after);
             peers.extend(in_step.then(|| (addr(address), peer_row(before), peer_row(after))));
         }
         let regions = changes.regions.map(|after| {
@@ -98,11 +97,14 @@ impl PolicyWriter {
         if in_step {
             let (regions, next) = (regions.unwrap_or_default(), self.now()? + 1);
             if self.rules.write(new_rules)?.len()
-                + stage(&self.peers, &peers, next)?
-                + stage(&self.regions, &regions, next)?
+                + stage(&self.peers, peers.iter().copied(), next)?
+                + stage(&self.regions, regions.iter().copied(), next)?
                 == 0
             {
-                self.switch(next, &peers, &regions, &veths.unwrap_or_default())?;
+                let veths = veths.unwrap_or_default();
+                if peers.len() + regions.len() + veths.len() > 0 {
+                    self.switch(next, &peers, &regions, &veths)?;
+                }
                 self.rules.delete(
                     old_rules
                         .iter()
@@ -128,20 +130,13 @@ impl PolicyWriter {
         regions: &Steps<RangeKey, Id>,
         veths: &Steps<u32, Subjects>,
     ) -> Result<(), Error> {
-        if peers.len() + regions.len() + veths.len() > 0 {
-            // It has room for as many entries as `devices`, which reports when there are too many.
-            stage(&self.subjects, veths, next)?;
-            self.generation.write([(0, next)])?;
-            self.subjects.delete(emptied(veths))?;
-            self.peers.delete(emptied(peers))?;
-            self.regions.delete(
-                regions
-                    .iter()
-                    .map(|(key, ..)| *key)
-                    .filter(|key| !self.plan.regions.contains_key(&key.prefix())),
-            )?;
-        }
-        Ok(())
+        // It has room for as many entries as `devices`, which reports when there are too many.
+        stage(&self.subjects, veths.iter().copied(), next)?;
+        self.generation.write([(0, next)])?;
+        self.subjects.delete(emptied(veths))?;
+        self.peers.delete(emptied(peers))?;
+        let keys = regions.iter().map(|(key, ..)| *key);
+        self.regions.delete(keys.filter(|key| !self.plan.regions.contains_key(&key.prefix())))
     }
 
     /// Compares the whole plan with what the kernel holds, and writes the difference. A side whose
@@ -153,9 +148,7 @@ impl PolicyWriter {
             plan.rules.iter().flat_map(|(ids, rules)| rule_rows(ids, rules)).collect();
         let left_out = self.rules.write_changed(&old_rules, &new_rules)?;
 
-        let wanted =
-            plan.peers.iter().map(|(&address, &peer)| (addr(address), peer_row(Some(peer))));
-        let peers = steps(in_force(&self.peers, now)?, wanted);
+        let (peers, peers_left_out) = self.stage_peers(now)?;
         let before = in_force(&self.regions, now)?
             .into_iter()
             .map(|(key, class)| (key.prefix(), class))
@@ -163,8 +156,8 @@ impl PolicyWriter {
         let regions = region_steps(&before, &plan.regions);
         self.missing = [
             left_out.len(),
-            stage(&self.peers, &peers, now + 1)?,
-            stage(&self.regions, &regions, now + 1)?,
+            peers_left_out,
+            stage(&self.regions, regions.iter().copied(), now + 1)?,
         ];
 
         let lacking: HashSet<Id> = left_out.iter().map(|key| key.subject).collect();
@@ -190,6 +183,23 @@ impl PolicyWriter {
                 Ok(())
             }
         }
+    }
+
+    /// Stages the peers that differ, and gives the steps of those that the kernel had, and how many
+    /// found no room. They may be all the pods of a cluster, so no second table of them is made.
+    fn stage_peers(&self, now: u64) -> Result<(Steps<Addr, Peer>, usize), Error> {
+        let (mut steps, mut present) = (Vec::new(), Vec::new());
+        each_in_force(&self.peers, now, |key, before| {
+            let after = peer_row(self.plan.peers.get(IpAddr::from(key).to_canonical()));
+            steps.extend((before != after).then_some((key, before, after)));
+            present.push(key);
+        })?;
+        present.sort_unstable();
+        let wanted = self.plan.peers.iter().map(|(address, peer)| (addr(address), peer));
+        let absent = wanted.filter(|(key, _)| present.binary_search(key).is_err());
+        let absent = absent.map(|(key, peer)| (key, Peer::default(), peer_row(Some(peer))));
+        let missing = stage(&self.peers, steps.iter().copied().chain(absent), now + 1)?;
+        Ok((steps, missing))
     }
 
     fn described(&self) -> [(TableReport, &'static str); 3] {
@@ -221,32 +231,38 @@ impl PolicyWriter {
 /// Writes entries that take effect at generation `since`. Gives how many there was no room for.
 fn stage<K: Pod + Eq + Hash, V: Pod + PartialEq>(
     table: &Table<K, Versions<V>>,
-    steps: &Steps<K, V>,
+    steps: impl Iterator<Item = Step<K, V>>,
     since: u64,
 ) -> Result<usize, Error> {
-    let batch = |steps: &[(K, V, V)]| {
-        table.write(
-            steps.iter().map(|&(key, before, after)| (key, Versions { before, after, since })),
-        )
-    };
-    steps.chunks(4096).map(|steps| Ok(batch(steps)?.len())).sum()
+    let entries = steps.map(|(key, before, after)| (key, Versions { before, after, since }));
+    Ok(table.write(entries)?.len())
 }
 
-/// What the programs now find in a table. An entry that waits for a generation that never came, left
-/// by an attempt that failed, is put back as it was, or it would take effect with the next.
+/// Visits what the programs now find in a table. An entry that waits for a generation that never came,
+/// left by an attempt that failed, is put back as it was, or it would take effect with the next.
+fn each_in_force<K: Pod + Eq + Hash, V: Pod + PartialEq>(
+    table: &Table<K, Versions<V>>,
+    now: u64,
+    mut visit: impl FnMut(K, V),
+) -> Result<(), Error> {
+    let mut waiting = Vec::new();
+    table.read_each(|key, mut entry| {
+        if entry.since > now {
+            entry = Versions { after: entry.before, since: 0, ..entry };
+            waiting.push((key, entry));
+        }
+        visit(key, entry.after);
+    })?;
+    table.write(waiting).map(drop)
+}
+
 fn in_force<K: Pod + Eq + Hash, V: Pod + PartialEq>(
     table: &Table<K, Versions<V>>,
     now: u64,
 ) -> Result<HashMap<K, V>, Error> {
-    let all = table.read_all()?;
-    let waiting = all.iter().filter(|(_, entry)| entry.since > now);
-    table.write(
-        waiting.map(|(&key, &entry)| (key, Versions { after: entry.before, since: 0, ..entry })),
-    )?;
-    Ok(all
-        .into_iter()
-        .map(|(key, entry)| (key, if entry.since > now { entry.before } else { entry.after }))
-        .collect())
+    let mut all = HashMap::new();
+    each_in_force(table, now, |key, value| all.extend([(key, value)]))?;
+    Ok(all)
 }
 
 fn steps<K: Copy + Eq + Hash, V: Copy + Default + PartialEq>(

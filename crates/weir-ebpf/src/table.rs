@@ -12,6 +12,9 @@ use weir_plan::TableReport;
 use crate::error::{Doing, Error};
 use crate::sys::{Cursor, RawMap};
 
+/// Entries in one call. A larger one is no faster, and takes memory.
+const BATCH: usize = 4096;
+
 #[derive(Debug)]
 pub struct Table<K, V> {
     name: &'static str,
@@ -60,12 +63,15 @@ impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Table<K, V> {
             .doing(|| self.reading())
     }
 
+    pub fn read_each(&self, mut visit: impl FnMut(K, V)) -> Result<(), Error> {
+        self.map
+            .read_all(|key, value| visit(pod_read_unaligned(key), pod_read_unaligned(value)))
+            .doing(|| self.reading())
+    }
+
     pub fn read_all(&self) -> Result<HashMap<K, V>, Error> {
         let mut all = HashMap::new();
-        let keep = |key: &[u8], value: &[u8]| {
-            all.insert(pod_read_unaligned(key), pod_read_unaligned(value));
-        };
-        self.map.read_all(keep).doing(|| self.reading())?;
+        self.read_each(|key, value| all.extend([(key, value)]))?;
         Ok(all)
     }
 
@@ -75,8 +81,12 @@ impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Table<K, V> {
 
     /// Writes the entries in order, and gives the keys for which there was no room.
     pub fn write(&self, entries: impl IntoIterator<Item = (K, V)>) -> Result<Vec<K>, Error> {
-        let (keys, values): (Vec<K>, Vec<V>) = entries.into_iter().unzip();
-        self.change(&keys, Some(&values), &[libc::E2BIG, libc::ENOSPC])
+        let (mut entries, mut left_out) = (entries.into_iter().peekable(), Vec::new());
+        while entries.peek().is_some() {
+            let (keys, values): (Vec<K>, Vec<V>) = entries.by_ref().take(BATCH).unzip();
+            left_out.extend(self.change(&keys, Some(&values), &[libc::E2BIG, libc::ENOSPC])?);
+        }
+        Ok(left_out)
     }
 
     pub fn delete(&self, keys: impl IntoIterator<Item = K>) -> Result<(), Error> {

@@ -80,12 +80,12 @@ impl Planner {
         moved = kept.is_none();
         let tenancies = kept.unwrap_or_else(|| self.settle(cluster, &mut changes));
 
-        if let Some(policy) = &mut self.policy {
-            policy.all_pods = all_pods;
-            changes.policy = policy.update(cluster, &touched, &self.local, &tenancies, moved);
-        }
         if touched.redirects || cluster.redirects().next().is_some() {
             self.redirect(cluster, &tenancies, all_pods, &mut changes);
+        }
+        if let Some(policy) = &mut self.policy {
+            policy.all_pods = all_pods;
+            changes.policy = policy.update(cluster, touched, &self.local, &tenancies, moved);
         }
         self.tenancies = Some(tenancies);
         changes

@@ -1,6 +1,7 @@
 //! Compiles the policies of one node's pods into the tables that `tables` describes.
 
 mod classes;
+mod peer_table;
 mod peers;
 mod regions;
 mod subject;
@@ -13,6 +14,7 @@ use std::rc::Rc;
 
 use weir_model::{Cluster, Direction, Key, Name, Touched};
 
+pub use self::peer_table::PeerTable;
 use self::peers::{PeerIndex, Questions};
 pub use self::regions::longest_match;
 use self::subject::Subject;
@@ -59,17 +61,17 @@ impl PolicyPlanner {
     pub fn update(
         &mut self,
         cluster: &Cluster,
-        touched: &Touched,
+        mut touched: Touched,
         local: &BTreeSet<Key>,
         tenancies: &BTreeMap<u32, Tenancy>,
         moved: bool,
     ) -> PolicyChanges {
         let mut changes = PolicyChanges::default();
-        let mut dirty = touched.addresses.clone();
+        let mut dirty = std::mem::take(&mut touched.addresses);
         let mut new_subjects = BTreeSet::new();
         let mut questions = None;
 
-        if self.compile(cluster, touched, local) || moved {
+        if self.compile(cluster, &touched, local) || moved {
             let subjects = self
                 .compiled
                 .values()

@@ -11,6 +11,7 @@ use weir_model::{
 };
 
 use super::classes::{Class, Classes, Traits};
+use super::peer_table::PeerTable;
 use super::regions::{self, longest_match};
 use super::tables::{PodPeer, PolicyChanges, family_class};
 use crate::Id;
@@ -27,7 +28,7 @@ pub struct PeerIndex {
     pub classes: Classes,
     questions: Questions,
     regions: BTreeMap<IpNet, Id>,
-    pods: HashMap<IpAddr, PodPeer>,
+    pods: PeerTable,
     /// Every namespace that has pods, with the [`sketch`] of its labels.
     namespaces: BTreeMap<Name, u64>,
 }
@@ -42,7 +43,7 @@ impl PeerIndex {
             classes,
             questions: Questions::default(),
             regions: BTreeMap::new(),
-            pods: HashMap::new(),
+            pods: PeerTable::default(),
             namespaces: BTreeMap::new(),
         }
     }
@@ -51,18 +52,20 @@ impl PeerIndex {
     pub fn update<'a>(
         &mut self,
         cluster: &'a Cluster,
-        touched: &Touched,
+        touched: Touched,
         questions: Option<Questions>,
         mut dirty: Vec<IpAddr>,
         owner: impl Fn(IpAddr) -> Option<&'a Pod>,
         changes: &mut PolicyChanges,
     ) {
-        self.note_namespaces(cluster, touched);
+        self.note_namespaces(cluster, &touched);
         let pods = touched.namespaces.iter().flat_map(|namespace| cluster.pods_in(namespace));
         dirty.extend(pods.flat_map(|pod| &pod.ips));
 
         let mut recut = touched.nodes
             && self.questions.peers.values().any(|peer| matches!(**peer, Peer::Nodes(_)));
+        // It may name every pod, and so is not kept through the peak of memory below.
+        drop(touched);
         if let Some(questions) = questions {
             let before = std::mem::replace(&mut self.questions, questions);
             let only_in = |a: &'_ Questions, b: &Questions| -> Vec<Rc<Peer>> {
@@ -102,8 +105,8 @@ impl PeerIndex {
     }
 
     fn note_namespaces(&mut self, cluster: &Cluster, touched: &Touched) {
-        let names: BTreeSet<&Name> =
-            touched.pods.iter().map(|pod| &pod.namespace).chain(&touched.namespaces).collect();
+        let mut names = BTreeSet::from_iter(&touched.namespaces);
+        names.extend(touched.pods.iter().map(|pod| &pod.namespace));
         for name in names {
             if cluster.pods_in(name).next().is_some() {
                 let namespace = cluster.namespace(name);
@@ -175,7 +178,6 @@ impl PeerIndex {
     ) {
         let mut by_namespace = HashMap::<&Name, Vec<(Id, &Selector)>>::new();
         let mut known = HashMap::<(Id, Traits), Id>::new();
-        self.pods.reserve(dirty.len().saturating_sub(self.pods.len()));
         changes.peers.reserve_exact(dirty.len());
         for address in dirty {
             let peer = owner(address).map(|pod| {
@@ -212,10 +214,7 @@ impl PeerIndex {
                 };
                 PodPeer { class, owner: pod.kubelet_uid().short() }
             });
-            let before = match peer {
-                Some(peer) => self.pods.insert(address, peer),
-                None => self.pods.remove(&address),
-            };
+            let before = self.pods.set(address, peer);
             if let Some(before) = before {
                 self.classes.release(before.class);
             }

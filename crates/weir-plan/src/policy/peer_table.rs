@@ -1,0 +1,109 @@
+//! The class and owner of every pod's address, in twelve bytes for each of IPv4.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use super::tables::PodPeer;
+use crate::Id;
+
+#[derive(Debug, Default)]
+pub struct PeerTable {
+    v4: HashMap<Ipv4Addr, Row>,
+    v6: HashMap<Ipv6Addr, Row>,
+    /// Each class in use, and how many rows have it. One that none has is in `spare`.
+    classes: Vec<(Id, u32)>,
+    numbers: HashMap<Id, u32>,
+    spare: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Row {
+    class: u32,
+    owner: u32,
+}
+
+impl PeerTable {
+    pub fn len(&self) -> usize {
+        self.v4.len() + self.v6.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn get(&self, address: IpAddr) -> Option<PodPeer> {
+        let row = match address {
+            IpAddr::V4(address) => self.v4.get(&address),
+            IpAddr::V6(address) => self.v6.get(&address),
+        };
+        row.map(|row| self.peer(row))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (IpAddr, PodPeer)> {
+        let v4 = self.v4.iter().map(|(&address, row)| (IpAddr::from(address), row));
+        let v6 = self.v6.iter().map(|(&address, row)| (IpAddr::from(address), row));
+        v4.chain(v6).map(|(address, row)| (address, self.peer(row)))
+    }
+
+    /// Gives what was there before.
+    pub fn set(&mut self, address: IpAddr, peer: Option<PodPeer>) -> Option<PodPeer> {
+        let row = peer.map(|peer| Row { class: self.take(peer.class), owner: peer.owner });
+        let before = match (address, row) {
+            (IpAddr::V4(address), Some(row)) => self.v4.insert(address, row),
+            (IpAddr::V6(address), Some(row)) => self.v6.insert(address, row),
+            (IpAddr::V4(address), None) => self.v4.remove(&address),
+            (IpAddr::V6(address), None) => self.v6.remove(&address),
+        }?;
+        let (class, users) = &mut self.classes[before.class as usize];
+        *users -= 1;
+        if *users == 0 {
+            self.numbers.remove(class);
+            self.spare.push(before.class);
+        }
+        Some(self.peer(&before))
+    }
+
+    fn peer(&self, row: &Row) -> PodPeer {
+        PodPeer { class: self.classes[row.class as usize].0, owner: row.owner }
+    }
+
+    fn take(&mut self, class: Id) -> u32 {
+        let number = match self.numbers.entry(class) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => *new.insert(self.spare.pop().unwrap_or_else(|| {
+                self.classes.push(Default::default());
+                self.classes.len() as u32 - 1
+            })),
+        };
+        let entry = &mut self.classes[number as usize];
+        *entry = (class, entry.1 + 1);
+        number
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_answers_as_a_map_would_and_reuses_the_room_of_classes_that_are_gone() {
+        let (mut table, mut map) = (PeerTable::default(), HashMap::new());
+        for step in 0..1000u32 {
+            let address = match (step * 7 % 10) as u8 {
+                host @ ..5 => IpAddr::from([10, 0, 0, host]),
+                host => IpAddr::from([host; 16]),
+            };
+            let peer =
+                (step % 7 > 0).then_some(PodPeer { class: [(step / 4) as u8; 16], owner: step });
+            let before = match peer {
+                Some(peer) => map.insert(address, peer),
+                None => map.remove(&address),
+            };
+            assert_eq!(table.set(address, peer), before);
+            assert_eq!(table.get(address), peer);
+            assert_eq!(HashMap::from_iter(table.iter()), map);
+        }
+        assert!(table.classes.len() <= 5);
+    }
+}
