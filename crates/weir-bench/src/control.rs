@@ -3,12 +3,22 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
+use serde_json::json;
 
-use crate::figure::{Figure, Kind, Table, median};
-use crate::objects::{Node, Pod};
+use crate::figure::{Figure, Kind, Table, Target, median, quantile};
+use crate::objects::{self, Node, Pod};
 use crate::proxy::{Proxy, Running};
 use crate::testbed::Testbed;
-use crate::{Args, machine};
+use crate::{Args, machine, plot};
+
+const SIZES: [u32; 4] = [10, 1000, HEADLINE, 30_000];
+/// The size that the targets are for. Above it, nftables mode is left out: it would load for an hour.
+const HEADLINE: u32 = 10_000;
+/// How much slower a write may be at the largest size than at the smallest.
+const FLAT: f64 = 1.5;
+
+const CHURN: Duration = Duration::from_secs(10);
+const CHURN_RATE: u32 = 500;
 
 /// A turn's figure is the median of this many slice writes, or of as many as begin in this time.
 const WRITES: usize = 5;
@@ -20,59 +30,121 @@ const LISTS: [&str; 2] = [
 ];
 
 pub fn measure(args: &Args) -> Result<Table> {
-    let (services, rounds) = (args.services.unwrap_or(10_000), args.rounds.unwrap_or(5));
-    let bed = Testbed::new(args, services, 0)?;
-    let mut control = Control {
-        bed: &bed,
-        backends: Node::Witness.pods(),
-        start: Figure::new("cold start, s", Kind::Cost),
-        memory: Figure::new("resident memory, MiB", Kind::Cost),
-        maps: Figure::new("eBPF maps in the kernel, MiB", Kind::Aside),
-        write: Figure::new("slice write to first packet, ms", Kind::Cost),
-    };
-
-    // It takes minutes to load, so it does so once and is frozen between its turns.
-    eprintln!("control: loading nftables mode");
-    let mut nftables = control.start(Proxy::Nftables)?;
-    nftables.freeze(true)?;
-    for round in 0..rounds {
-        eprintln!("control: round {} of {rounds}", round + 1);
-        for proxy in Proxy::turns(round) {
-            match proxy {
-                Proxy::Floor => control.floor()?,
-                Proxy::Nftables => {
-                    nftables.freeze(false)?;
-                    control.writes(&mut nftables)?;
-                    nftables.freeze(true)?;
-                }
-                Proxy::Weir | Proxy::Iptables => {
-                    let mut running = control.start(proxy)?;
-                    control.writes(&mut running)?;
-                    running.remove()?;
-                }
-            }
+    let sizes = args.services.map_or(SIZES.to_vec(), |size| vec![size]);
+    let bed = Testbed::new(args, 1, 0)?;
+    let mut all: Vec<(u32, Figures)> = Vec::new();
+    for size in sizes {
+        let fillers = all.last().map_or(0, |(before, _)| before - 1);
+        bed.fill(fillers..size - 1, args.endpoints)?;
+        let smallest = all.first().and_then(|(_, figures)| figures.write.value(Proxy::Weir));
+        let figures = Figures::new(size, smallest);
+        let mut control = Control { bed: &bed, backends: Node::Witness.pods(), figures };
+        bed.point_witness(control.backends[0])?;
+        control.rounds(size, args.rounds.unwrap_or(if size == HEADLINE { 5 } else { 3 }))?;
+        for proxy in [Proxy::Floor, Proxy::Weir, Proxy::Iptables] {
+            control.churn(proxy, size - 1, args.endpoints)?;
         }
+        all.push((size, control.figures));
+    }
+
+    if let Some(path) = &args.plot {
+        let panel = |title, figure: fn(&Figures) -> &Figure| {
+            (title, Vec::from_iter(all.iter().map(|(size, figures)| (*size, figure(figures)))))
+        };
+        plot::draw(
+            path,
+            &[
+                panel(START, |it| &it.start),
+                panel(MEMORY, |it| &it.memory),
+                panel(WRITE, |it| &it.write),
+                panel(BUSY_WRITE, |it| &it.busy_write),
+            ],
+        )?;
     }
     let caption = format!(
-        "{services} Services of {} endpoints, {rounds} rounds. Less is better. The floor is the API \
-         server's own time for the lists, and for the write.",
+        "Services of {} endpoints. Less is better. The floor is the API server's own time for the \
+         lists, and for the write.",
         args.endpoints
     );
-    Ok(Table { caption, figures: vec![control.start, control.memory, control.maps, control.write] })
+    let rows =
+        |(_, it): (u32, Figures)| [it.start, it.memory, it.maps, it.write, it.busy_write, it.churn];
+    Ok(Table { caption, figures: all.into_iter().flat_map(rows).collect() })
+}
+
+const START: &str = "cold start, s";
+const MEMORY: &str = "resident memory, MiB";
+const WRITE: &str = "slice write to first packet, ms";
+const BUSY_WRITE: &str = "the same under churn, 99th percentile, ms";
+
+struct Figures {
+    start: Figure,
+    memory: Figure,
+    maps: Figure,
+    write: Figure,
+    busy_write: Figure,
+    churn: Figure,
+}
+
+impl Figures {
+    /// `smallest` is weir's time for a write at the smallest size.
+    fn new(size: u32, smallest: Option<f64>) -> Self {
+        let figure = |name, kind| Figure::new(format!("{size}: {name}"), kind);
+        let cost =
+            |name, target| figure(name, Kind::Cost).target((size == HEADLINE).then_some(target));
+        let write = match smallest.filter(|_| size > HEADLINE) {
+            Some(millis) => figure(WRITE, Kind::Cost)
+                .target(Target::Under((10.0 * FLAT * millis).round() / 10.0)),
+            None => cost(WRITE, Target::Times(100.0)),
+        };
+        Self {
+            start: cost(START, Target::Times(4.0)),
+            memory: cost(MEMORY, Target::Times(5.0)),
+            maps: figure("eBPF maps in the kernel, MiB", Kind::Aside),
+            write,
+            busy_write: cost(BUSY_WRITE, Target::Under(50.0)),
+            churn: figure("that churn, writes/s", Kind::Aside),
+        }
+    }
 }
 
 struct Control<'a> {
     bed: &'a Testbed,
     /// The witness's backend, and the one that takes its place next.
     backends: [Pod; 2],
-    start: Figure,
-    memory: Figure,
-    maps: Figure,
-    write: Figure,
+    figures: Figures,
 }
 
 impl<'a> Control<'a> {
-    fn start(&mut self, proxy: Proxy) -> Result<Running<'a>> {
+    fn rounds(&mut self, size: u32, rounds: u32) -> Result<()> {
+        // It takes minutes to load, so it does so once and is frozen between its turns.
+        eprintln!("control: loading nftables mode");
+        let mut nftables =
+            (size <= HEADLINE).then(|| self.timed_start(Proxy::Nftables)).transpose()?;
+        nftables.iter().try_for_each(|running| running.freeze(true))?;
+        for round in 0..rounds {
+            eprintln!("control: round {} of {rounds}", round + 1);
+            for proxy in Proxy::turns(round) {
+                match (proxy, &mut nftables) {
+                    (Proxy::Floor, _) => self.floor()?,
+                    (Proxy::Nftables, None) => {}
+                    (Proxy::Nftables, Some(running)) => {
+                        running.freeze(false)?;
+                        self.writes(running)?;
+                        running.freeze(true)?;
+                    }
+                    (Proxy::Weir | Proxy::Iptables, _) => {
+                        let mut running = self.timed_start(proxy)?;
+                        self.writes(&mut running)?;
+                        running.remove()?;
+                    }
+                }
+            }
+        }
+        nftables.map_or(Ok(()), |running| running.freeze(false).and_then(|()| running.remove()))
+    }
+
+    /// Gives the seconds that it took.
+    fn start(&self, proxy: Proxy) -> Result<(Running<'a>, f64)> {
         let node = Node::Near(proxy);
         for backend in self.backends {
             ensure!(!self.bed.witness_answers(node, backend)?, "{proxy} has left its rules behind");
@@ -81,12 +153,17 @@ impl<'a> Control<'a> {
         let mut running = Running::start(self.bed, node)?;
         self.bed.wait_for_witness(&mut running, self.backends[0])?;
         running.wait_until_whole()?;
-        self.start.add(proxy, began.elapsed().as_secs_f64());
-
+        let seconds = began.elapsed().as_secs_f64();
         running.wait_until_idle()?;
-        self.memory.add(proxy, machine::resident_mib(running.pid()?)?);
+        Ok((running, seconds))
+    }
+
+    fn timed_start(&mut self, proxy: Proxy) -> Result<Running<'a>> {
+        let (running, seconds) = self.start(proxy)?;
+        self.figures.start.add(proxy, seconds);
+        self.figures.memory.add(proxy, machine::resident_mib(running.pid()?)?);
         if proxy == Proxy::Weir {
-            self.maps.add(proxy, machine::maps_mib(running.pid()?)?);
+            self.figures.maps.add(proxy, machine::maps_mib(running.pid()?)?);
         }
         Ok(running)
     }
@@ -95,42 +172,61 @@ impl<'a> Control<'a> {
         // One that was frozen must first catch up with the writes of the others' turns.
         running.wait_until_idle()?;
         self.bed.wait_for_witness(running, self.backends[0])?;
-        running.wait_until_idle()?;
-        let bed = self.bed;
-        self.time_writes(running.proxy, |backend| {
-            let began = Instant::now();
-            // The packet may well get there before the write's own answer does.
-            let took = std::thread::scope(|scope| {
-                let write = scope.spawn(|| bed.point_witness(backend));
-                let took = bed.wait_for_witness(running, backend).map(|()| began.elapsed());
-                write.join().map_err(|_| anyhow!("the write panicked"))?.and(took)
-            })?;
+        let (began, mut millis) = (Instant::now(), Vec::new());
+        while millis.len() < WRITES && began.elapsed() < WRITING {
             running.wait_until_idle()?;
-            Ok(took)
-        })
+            millis.push(self.write(Some(running))?);
+        }
+        self.figures.write.add(running.proxy, median(&millis));
+        running.wait_until_idle()
     }
 
     fn floor(&mut self) -> Result<()> {
-        let (bed, began) = (self.bed, Instant::now());
-        bed.server.get(&LISTS)?;
-        self.start.add(Proxy::Floor, began.elapsed().as_secs_f64());
-        self.time_writes(Proxy::Floor, |backend| {
-            let began = Instant::now();
-            bed.point_witness(backend).map(|()| began.elapsed())
-        })
+        let began = Instant::now();
+        self.bed.server.get(&LISTS)?;
+        self.figures.start.add(Proxy::Floor, began.elapsed().as_secs_f64());
+        let millis = (0..WRITES).map(|_| self.write(None)).collect::<Result<Vec<_>>>()?;
+        self.figures.write.add(Proxy::Floor, median(&millis));
+        Ok(())
     }
 
-    fn time_writes(
-        &mut self,
-        proxy: Proxy,
-        mut write: impl FnMut(Pod) -> Result<Duration>,
-    ) -> Result<()> {
-        let (began, mut millis) = (Instant::now(), Vec::new());
-        while millis.len() < WRITES && began.elapsed() < WRITING {
-            self.backends.reverse();
-            millis.push(write(self.backends[0])?.as_secs_f64() * 1000.0);
-        }
-        self.write.add(proxy, median(&millis));
-        Ok(())
+    /// Times the witness's writes, one after the other, while the fillers' slices change too.
+    fn churn(&mut self, proxy: Proxy, fillers: u32, endpoints: u32) -> Result<()> {
+        eprintln!("control: {proxy} under churn");
+        let mut running = (proxy != Proxy::Floor).then(|| self.start(proxy)).transpose()?;
+        // Each write gives a slice an endpoint that it has never had.
+        let first = 1_000_000 * proxy as u32;
+        let patches = (0..CHURN_RATE * CHURN.as_secs() as u32).map(|serial| {
+            let [_, mut slice] = objects::filler(serial % fillers, endpoints);
+            slice["endpoints"][0] = objects::elsewhere(4_000_000 + first + serial);
+            let patch = json!({"endpoints": slice["endpoints"]});
+            (slice, patch)
+        });
+        let (server, mut millis) = (&self.bed.server, Vec::new());
+        let rate = std::thread::scope(|scope| {
+            let writer = scope.spawn(|| server.patch_steadily(patches, CHURN_RATE, CHURN));
+            while !writer.is_finished() {
+                millis.push(self.write(running.as_mut().map(|(running, _)| running))?);
+            }
+            writer.join().map_err(|_| anyhow!("the churn panicked"))?
+        })?;
+        self.figures.busy_write.add(proxy, quantile(&millis, 0.99));
+        self.figures.churn.add(proxy, rate);
+        running.map_or(Ok(()), |(running, _)| running.remove())
+    }
+
+    /// Gives the witness its other backend. Gives the milliseconds until that answers through
+    /// `running`, or with no proxy until the API server does.
+    fn write(&mut self, running: Option<&mut Running>) -> Result<f64> {
+        self.backends.reverse();
+        let (bed, backend, began) = (self.bed, self.backends[0], Instant::now());
+        let millis = |()| began.elapsed().as_secs_f64() * 1000.0;
+        let Some(running) = running else { return bed.point_witness(backend).map(millis) };
+        // The packet may well get there before the write's own answer does.
+        std::thread::scope(|scope| {
+            let write = scope.spawn(|| bed.point_witness(backend));
+            let took = bed.wait_for_witness(running, backend).map(millis);
+            write.join().map_err(|_| anyhow!("the write panicked"))?.and(took)
+        })
     }
 }

@@ -5,29 +5,54 @@ use std::fmt;
 
 use crate::proxy::Proxy;
 
-/// A rate is clearly below nftables' if three rounds in four come out under this share of it.
-const TOLERANCE: f64 = 0.95;
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
-    /// Less is better, and weir must beat both modes of kube-proxy.
+    /// Less is better.
     Cost,
-    /// More is better, and weir must not be clearly below nftables.
+    /// More is better.
     Rate,
     /// Shown beside another figure, and compared with nothing.
     Aside,
 }
 
+/// What a figure must reach, or the run fails.
+#[derive(Clone, Copy)]
+pub enum Target {
+    /// At least so many times as good as the best mode of kube-proxy.
+    Times(f64),
+    /// Weir's own value, whatever the others'.
+    Under(f64),
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Times(times) => write!(f, "{times} times"),
+            Self::Under(limit) => write!(f, "under {limit}"),
+        }
+    }
+}
+
 pub struct Figure {
     name: String,
     kind: Kind,
+    target: Option<Target>,
     /// One value for each round, or a single one that stands for all.
     samples: BTreeMap<Proxy, Vec<f64>>,
 }
 
 impl Figure {
     pub fn new(name: impl Into<String>, kind: Kind) -> Self {
-        Self { name: name.into(), kind, samples: BTreeMap::new() }
+        Self { name: name.into(), kind, target: None, samples: BTreeMap::new() }
+    }
+
+    pub fn target(self, target: impl Into<Option<Target>>) -> Self {
+        Self { target: target.into(), ..self }
+    }
+
+    /// The median of its rounds.
+    pub fn value(&self, proxy: Proxy) -> Option<f64> {
+        self.samples.get(&proxy).map(|values| median(values))
     }
 
     pub fn add(&mut self, proxy: Proxy, value: f64) {
@@ -55,16 +80,33 @@ impl Figure {
 
     /// Why this figure fails the run, if it does.
     pub fn miss(&self) -> Option<String> {
-        let (mode, ratios) = match self.kind {
-            Kind::Cost => self.against_best().filter(|(_, ratios)| median(ratios) <= 1.0)?,
-            _ => {
-                let ratios = self.ratios(Proxy::Nftables)?;
-                let below = ratios.iter().filter(|&&ratio| ratio < TOLERANCE).count();
-                (4 * below >= 3 * ratios.len()).then_some((Proxy::Nftables, ratios))?
+        let target = self.target?;
+        let (reached, is_met) = match target {
+            Target::Times(times) => {
+                let reached = self.against_best().map_or(f64::NAN, |(_, ratios)| median(&ratios));
+                (reached, reached >= times)
+            }
+            Target::Under(limit) => {
+                let reached = self.value(Proxy::Weir).unwrap_or(f64::NAN);
+                (reached, reached < limit)
             }
         };
-        Some(format!("{}: weir is {} times as good as {mode}", self.name, number(median(&ratios))))
+        (!is_met).then(|| format!("{}: {}, and the target is {target}", self.name, number(reached)))
     }
+}
+
+/// Figures of weir alone, each with the limit that it must stay under, if it has one.
+pub fn limits(caption: &str, rows: &[(String, f64, Option<f64>)]) -> (String, Vec<String>) {
+    let mut table = format!("{caption}\n\n| figure | weir | limit |\n| --- | ---: | ---: |\n");
+    let mut misses = Vec::new();
+    for (figure, value, limit) in rows {
+        let (shown, bound) = (number(*value), limit.map(|it| it.to_string()).unwrap_or_default());
+        table += &format!("| {figure} | {shown} | {bound} |\n");
+        if limit.is_some_and(|limit| *value >= limit) {
+            misses.push(format!("{figure}: {shown}, over {bound}"));
+        }
+    }
+    (table, misses)
 }
 
 pub struct Table {
@@ -83,16 +125,18 @@ impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let columns = Proxy::ALL.map(|proxy| proxy.to_string()).join(" | ");
         writeln!(f, "{}\n", self.caption)?;
-        writeln!(f, "| figure | {columns} | times better | spread | against |")?;
-        writeln!(f, "| --- |{} --- |", " ---: |".repeat(Proxy::ALL.len() + 2))?;
+        writeln!(f, "| figure | {columns} | times better | spread | against | target |")?;
+        writeln!(f, "| --- |{} --- | --- |", " ---: |".repeat(Proxy::ALL.len() + 2))?;
         for figure in &self.figures {
-            let cell = |proxy| figure.samples.get(&proxy).map(|values| number(median(values)));
+            let cell = |proxy| figure.value(proxy).map(number);
             let cells = Proxy::ALL.map(|proxy| cell(proxy).unwrap_or_default()).join(" | ");
             let comparison = figure.against_best().map_or(" |  | ".into(), |(mode, ratios)| {
                 let [low, middle, high] = [0.0, 0.5, 1.0].map(|at| number(quantile(&ratios, at)));
                 format!("**{middle}** | {low} to {high} | {mode}")
             });
-            writeln!(f, "| {} | {cells} | {comparison} |", figure.name)?;
+            let target = figure.target.map(|target| target.to_string()).unwrap_or_default();
+            let missed = if figure.miss().is_some() { ", missed" } else { "" };
+            writeln!(f, "| {} | {cells} | {comparison} | {target}{missed} |", figure.name)?;
         }
         Ok(())
     }
@@ -102,7 +146,7 @@ pub fn median(values: &[f64]) -> f64 {
     quantile(values, 0.5)
 }
 
-fn quantile(values: &[f64], at: f64) -> f64 {
+pub fn quantile(values: &[f64], at: f64) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
     let place = at * sorted.len().saturating_sub(1) as f64;
@@ -122,13 +166,14 @@ mod tests {
 
     fn figure(kind: Kind, samples: [&[f64]; 3]) -> Figure {
         let samples = Proxy::ALL.into_iter().zip(samples.map(Vec::from)).collect();
-        Figure { name: "it".into(), kind, samples }
+        Figure { name: "it".into(), kind, target: None, samples }
     }
 
     #[test]
     fn a_row_compares_round_by_round_with_the_best_mode() {
         let figures = vec![
-            figure(Kind::Cost, [&[1.0, 2.0, 4.0], &[131.0], &[5.0, 4.0, 16.0]]),
+            figure(Kind::Cost, [&[1.0, 2.0, 4.0], &[131.0], &[5.0, 4.0, 16.0]])
+                .target(Target::Times(5.0)),
             figure(Kind::Rate, [&[1200.0, 1400.0], &[1000.0], &[500.0, 500.0]]),
             figure(Kind::Aside, [&[0.5], &[1.0], &[1.0]]),
         ];
@@ -136,26 +181,26 @@ mod tests {
         assert_eq!(
             Vec::from_iter(text.lines().skip(4)),
             [
-                "| it | 2.00 | 131 | 5.00 |  | **4.00** | 2.00 to 5.00 | iptables |",
-                "| it | 1300 | 1000 | 500 |  | **1.30** | 1.20 to 1.40 | nftables |",
-                "| it | 0.500 | 1.00 | 1.00 |  |  |  |  |",
+                "| it | 2.00 | 131 | 5.00 |  | **4.00** | 2.00 to 5.00 | iptables | 5 times, missed |",
+                "| it | 1300 | 1000 | 500 |  | **1.30** | 1.20 to 1.40 | nftables |  |",
+                "| it | 0.500 | 1.00 | 1.00 |  |  |  |  |  |",
             ]
         );
     }
 
     #[test]
-    fn a_cost_must_be_ahead_and_a_rate_not_clearly_behind() {
-        use Kind::*;
-        for (case, kind, weir, nftables, iptables, missed) in [
-            ("cheaper than both", Cost, [1.0; 4], 3.0, 2.0, false),
-            ("level with one", Cost, [2.0; 4], 3.0, 2.0, true),
-            ("within the tolerance", Rate, [96.0; 4], 100.0, 50.0, false),
-            ("below in half the rounds", Rate, [80.0, 80.0, 99.0, 99.0], 100.0, 50.0, false),
-            ("below in most", Rate, [90.0, 90.0, 90.0, 120.0], 100.0, 50.0, true),
-            ("below iptables only", Rate, [100.0; 4], 100.0, 200.0, false),
-            ("an aside", Aside, [1.0; 4], 100.0, 0.1, false),
+    fn a_target_is_held_against_the_best_mode() {
+        use {Kind::*, Target::*};
+        for (case, kind, target, weir, nftables, iptables, missed) in [
+            ("cheap enough", Cost, Some(Times(2.0)), 1.0, 3.0, 2.0, false),
+            ("against one mode only", Cost, Some(Times(2.5)), 1.0, 3.0, 2.0, true),
+            ("level", Rate, Some(Times(1.0)), 100.0, 100.0, 50.0, false),
+            ("below iptables only", Rate, Some(Times(1.0)), 100.0, 90.0, 200.0, true),
+            ("under its limit", Cost, Some(Under(50.0)), 49.0, 1.0, 1.0, false),
+            ("at its limit", Cost, Some(Under(50.0)), 50.0, 900.0, 900.0, true),
+            ("no target", Cost, None, 1.0, 0.1, 0.1, false),
         ] {
-            let figure = figure(kind, [&weir, &[nftables], &[iptables]]);
+            let figure = figure(kind, [&[weir], &[nftables], &[iptables]]).target(target);
             assert_eq!(figure.miss().is_some(), missed, "{case}");
         }
     }

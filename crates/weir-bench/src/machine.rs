@@ -5,6 +5,7 @@ use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use weir_lab::Agent;
 
 const MIB: f64 = 1024.0 * 1024.0;
 
@@ -32,8 +33,22 @@ pub fn describe() -> Result<String> {
 }
 
 pub fn resident_mib(pid: u32) -> Result<f64> {
+    status_mib(pid, "VmRSS")
+}
+
+pub fn peak_mib(pid: u32) -> Result<f64> {
+    status_mib(pid, "VmHWM")
+}
+
+fn status_mib(pid: u32, name: &str) -> Result<f64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    Ok(number(&status, "VmRSS").context("the process has ended")? / 1024.0)
+    Ok(number(&status, name).context("the process has ended")? / 1024.0)
+}
+
+/// One of an agent's metrics, for IPv4.
+pub fn metric(agent: &Agent, name: &str) -> Result<f64> {
+    let page = agent.host.http_get(([127, 0, 0, 1], 10249).into(), "/metrics")?.body;
+    number(&page, &format!(r#"{name}{{ip_family="IPv4"}}"#)).with_context(|| format!("no {name}"))
 }
 
 /// What the kernel charges for the eBPF maps that the process holds.

@@ -11,10 +11,12 @@ mod figure;
 mod load;
 mod machine;
 mod objects;
+mod plot;
 mod policy;
 mod proxy;
 mod rates;
 mod replay;
+mod scale;
 mod testbed;
 
 use std::path::PathBuf;
@@ -34,8 +36,8 @@ struct Args {
     #[arg(long, value_name = "FILE")]
     weir: Option<PathBuf>,
 
-    /// How many Services there are [default: 10000 for control, 1000 for rates]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
+    /// How many Services there are [default: 10 to 30000 for control, 1000 for rates]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..=100_000))]
     services: Option<u32>,
 
     /// Endpoints of each Service
@@ -53,6 +55,10 @@ struct Args {
     /// How long one turn at a packet rate lasts
     #[arg(long, value_name = "N", default_value_t = 300, value_parser = value_parser!(u64).range(10..=10_000))]
     millis: u64,
+
+    /// Where to draw the control figures against the number of Services
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
 
     #[command(subcommand)]
     inside: Option<Inside>,
@@ -72,6 +78,8 @@ enum Section {
     Control,
     /// Connections, round trips, packets and bytes a second
     Rates,
+    /// 100,000 Services from files, and one Service of 10,000 endpoints
+    Scale,
     /// One agent's share of 150,000 pods and 20,000 policies
     Policy,
     /// `reach` and `diff` beside network-config-analyzer
@@ -107,6 +115,7 @@ fn run(args: &Args) -> Result<ExitCode> {
         let (table, misses) = match section {
             Section::Control => control::measure(args)?.judged(),
             Section::Rates => rates::measure(args)?.judged(),
+            Section::Scale => scale::measure(args)?,
             Section::Policy => policy::measure(args)?,
             Section::Analysis => analysis::measure(args)?,
         };

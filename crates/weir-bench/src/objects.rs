@@ -128,11 +128,13 @@ impl Service {
 /// A Service that gets no traffic, and its slice. The endpoints are on nodes that the lab lacks.
 pub fn filler(index: u32, endpoints: u32) -> [Value; 2] {
     let service = Service { index, protocol: "TCP", port: 80 };
-    let endpoints = (index * endpoints..).take(endpoints as usize).map(|serial| {
-        let ip = Ipv4Addr::from_bits(Ipv4Addr::new(10, 128, 0, 1).to_bits() + serial);
-        endpoint(ip, &format!("elsewhere-{}", serial / 100), &format!("app-{serial}"))
-    });
+    let endpoints = (index * endpoints..).take(endpoints as usize).map(elsewhere);
     [service.object(), service.slice(endpoints)]
+}
+
+pub fn elsewhere(serial: u32) -> Value {
+    let ip = Ipv4Addr::from_bits(Ipv4Addr::new(10, 128, 0, 1).to_bits() + serial);
+    endpoint(ip, &format!("elsewhere-{}", serial / 100), &format!("app-{serial}"))
 }
 
 /// With the fields that the EndpointSlice controller writes, since they all must be decoded.

@@ -1,17 +1,16 @@
 //! One agent's share of a very large cluster with policy.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::{Array, Map, MapData};
 use serde_json::{Value, json};
-use weir_lab::{Agent, AgentCommand, Lab, Options, wait_for};
+use weir_lab::{Lab, Options};
 use weir_model::{Cluster, Key, Node, Object, Pod};
 
-use crate::figure::median;
+use crate::figure::{limits, median};
 use crate::replay::{self, Kind, OTHER_PODS, Replay};
 use crate::{Args, machine};
 
@@ -155,38 +154,13 @@ impl Stopwatch<'_> {
     }
 }
 
-fn start(args: &Args, lab: &Lab, agent: &Agent) -> Result<std::sync::Arc<Replay>> {
-    let listener = agent.host.enter(|| Ok(TcpListener::bind("127.0.0.1:0")?))?;
-    let kubeconfig = json!({
-        "current-context": "c",
-        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-        "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr()?)}}],
-    });
-    let path = lab.dir().join("kubeconfig");
-    fs::write(&path, kubeconfig.to_string())?;
-    let replay = Replay::serve(listener, lists());
-    agent.spawn(&AgentCommand {
-        program: args.weir()?,
-        arguments: vec!["--kubeconfig".into(), path.into()],
-    })?;
-    agent.wait_until_ready()?;
-    wait_for("the watches", || {
-        Ok((replay.is_watched("pods") && replay.is_watched(OTHER_PODS)).then_some(()))
-    })?;
-    Ok(replay)
-}
-
 /// Gives its table, and the figures that are over their limits.
 pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
     let lab = lab()?;
     let agent = lab.agent(NODE)?;
-    let replay = start(args, &lab, agent)?;
+    let replay = Replay::feeding(agent, args, &lab.dir(), lists())?;
     let pid = agent.pid().context("the agent has ended")?;
-    let metrics = agent.host.http_get(([127, 0, 0, 1], 10249).into(), "/metrics")?.body;
-    let compiled = machine::number(
-        &metrics,
-        r#"kubeproxy_sync_full_proxy_rules_duration_seconds_sum{ip_family="IPv4"}"#,
-    );
+    let compiled = machine::metric(agent, "kubeproxy_sync_full_proxy_rules_duration_seconds_sum")?;
 
     let pinned = MapData::from_pin(format!(
         "/proc/{pid}/root{}/maps-v1/generation",
@@ -204,31 +178,30 @@ pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
         times[3].push(watch.time("MODIFIED", local, 0)?);
     }
 
-    let peak = machine::number(&fs::read_to_string(format!("/proc/{pid}/status"))?, "VmHWM:")
-        .context("no peak memory")?;
     let megabytes = |mebibytes: f64| mebibytes * 1.048_576;
+    let (resident, peak) = (machine::resident_mib(pid)?, machine::peak_mib(pid)?);
+    let maps = machine::maps_mib(pid)?;
+    replay.expire()?;
+    let relisted = machine::peak_mib(pid)?;
+    agent.stop()?;
+    agent.start()?;
+    let restarted = machine::peak_mib(agent.pid().context("the agent has ended")?)?;
+
     let rows = [
-        ("compiling and writing all policy, s", compiled.context("no sync was timed")?, 2.0),
-        ("resident memory, MB", megabytes(machine::resident_mib(pid)?), 150.0),
-        ("resident memory at its peak, MB", megabytes(peak / 1024.0), 150.0),
-        ("another node's pod arrives, ms", median(&times[0]), 5.0),
-        ("another node's pod is relabelled, ms", median(&times[1]), 5.0),
-        ("a local pod arrives, ms", median(&times[2]), 5.0),
-        ("a local pod is relabelled, ms", median(&times[3]), 5.0),
+        ("compiling and writing all policy, s", compiled, Some(2.0)),
+        ("resident memory, MB", megabytes(resident), Some(150.0)),
+        ("its peak, MB", megabytes(peak), Some(150.0)),
+        ("its peak when all is listed again, MB", megabytes(relisted), Some(150.0)),
+        ("its peak after a restart, MB", megabytes(restarted), Some(150.0)),
+        ("eBPF maps in the kernel, MB", megabytes(maps), None),
+        ("another node's pod arrives, ms", median(&times[0]), Some(5.0)),
+        ("another node's pod is relabelled, ms", median(&times[1]), Some(5.0)),
+        ("a local pod arrives, ms", median(&times[2]), Some(5.0)),
+        ("a local pod is relabelled, ms", median(&times[3]), Some(5.0)),
     ];
     let (pods, policies) = (NAMESPACES * PODS_IN_EACH, 2 * NAMESPACES);
-    let mut table = format!(
-        "{pods} pods in {NAMESPACES} namespaces with {policies} policies, {LOCAL_PODS} pods being local.\n\n"
+    let caption = format!(
+        "{pods} pods in {NAMESPACES} namespaces with {policies} policies, {LOCAL_PODS} pods being local."
     );
-    table += "| figure | weir | limit |\n| --- | --- | --- |\n";
-    table.extend(
-        rows.iter().map(|(figure, value, limit)| format!("| {figure} | {value:.2} | {limit} |\n")),
-    );
-    table +=
-        &format!("| eBPF maps in the kernel, MB | {:.2} | |\n", megabytes(machine::maps_mib(pid)?));
-    let over = rows.iter().filter(|(_, value, limit)| value >= limit);
-    Ok((
-        table,
-        over.map(|(figure, value, limit)| format!("{figure}: {value:.2}, over {limit}")).collect(),
-    ))
+    Ok(limits(&caption, &rows.map(|(figure, value, limit)| (figure.into(), value, limit))))
 }

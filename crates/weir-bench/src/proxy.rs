@@ -1,12 +1,15 @@
 //! Starts, pauses and removes each proxy on a node of the lab.
 
 use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, fmt};
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
 use weir_lab::{Agent, AgentCommand};
 
 use crate::machine;
@@ -113,7 +116,7 @@ impl<'a> Running<'a> {
         );
         let log = File::create(self.folder.join("log"))?;
         let mut command = self.command(&find("kube-proxy")?)?;
-        command.args(flags.split(' ')).arg("--kubeconfig").arg(kubeconfig);
+        command.args(flags.split(' ')).arg("--kubeconfig").arg(kubeconfig).process_group(0);
         Ok(Process(command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?))
     }
 
@@ -172,7 +175,12 @@ impl<'a> Running<'a> {
 
     /// Ends it and removes what it installed, so that its next start is cold.
     pub fn remove(mut self) -> Result<()> {
-        self.kube_proxy = None;
+        // What it was running would write its rules again.
+        if let Some(process) = self.kube_proxy.take() {
+            let _ = killpg(Pid::from_raw(process.0.id().cast_signed()), Signal::SIGKILL);
+            drop(process);
+            self.wait_until_idle()?;
+        }
         let mut command;
         match self.proxy {
             Proxy::Weir => {
@@ -186,7 +194,11 @@ impl<'a> Running<'a> {
                 command = self.command(&self.folder.join("iptables-restore"))?;
                 command.stdin(File::open(empty)?);
             }
-            Proxy::Nftables | Proxy::Floor => bail!("{} is never removed", self.proxy),
+            Proxy::Nftables => {
+                command = self.command(&self.folder.join("nft"))?;
+                command.args(["flush", "ruleset"]);
+            }
+            Proxy::Floor => bail!("the floor has no proxy"),
         }
         let output = command.output()?;
         let said = String::from_utf8_lossy(&output.stderr);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use weir_lab::Host;
 
 use crate::Args;
-use crate::figure::{Figure, Kind, Table};
+use crate::figure::{Figure, Kind, Table, Target};
 use crate::load::Load;
 use crate::objects::{Node, Pod, Service};
 use crate::proxy::{Proxy, Running};
@@ -69,8 +69,9 @@ pub fn measure(args: &Args) -> Result<Table> {
         running.push(proxy);
     }
 
-    let mut figures =
-        Vec::from_iter(paths.iter().map(|path| Figure::new(path.title(), Kind::Rate)));
+    let mut figures = Vec::from_iter(
+        paths.iter().map(|path| Figure::new(path.title(), Kind::Rate).target(Target::Times(1.0))),
+    );
     for round in 0..rounds {
         eprintln!("rates: round {} of {rounds}", round + 1);
         for (path, figure) in paths.iter().zip(&mut figures) {

@@ -3,10 +3,14 @@
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
+use weir_lab::{Agent, AgentCommand, wait_for};
+
+use crate::Args;
 
 /// A plural such as `pods`, or [`OTHER_PODS`].
 pub type Kind = &'static str;
@@ -24,8 +28,32 @@ pub fn list(items: impl Iterator<Item = Value>) -> String {
 }
 
 impl Replay {
-    /// Serves until the process ends. Kinds that are not in `lists` are not found.
-    pub fn serve(listener: TcpListener, lists: BTreeMap<Kind, String>) -> Arc<Self> {
+    /// Starts `agent` on `lists`, and waits until it watches them all. Other kinds are not found.
+    pub fn feeding(
+        agent: &Agent,
+        args: &Args,
+        folder: &Path,
+        lists: BTreeMap<Kind, String>,
+    ) -> Result<Arc<Self>> {
+        let listener = agent.host.enter(|| Ok(TcpListener::bind("127.0.0.1:0")?))?;
+        let server = format!("http://{}", listener.local_addr()?);
+        let kubeconfig = json!({
+            "current-context": "c",
+            "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+            "clusters": [{"name": "c", "cluster": {"server": server}}],
+        });
+        let path = folder.join("kubeconfig");
+        std::fs::write(&path, kubeconfig.to_string())?;
+        let replay = Self::serve(listener, lists);
+        let arguments = vec!["--kubeconfig".into(), path.into()];
+        agent.spawn(&AgentCommand { program: args.weir()?, arguments })?;
+        agent.wait_until_ready()?;
+        replay.wait_until_watched()?;
+        Ok(replay)
+    }
+
+    /// Serves until the process ends.
+    fn serve(listener: TcpListener, lists: BTreeMap<Kind, String>) -> Arc<Self> {
         let replay = Arc::new(Self { lists, watches: Mutex::default() });
         let shared = replay.clone();
         std::thread::spawn(move || {
@@ -54,18 +82,30 @@ impl Replay {
         stream.set_nodelay(true)?;
         stream.write_all(b"HTTP/1.0 200 OK\r\n\r\n")?;
         if query.contains("watch=true") {
-            self.watches.lock().unwrap_or_else(PoisonError::into_inner).insert(kind, stream);
+            self.watches().insert(kind, stream);
             return Ok(());
         }
         Ok(stream.write_all(list.as_bytes())?)
     }
 
-    pub fn is_watched(&self, kind: Kind) -> bool {
-        self.watches.lock().unwrap_or_else(PoisonError::into_inner).contains_key(kind)
+    fn watches(&self) -> MutexGuard<'_, BTreeMap<Kind, TcpStream>> {
+        self.watches.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn wait_until_watched(&self) -> Result<()> {
+        wait_for("the watches", || Ok((self.watches().len() == self.lists.len()).then_some(())))
+    }
+
+    /// Ends every watch as a server does that has lost its history, and waits until all is listed again.
+    pub fn expire(&self) -> Result<()> {
+        let event = json!({"type": "ERROR", "object": {"code": 410}});
+        let watches = std::mem::take(&mut *self.watches());
+        watches.values().try_for_each(|mut stream| writeln!(stream, "{event}"))?;
+        self.wait_until_watched()
     }
 
     pub fn send(&self, kind: Kind, change: &str, object: &Value) -> Result<()> {
-        let watches = self.watches.lock().unwrap_or_else(PoisonError::into_inner);
+        let watches = self.watches();
         let mut stream = watches.get(kind).with_context(|| format!("nobody watches {kind}"))?;
         Ok(stream
             .write_all(format!("{}\n", json!({"type": change, "object": object})).as_bytes())?)

@@ -1,6 +1,7 @@
 //! One lab and one API server, shared by all proxies.
 
 use std::net::{Ipv4Addr, UdpSocket};
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -38,15 +39,21 @@ impl Testbed {
         let spare = lab.spare()?;
         let server = ApiServer::start(&spare, spare.address(Family::V4)?)?;
         Node::all().try_for_each(|node| server.apply(&node.object()).map(drop))?;
-        eprintln!("creating {services} Services");
-        for batch in Vec::from_iter(reserved..services - 1).chunks(500) {
-            check_interrupt()?;
-            server.create_all(batch.iter().flat_map(|&at| objects::filler(at, args.endpoints)))?;
-        }
-        let witness = Service { index: services - 1, protocol: "UDP", port: WITNESS_PORT };
+        let witness = Service { index: 999_999, protocol: "UDP", port: WITNESS_PORT };
         server
             .create_all([witness.object(), witness.slice([Node::Witness.pods()[0].endpoint()])])?;
-        Ok(Self { server, lab, weir, witness })
+        let bed = Self { server, lab, weir, witness };
+        bed.fill(reserved..services - 1, args.endpoints)?;
+        Ok(bed)
+    }
+
+    /// Creates the fillers with these numbers.
+    pub fn fill(&self, numbers: Range<u32>, endpoints: u32) -> Result<()> {
+        eprintln!("creating {} Services", numbers.len());
+        Vec::from_iter(numbers).chunks(500).try_for_each(|batch| {
+            check_interrupt()?;
+            self.server.create_all(batch.iter().flat_map(|&at| objects::filler(at, endpoints)))
+        })
     }
 
     pub fn pod(&self, pod: Pod) -> Result<Host> {
@@ -89,7 +96,7 @@ impl Testbed {
     }
 }
 
-fn build_lab() -> Result<Lab> {
+pub fn build_lab() -> Result<Lab> {
     let pods = Node::all().flat_map(Node::pods).map(Pod::object);
     let items = Value::from_iter(Node::all().map(Node::object).chain(pods));
     let folder = tempfile::tempdir()?;

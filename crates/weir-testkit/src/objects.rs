@@ -1,5 +1,7 @@
 //! Reads and writes objects. Each is named by its own `apiVersion`, `kind` and `metadata`.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -9,6 +11,8 @@ use serde_json::{Value, json};
 use crate::ApiServer;
 
 const AT_ONCE: usize = 32;
+/// About as many as the EndpointSlice controller has workers.
+const STEADY: usize = 5;
 const JSON: &str = "application/json";
 const MERGE: &str = "application/merge-patch+json";
 const CLUSTER_SCOPED: &[&str] = &[
@@ -62,6 +66,31 @@ impl ApiServer {
     /// Sends a JSON merge patch, in one request.
     pub fn patch(&self, object: &Value, patch: &Value) -> Result<Value> {
         self.send(request(Method::PATCH, path(object)?, MERGE, patch)?)
+    }
+
+    /// Sends each object's merge patch, `per_second` of them or as many as the server takes, for at
+    /// most `time`. Other calls go on meanwhile. Gives the rate that was reached.
+    pub fn patch_steadily(
+        &self,
+        patches: impl IntoIterator<Item = (Value, Value)>,
+        per_second: u32,
+        time: Duration,
+    ) -> Result<f64> {
+        let patch = |(object, patch)| request(Method::PATCH, path(&object)?, MERGE, &patch);
+        let requests = patches.into_iter().map(patch).collect::<Result<Vec<_>>>()?;
+        let (resident, client) = self.another_client()?;
+        resident.run(move |runtime| {
+            let (began, client) = (Instant::now(), &client);
+            let in_time = (0..).zip(requests).take_while(|_| began.elapsed() < time);
+            let answers = stream::iter(in_time).map(|(number, request)| async move {
+                let due = began + Duration::from_secs(number) / per_second;
+                tokio::time::sleep_until(due.into()).await;
+                client.request_text(request).await
+            });
+            let count =
+                answers.buffer_unordered(STEADY).try_fold(0.0, async |sum, _| Ok(sum + 1.0));
+            Ok(runtime.block_on(count)? / began.elapsed().as_secs_f64())
+        })
     }
 
     /// Merges `status` into the object's status.

@@ -115,8 +115,20 @@ impl ApiServer {
 
     fn check_ready(&mut self) -> Result<()> {
         // The certificate to trust appears only as the server starts.
+        self.client = Some(self.connect(&self.resident)?);
+        Ok(())
+    }
+
+    /// One whose requests do not wait for those of the first.
+    pub(crate) fn another_client(&self) -> Result<(Resident, Client)> {
+        let resident = Resident::new(self.namespace.try_clone()?)?;
+        let client = self.connect(&resident)?;
+        Ok((resident, client))
+    }
+
+    fn connect(&self, resident: &Resident) -> Result<Client> {
         let kubeconfig = Kubeconfig::read_from(self.kubeconfig())?;
-        self.client = Some(self.resident.run(|runtime| {
+        resident.run(|runtime| {
             runtime.block_on(async {
                 let mut config = kube::Config::try_from(kubeconfig)?;
                 (config.proxy_url, config.default_retry) = (None, false);
@@ -127,8 +139,7 @@ impl ApiServer {
                 }
                 Ok(client)
             })
-        })?);
-        Ok(())
+        })
     }
 
     fn write_kubeconfig(&self, user: &str) -> Result<()> {
