@@ -4,6 +4,8 @@ use std::env;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
+const FLAGS: &str = "-O2 -g -target bpfel -mcpu=v3 -Wall -Werror -fdebug-compilation-dir=.";
+
 fn main() -> ExitCode {
     println!("cargo::rerun-if-changed=bpf");
     println!("cargo::rerun-if-env-changed=CLANG");
@@ -12,18 +14,10 @@ fn main() -> ExitCode {
     // Debian keeps <asm/types.h> in a folder for the host's architecture, which the BPF target does not search.
     let asm_headers = format!("/usr/include/{}-linux-gnu", env::consts::ARCH);
     println!("cargo::rustc-env=WEIR_CLANG={clang}");
+    println!("cargo::rustc-env=WEIR_CLANG_FLAGS={FLAGS}");
 
     let status = Command::new(&clang)
-        .args([
-            "-O2",
-            "-g",
-            "-target",
-            "bpfel",
-            "-mcpu=v3",
-            "-Wall",
-            "-Werror",
-            "-fdebug-compilation-dir=.",
-        ])
+        .args(FLAGS.split(' '))
         .args(["-idirafter", &asm_headers, "-c", "bpf/weir.c", "-o"])
         .arg(object)
         .status();

@@ -10,8 +10,7 @@ static __always_inline enum client client_at(const struct __sk_buff *skb, const 
 {
 	/* IPv6 forgets the device when it cuts a forwarded datagram into fragments again. */
 	if (p->leaving && !skb->ingress_ifindex &&
-	    (p->ip.piece == WHOLE ||
-	     (value_or_zero(&addresses, &p->ip.tuple.src) & ADDRESS_OF_NODE)))
+	    (p->ip.piece == WHOLE || (of_address(&addresses, &p->ip.tuple.src) & ADDRESS_OF_NODE)))
 		return CLIENT_NODE;
 	return device->role == ROLE_POD && !p->leaving ? CLIENT_VETH : CLIENT_UPLINK;
 }
@@ -195,7 +194,7 @@ VERIFIED_ONCE int decide(struct __sk_buff *skb, struct scratch *s, const struct 
 		/* To choose a second time would favour the backends that the socket hook does take.
 		 */
 		if (chosen && goes_to(&flow->client, &chosen->frontend) &&
-		    value_or_zero(&pods, &chosen->backend.addr))
+		    of_address(&pods, &chosen->backend.addr))
 			land_on(flow, &chosen->backend, SNAT_NONE);
 	}
 	if (carrier && carrier->translated && flow->translated) {
@@ -203,7 +202,7 @@ VERIFIED_ONCE int decide(struct __sk_buff *skb, struct scratch *s, const struct 
 		flow->server.dport = carrier->server.dport;
 	}
 	flow->server_device =
-		p->leaving && !flow->translated ? veth : value_or_zero(&pods, &flow->server.dst);
+		p->leaving && !flow->translated ? veth : of_address(&pods, &flow->server.dst);
 	admit(skb, flow, ruling);
 	return 0;
 }

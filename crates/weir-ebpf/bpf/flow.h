@@ -47,16 +47,21 @@ static __always_inline bool is_closed(const struct flow *flow)
 	return flow->reset | (flow->client_fin & flow->server_fin);
 }
 
-/* The flow of `m->inner`. */
-static __always_inline struct flow *flow_inside(struct match *m)
+/* The flow of `m->inner`. `key` is room to work in, since the stack has none to spare. */
+static __always_inline struct flow *look_inside(struct match *m, struct tuple *key)
 {
-	struct tuple key;
-	bool flipped = sort_ends(&key, &m->inner);
-	struct flow *flow = bpf_map_lookup_elem(&flows, &key);
+	bool flipped = sort_ends(key, &m->inner);
+	struct flow *flow = bpf_map_lookup_elem(&flows, key);
 
 	if (flow)
 		m->reply = flipped ^ flow->flipped;
 	return flow;
+}
+
+static __always_inline struct flow *flow_inside(struct match *m)
+{
+	struct tuple key;
+	return look_inside(m, &key);
 }
 
 static __always_inline bool arrives_as(const struct flow *flow, const struct match *m,
@@ -68,20 +73,52 @@ static __always_inline bool arrives_as(const struct flow *flow, const struct mat
 /* The flow whose client or server sends `t`. */
 static __always_inline struct flow *flow_arriving(const struct tuple *t, struct match *m)
 {
+	struct tuple key;
+
 	m->inner = *t;
 
-	struct flow *flow = flow_inside(m);
+	struct flow *flow = look_inside(m, &key);
 
 	if (flow && arrives_as(flow, m, t))
 		return flow;
+	key = *t;
 
-	struct tuple *inner = bpf_map_lookup_elem(&aliases, t);
+	struct tuple *inner = bpf_map_lookup_elem(&aliases, &key);
 
 	if (!inner)
 		return NULL;
 	m->inner = *inner;
-	flow = flow_inside(m);
+	flow = look_inside(m, &key);
 	return flow && arrives_as(flow, m, t) ? flow : NULL;
+}
+
+static __always_inline void adopt_flow(const struct tuple *inner, struct tuple *key)
+{
+	sort_ends(key, inner);
+
+	struct flow *flow = bpf_map_lookup_elem(&former_flows, key);
+
+	if (flow)
+		bpf_map_update_elem(&flows, key, flow, BPF_NOEXIST);
+}
+
+/* Fetches what the former maps know of `t`, so that no packet need wait for the agent to. */
+VERIFIED_ONCE int adopt(const struct tuple *t)
+{
+	struct tuple key;
+
+	if (!t)
+		return 0;
+	adopt_flow(t, &key);
+	key = *t;
+
+	struct tuple *inner = bpf_map_lookup_elem(&former_aliases, &key);
+
+	if (!inner)
+		return 0;
+	bpf_map_update_elem(&aliases, &key, inner, BPF_NOEXIST);
+	adopt_flow(inner, &key);
+	return 0;
 }
 
 /* The tuple that a packet of the flow leaves the node with. */
@@ -95,12 +132,13 @@ static __always_inline void leaves_as(struct tuple *t, const struct flow *flow,
 }
 
 /* Deletes an alias, unless another flow has taken it over. */
-static __always_inline void forget_alias(const struct tuple *outer, const struct tuple *key)
+static __always_inline void forget_alias(void *map, const struct tuple *outer,
+					 const struct tuple *key)
 {
-	struct tuple *inner = bpf_map_lookup_elem(&aliases, outer);
+	struct tuple *inner = bpf_map_lookup_elem(map, outer);
 
 	if (inner && (same_tuple(inner, key) || is_reverse(inner, key)))
-		bpf_map_delete_elem(&aliases, outer);
+		bpf_map_delete_elem(map, outer);
 }
 
 /* Deletes the flow that has this inner tuple, in either direction. */
@@ -116,10 +154,15 @@ VERIFIED_ONCE int retire(const struct tuple *inner)
 
 	if (!flow)
 		return 0;
+	reverse(&answer, &flow->server);
+	if (is_set(MOVING)) {
+		bpf_map_delete_elem(&former_flows, &key);
+		forget_alias(&former_aliases, &flow->client, &key);
+		forget_alias(&former_aliases, &answer, &key);
+	}
 	if (flow->translated || !same_tuple(&flow->client, &flow->server)) {
-		reverse(&answer, &flow->server);
-		forget_alias(&flow->client, &key);
-		forget_alias(&answer, &key);
+		forget_alias(&aliases, &flow->client, &key);
+		forget_alias(&aliases, &answer, &key);
 	}
 	return bpf_map_delete_elem(&flows, &key);
 }

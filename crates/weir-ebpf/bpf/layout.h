@@ -39,6 +39,8 @@ enum setting {
 	AUDIT_ONLY = 1 << 8,
 	MONITORED = 1 << 9,
 	HAS_REDIRECTS = 1 << 10,
+	/* The agent has yet to carry some flows over from the maps of an earlier one. */
+	MOVING = 1 << 11,
 };
 
 struct settings {

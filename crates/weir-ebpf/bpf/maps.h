@@ -68,11 +68,15 @@ MAP(subjects, HASH, __u32, struct subject_versions, 16384, BPF_F_NO_PREALLOC);
 MAP(peers, HASH, struct addr, struct peer_versions, 1, BPF_F_NO_PREALLOC);
 MAP(regions, LPM_TRIE, struct range_key, struct region_versions, 1, BPF_F_NO_PREALLOC);
 MAP(rules, LPM_TRIE, struct rule_key, __u32, 1, BPF_F_NO_PREALLOC);
+MAP(packet_path, PROG_ARRAY, __u32, __u32, 1, 0);
 
 /* Written by the programs. */
 MAP(flows, HASH, struct tuple, struct flow, 1, BPF_F_NO_PREALLOC);
 /* A tuple as it arrives, to its flow's inner tuple in the same direction, where the two differ. */
 MAP(aliases, HASH, struct tuple, struct tuple, 1, BPF_F_NO_PREALLOC);
+/* While MOVING, the two maps that those replace. */
+MAP(former_flows, HASH, struct tuple, struct flow, 1, BPF_F_NO_PREALLOC);
+MAP(former_aliases, HASH, struct tuple, struct tuple, 1, BPF_F_NO_PREALLOC);
 MAP(seats, ARRAY, __u32, struct tuple, 1, 0);
 MAP(next_seat, ARRAY, __u32, __u32, 2, 0);
 MAP(next_port, ARRAY, __u32, __u32, 4096, 0);
@@ -98,6 +102,19 @@ static __always_inline void *lookup_number(void *map, __u32 key)
 static __always_inline __u32 value_or_zero(void *map, const void *key)
 {
 	__u32 *value = bpf_map_lookup_elem(map, key);
+	return value ? *value : 0;
+}
+
+/* Linux 6.1 takes no function's argument for a map's key or value, but does take a copy. */
+static __always_inline void *lookup_address(void *map, const struct addr *addr)
+{
+	struct addr key = *addr;
+	return bpf_map_lookup_elem(map, &key);
+}
+
+static __always_inline __u32 of_address(void *map, const struct addr *addr)
+{
+	__u32 *value = lookup_address(map, addr);
 	return value ? *value : 0;
 }
 

@@ -19,7 +19,7 @@ VERIFIED_ONCE int may_cut_short(struct __sk_buff *skb, const struct packet *p,
 		if (!to_pod && flow->snat != SNAT_ALWAYS)
 			return false;
 	} else if (!to_pod || !in_ranges(LIST_POD_RANGES, &flow->client.src) ||
-		   value_or_zero(&pods, &flow->client.src) != flow->client_device) {
+		   of_address(&pods, &flow->client.src) != flow->client_device) {
 		return false;
 	}
 
@@ -43,9 +43,16 @@ VERIFIED_ONCE int may_cut_short(struct __sk_buff *skb, const struct packet *p,
 	return out && out->short_cut && (flow->server_device || out->role == ROLE_UPLINK);
 }
 
-/* Puts a drafted flow in the table under `inner`, unless that is taken. */
-VERIFIED_ONCE int insert(struct flow *flow, const struct tuple *inner, __u64 now)
+static __always_inline struct flow *drafted(void)
 {
+	struct scratch *s = lookup_number(&scratch, 0);
+	return s ? &s->draft : NULL;
+}
+
+/* Puts the drafted flow in the table under `inner`, unless that is taken. */
+VERIFIED_ONCE int insert(const struct tuple *inner, __u64 now)
+{
+	struct flow *flow = drafted();
 	struct tuple key;
 
 	if (!flow || !inner)
@@ -73,8 +80,10 @@ VERIFIED_ONCE int is_tracked(const struct tuple *t)
 	return t && flow_arriving(t, &m);
 }
 
-VERIFIED_ONCE int try_inner(struct __sk_buff *skb, struct flow *flow, __u64 now)
+VERIFIED_ONCE int try_inner(struct __sk_buff *skb, __u64 now)
 {
+	struct flow *flow = drafted();
+
 	if (!flow)
 		return RETRY;
 
@@ -87,11 +96,11 @@ VERIFIED_ONCE int try_inner(struct __sk_buff *skb, struct flow *flow, __u64 now)
 		return RETRY;
 	/* A direct connection from the outside to the node is in no table but the node's own. */
 	if (flow->translated && inner->protocol == IPPROTO_TCP &&
-	    (value_or_zero(&addresses, &inner->dst) & ADDRESS_OF_NODE) &&
+	    (of_address(&addresses, &inner->dst) & ADDRESS_OF_NODE) &&
 	    socket_state(skb, inner, BPF_F_CURRENT_NETNS) == BPF_TCP_ESTABLISHED)
 		return RETRY;
 
-	int event = insert(flow, inner, now);
+	int event = insert(inner, now);
 
 	if (event != TRACKED || same_tuple(inner, &flow->client))
 		return event;
@@ -116,7 +125,7 @@ VERIFIED_ONCE int insert_arriving(struct __sk_buff *skb, struct flow *flow, __u6
 		return DROP_TABLE_FULL;
 #pragma nounroll
 	for (__u32 i = 0; i < PORT_TRIES; i++) {
-		int event = try_inner(skb, flow, now);
+		int event = try_inner(skb, now);
 
 		if (event != RETRY)
 			return event;
@@ -164,7 +173,7 @@ static __always_inline int open_leaving(struct __sk_buff *skb, const struct pack
 					const struct settings *all)
 {
 	if (flow->translated) {
-		bool to_node = value_or_zero(&addresses, &flow->server.dst) & ADDRESS_OF_NODE;
+		bool to_node = of_address(&addresses, &flow->server.dst) & ADDRESS_OF_NODE;
 
 		/* The kernel sends no reset for a packet that `to_node` brings. */
 		if (to_node && is_syn(p) && !socket_state(skb, &flow->server, BPF_F_CURRENT_NETNS))
@@ -181,7 +190,7 @@ static __always_inline int open_leaving(struct __sk_buff *skb, const struct pack
 			flow->snat = SNAT_PORT;
 	}
 
-	int event = insert(flow, &flow->client, p->now);
+	int event = insert(&flow->client, p->now);
 
 	return event == RETRY ? TRACKED : event;
 }

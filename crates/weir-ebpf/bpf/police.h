@@ -65,8 +65,7 @@ VERIFIED_ONCE int is_discovery(const struct packet *p)
 	if (p->leaving)
 		return true;
 	return type != ICMP6_ROUTER_ADVERTISEMENT &&
-	       (on_link || (value_or_zero(&addresses, to) & ADDRESS_OF_NODE) ||
-		value_or_zero(&pods, to));
+	       (on_link || (of_address(&addresses, to) & ADDRESS_OF_NODE) || of_address(&pods, to));
 }
 
 /* Whether a pod may send or get a frame that has no flow: one that is not IP, or a stray fragment.
@@ -84,8 +83,7 @@ VERIFIED_ONCE int police_unparsed(struct __sk_buff *skb, const struct packet *p,
 	if (p->leaving)
 		return flags & RESTRICTS_INGRESS ? DROP_INGRESS_POLICY : UNTOUCHED;
 	if ((flags & CHECK_SOURCE) &&
-	    (tagged ||
-	     (parsed == ORPHAN && value_or_zero(&pods, &p->ip.tuple.src) != skb->ifindex)))
+	    (tagged || (parsed == ORPHAN && of_address(&pods, &p->ip.tuple.src) != skb->ifindex)))
 		return DROP_FORGED_SOURCE;
 	return flags & RESTRICTS_EGRESS ? DROP_EGRESS_POLICY : UNTOUCHED;
 }
@@ -115,7 +113,7 @@ VERIFIED_ONCE int was_opened_by_server(struct __sk_buff *skb, const struct flow 
 	    (flow->server_device && !pod_is_connected(skb, flow->server_device, &flow->server)))
 		return false;
 	/* The node may always call its pods. */
-	if (value_or_zero(&addresses, &answer.src) & ADDRESS_OF_NODE) {
+	if (of_address(&addresses, &answer.src) & ADDRESS_OF_NODE) {
 		int state = socket_state(skb, &flow->server, BPF_F_CURRENT_NETNS);
 
 		return state && state != BPF_TCP_LISTEN;
@@ -142,7 +140,7 @@ static __always_inline void admit(struct __sk_buff *skb, struct flow *flow, stru
 /* An ICMP error goes by the tuple that it quotes, which says nothing of its own source. */
 static __always_inline bool is_forged_error(const struct __sk_buff *skb, const struct packet *p)
 {
-	return p->quoted_l3 && value_or_zero(&pods, &p->reporter) != skb->ifindex &&
+	return p->quoted_l3 && of_address(&pods, &p->reporter) != skb->ifindex &&
 	       (veth_flags(skb->ifindex) & CHECK_SOURCE);
 }
 
@@ -163,7 +161,7 @@ VERIFIED_ONCE int check_veth(struct __sk_buff *skb, const struct packet *p, stru
 		return DROP_MALFORMED;
 
 	const struct addr *own = p->leaving ? &p->ip.tuple.dst : &p->ip.tuple.src;
-	__u32 holder = value_or_zero(&pods, own);
+	__u32 holder = of_address(&pods, own);
 	bool owns = holder == skb->ifindex || is_link_local(own);
 	struct ruling ruling = {TRACKED, DROP_FORGED_SOURCE};
 

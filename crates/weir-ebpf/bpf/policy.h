@@ -32,11 +32,11 @@ static __always_inline bool is_zero(const struct id *id)
 /* What tells the pod at an address from its successors, or zero. */
 VERIFIED_ONCE __u32 owner_of(const struct addr *addr)
 {
-	struct peer_versions *peer = addr ? bpf_map_lookup_elem(&peers, addr) : NULL;
+	struct peer_versions *peer = addr ? lookup_address(&peers, addr) : NULL;
 	__u32 owner = peer ? IN_FORCE(peer, current_generation())->owner : 0;
 
 	/* The kernel reuses a replaced value's memory at once. */
-	return peer && bpf_map_lookup_elem(&peers, addr) == peer ? owner : 0;
+	return peer && lookup_address(&peers, addr) == peer ? owner : 0;
 }
 
 static __always_inline bool changed_hands(__u32 before, const struct addr *addr)
@@ -52,13 +52,10 @@ VERIFIED_ONCE __u32 veth_flags(__u32 ifindex)
 }
 
 /* Fills in the peer's class in `key`, from the narrowest to the widest, until there is a rule. */
-VERIFIED_ONCE int find_rule(struct rule_key *key, const struct addr *addr, __u64 now)
+static __always_inline int find_rule(struct rule_key *key, const struct addr *addr, __u64 now)
 {
-	if (!key || !addr)
-		return 0;
-
 	struct id family = {{is_v4(addr) ? 4 : 6}};
-	struct peer_versions *peer = bpf_map_lookup_elem(&peers, addr);
+	struct peer_versions *peer = lookup_address(&peers, addr);
 	bool pod = false;
 	__u32 *rule;
 
@@ -67,7 +64,7 @@ VERIFIED_ONCE int find_rule(struct rule_key *key, const struct addr *addr, __u64
 
 		pod = !is_zero(class);
 		__builtin_memcpy(key->class, class, sizeof(*class));
-		if (bpf_map_lookup_elem(&peers, addr) != peer)
+		if (lookup_address(&peers, addr) != peer)
 			return RACED;
 		if (pod && (rule = bpf_map_lookup_elem(&rules, key)))
 			return *rule;

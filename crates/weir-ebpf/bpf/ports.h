@@ -55,6 +55,8 @@ VERIFIED_ONCE int answers_are_free(const struct tuple *t, __u64 now, __u32 close
 	if (!t || !s)
 		return false;
 	reverse(&s->other_answer, t);
+	if (is_set(MOVING))
+		adopt(&s->other_answer);
 	return gives_way(flow_arriving(&s->other_answer, &s->other), &s->other, now, closed_too);
 }
 
@@ -64,6 +66,8 @@ VERIFIED_ONCE int inner_is_free(const struct tuple *t, __u64 now)
 
 	if (!t || !s)
 		return false;
+	if (is_set(MOVING))
+		adopt(t);
 	s->other.inner = *t;
 	return gives_way(flow_inside(&s->other), &s->other, now, true);
 }

@@ -53,6 +53,10 @@ static __always_inline bool assign_and_check(struct __sk_buff *skb, struct bpf_s
 	long error = bpf_sk_assign(skb, socket, 0);
 
 	bpf_sk_release(socket);
+	/* Before Linux 6.6 no socket that shares its port can be tied. `weir_deliver` checks those.
+	 */
+	if (error == -ESOCKTNOSUPPORT)
+		return true;
 #pragma nounroll
 	for (int level = 1; !error && level <= CGROUP_LEVELS; level++) {
 		__u64 cgroup = bpf_skb_ancestor_cgroup_id(skb, level);

@@ -81,7 +81,7 @@ static __always_inline struct frontend *find_frontend(const struct tuple *t, enu
 		return frontend;
 	if ((client == CLIENT_NODE || client == CLIENT_NODE_SOCKET) && t->protocol == IPPROTO_TCP)
 		serving |= ADDRESS_LOCALHOST;
-	if (!(value_or_zero(&addresses, &t->dst) & serving))
+	if (!(of_address(&addresses, &t->dst) & serving))
 		return NULL;
 	key->addr = (struct addr){};
 	if (is_v4(&t->dst))
@@ -219,7 +219,7 @@ VERIFIED_ONCE int enter_frontend(const struct frontend *frontend, const struct a
 
 static __always_inline enum event miss_frontend(const struct addr *target)
 {
-	__u32 known = value_or_zero(&addresses, target);
+	__u32 known = of_address(&addresses, target);
 
 	if (known & ADDRESS_CLUSTER_IP)
 		return REJECT_NO_SUCH_PORT;

@@ -51,7 +51,7 @@ VERIFIED_ONCE int may_be_policed_self(struct bpf_sock_addr *ctx, const struct tu
 	struct bpf_sock_tuple key = {};
 	struct bpf_sock *listener;
 
-	if (!t || !(veth_flags(value_or_zero(&pods, &t->dst)) & HAS_RULES))
+	if (!t || !(veth_flags(of_address(&pods, &t->dst)) & HAS_RULES))
 		return false;
 	listener = bpf_skc_lookup_tcp(ctx, &key, socket_key(&key, t), BPF_F_CURRENT_NETNS, 0);
 	if (listener)

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
-/* The packet path: the two programs on every pod's veth, every uplink and `lo`.
+/* The packet path: both hooks of every pod's veth, every uplink and `lo`.
  *
  * Ingress turns a packet's tuple into its flow's inner one, and egress turns that into the one for
  * the wire. So netfilter, in between, sees one untranslated connection. */
@@ -121,7 +121,7 @@ VERIFIED_ONCE int reroute(struct __sk_buff *skb, const struct packet *p, struct 
 	if (!p || !flow || !device)
 		return TC_ACT_SHOT;
 
-	bool to_node = value_or_zero(&addresses, &flow->server.dst) & ADDRESS_OF_NODE;
+	bool to_node = of_address(&addresses, &flow->server.dst) & ADDRESS_OF_NODE;
 
 	if (!to_node) {
 		find_hop(skb, p, &flow->server, LOOPBACK_INDEX, &hop);
@@ -221,6 +221,8 @@ static __always_inline int handle(struct __sk_buff *skb, const struct device *de
 		return veth ? conclude(skb, p, device, police_unparsed(skb, p, parsed)) : PASS;
 	if (p->icmp_type && is_discovery(p))
 		return PASS;
+	if (all->flags & MOVING)
+		adopt(&p->ip.tuple);
 	if (leaving && device->role == ROLE_LOOPBACK) {
 		int action = answer_on_loopback(skb, p, m);
 
@@ -312,34 +314,51 @@ static __always_inline bool is_for_vlan(const struct __sk_buff *skb, const struc
 }
 
 SEC("classifier")
-int weir_ingress(struct __sk_buff *skb)
+int weir_packet(struct __sk_buff *skb)
 {
+	bool leaving = skb->tc_classid;
 	__u32 handoff = take_handoff(skb);
+
+	skb->tc_classid = 0;
+	if (leaving && handoff == HANDOFF_DONE)
+		return PASS;
+
 	struct device *device = lookup_number(&devices, skb->ifindex);
 
 	if (!device || is_for_vlan(skb, device))
 		return PASS;
-	if (device->role == ROLE_LOOPBACK && handoff == HANDOFF_PIECE)
-		return send_piece(skb);
-	if (device->role == ROLE_LOOPBACK && handoff == HANDOFF_TO_OWNER)
-		return hand_to_owner(skb);
-	if (device->role == ROLE_LOOPBACK)
+	if (!leaving && device->role == ROLE_LOOPBACK) {
+		if (handoff == HANDOFF_PIECE)
+			return send_piece(skb);
+		if (handoff == HANDOFF_TO_OWNER)
+			return hand_to_owner(skb);
 		return handoff == HANDOFF_TO_NODE ? to_node(skb, ETH_HLEN) : PASS;
+	}
 	/* Overheard, or meant for a macvlan device on top of this one. */
-	if (device->role == ROLE_UPLINK && !device->bridged && skb->pkt_type == PACKET_OTHERHOST)
+	if (!leaving && device->role == ROLE_UPLINK && !device->bridged &&
+	    skb->pkt_type == PACKET_OTHERHOST)
 		return PASS;
-	return handle(skb, device, false);
+	return handle(skb, device, leaving);
+}
+
+/* The hooks only say which they are. So the path is verified once for both, and one write to
+ * `packet_path` replaces it on every device at once. Those of one release lead to the path of the
+ * next for a moment, and so must stay as they are. */
+static __always_inline int enter_path(struct __sk_buff *skb, bool leaving)
+{
+	skb->tc_classid = leaving;
+	bpf_tail_call(skb, &packet_path, 0);
+	return PASS;
+}
+
+SEC("classifier")
+int weir_ingress(struct __sk_buff *skb)
+{
+	return enter_path(skb, false);
 }
 
 SEC("classifier")
 int weir_egress(struct __sk_buff *skb)
 {
-	if (take_handoff(skb) == HANDOFF_DONE)
-		return PASS;
-
-	struct device *device = lookup_number(&devices, skb->ifindex);
-
-	if (!device || is_for_vlan(skb, device))
-		return PASS;
-	return handle(skb, device, true);
+	return enter_path(skb, true);
 }

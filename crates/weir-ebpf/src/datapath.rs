@@ -20,15 +20,17 @@ use crate::links::{Links, Target};
 use crate::maps::Maps;
 use crate::observe;
 use crate::options::{Options, Policing};
-use crate::pins::PinDir;
+use crate::pins::{self, PinDir};
 use crate::policy::PolicyWriter;
 use crate::preflight;
 use crate::sys::{self, Hook};
 use crate::table::Table;
 use crate::writer::Writer;
 
+pub const DEVICE_HOOKS: [Hook; 2] = [Hook::Ingress, Hook::Egress];
+
 /// The names come first, so that no socket is translated and then shows it.
-const SOCKET_HOOKS: [Hook; 5] =
+pub const SOCKET_HOOKS: [Hook; 5] =
     [Hook::Deliver, Hook::PeerName4, Hook::PeerName6, Hook::Connect4, Hook::Connect6];
 
 pub struct Ebpf {
@@ -64,10 +66,9 @@ impl Ebpf {
         preflight::privileges()?;
         preflight::kernel()?;
         let pins = PinDir::open(&options.pin_dir)?;
-        let dir = pins.maps()?;
-        let installing = !dir.exists();
+        let installing = pins::known_layouts(pins.path())?.is_empty();
 
-        let mut hooks = vec![Hook::Ingress, Hook::Egress];
+        let mut hooks = DEVICE_HOOKS.to_vec();
         let mut cgroup = None;
         if options.sockets.pods || options.sockets.others || options.cgroup_root.is_some() {
             let folder = preflight::cgroup(options.cgroup_root.as_deref())?;
@@ -77,7 +78,7 @@ impl Ebpf {
             hooks.extend(SOCKET_HOOKS);
         }
 
-        let mut maps = Maps::load(&dir, &options.limits, &hooks)?;
+        let maps = Maps::load(pins.path(), &options.limits, &hooks)?;
         let settings: Table<u32, Settings> = maps.table("settings")?;
         let before = settings.get(&0)?.unwrap_or_default();
         let node_cookie = sys::netns_cookie().doing(|| "identify the network namespace".into())?;
@@ -95,11 +96,11 @@ impl Ebpf {
         Ok(Self {
             writer: Writer::new(&maps)?,
             policy: PolicyWriter::new(&maps)?,
-            observations: maps.take_observations()?,
+            observations: maps.observations()?,
             watched: false,
             devices: Devices::new(&maps)?,
             flows: Flows::new(&maps)?,
-            links: Links::new(pins.links()),
+            links: Links::new(pins.links(), options.tcx && preflight::has_tcx(), node_cookie)?,
             served: Vec::new(),
             policy_error: None,
             services_error: None,
@@ -128,6 +129,7 @@ impl Ebpf {
             | flag(options.policing != Policing::Off, POLICED)
             | flag(options.policing == Policing::Audit, AUDIT_ONLY)
             | flag(self.watched, MONITORED)
+            | flag(self.maps.is_moving(), MOVING)
             | flag(self.writer.has_redirects(), HAS_REDIRECTS)
             | flag(node.masquerade_all, MASQUERADE_ALL)
             | flag(pods_known(Family::V4), PODS_KNOWN_V4)
@@ -160,11 +162,15 @@ impl Ebpf {
     }
 
     fn attach(&mut self) -> Result<(), Error> {
-        self.maps.pin()?;
-        let short_cut = |device: &Device| self.options.short_cut && !devices::is_watched(device);
+        self.links.look()?;
+        let short_cut = |device: &Device, links: &Links| {
+            self.options.short_cut && !devices::is_watched(device, links)
+        };
         let had: BTreeSet<String> = self.devices.report.iter().map(|it| it.name.clone()).collect();
-        self.devices
-            .write(&self.served, |device| had.contains(&device.name) && short_cut(device))?;
+        self.devices.write(&self.served, |device| {
+            had.contains(&device.name) && short_cut(device, &self.links)
+        })?;
+        self.maps.switch()?;
 
         let on_devices = self.served.iter().flat_map(|device| {
             devices::hooks(device)
@@ -191,7 +197,12 @@ impl Ebpf {
         }
         self.links.keep_only(wanted.iter().map(|&(target, hook, _)| (target, hook)))?;
         // Only now does counting a device's programs tell whether any is someone else's.
-        self.devices.write(&self.served, short_cut)?;
+        self.devices.write(&self.served, |device| short_cut(device, &self.links))?;
+        let was_moving = self.maps.is_moving();
+        self.maps.finish_moving()?;
+        if was_moving {
+            self.settings_error = self.write_settings(false).err();
+        }
         outcome
     }
 }

@@ -8,8 +8,9 @@ use weir_plan::{Device, DeviceReport, Role};
 
 use crate::error::Error;
 use crate::layout::{self, Addr, ROLE_BRIDGE, ROLE_LOOPBACK, ROLE_POD, ROLE_UPLINK, addr};
+use crate::links::Links;
 use crate::maps::Maps;
-use crate::sys::{self, Hook};
+use crate::sys::Hook;
 use crate::table::Table;
 
 const ETHERNET_HEADER: u8 = 14;
@@ -26,11 +27,10 @@ pub fn hooks(device: &Device) -> &'static [Hook] {
 }
 
 /// Whether someone else would miss the packets that take the short cut.
-pub fn is_watched(device: &Device) -> bool {
-    let others =
-        |&hook: &Hook| sys::count_programs(device.index, hook).is_ok_and(|programs| programs > 1);
+pub fn is_watched(device: &Device, links: &Links) -> bool {
+    let shared = |&hook: &Hook| links.is_shared(device.index, hook);
     device.needs_stack
-        || (matches!(device.role, Role::Pod { .. }) && hooks(device).iter().any(others))
+        || (matches!(device.role, Role::Pod { .. }) && hooks(device).iter().any(shared))
 }
 
 impl Devices {

@@ -10,9 +10,13 @@ pub enum Error {
     )]
     Privilege(String),
     #[error(
-        "this kernel cannot attach programs with tcx ({0}); weir needs Linux 6.6 or later, built with CONFIG_BPF_SYSCALL and CONFIG_NET_XGRESS"
+        "this kernel has no eBPF ({0}); weir needs Linux 6.1 or later, built with CONFIG_BPF_SYSCALL"
     )]
     OldKernel(io::Error),
+    #[error(
+        "this kernel has neither tcx nor clsact ({0}); before Linux 6.6 weir needs the modules sch_ingress and cls_bpf"
+    )]
+    NoAttachment(io::Error),
     #[error(
         "{0} is not on a BPF file system; mount one with `mount -t bpf bpf /sys/fs/bpf`, or give a folder on one as --pin-dir"
     )]
@@ -28,7 +32,7 @@ pub enum Error {
     #[error("a running weir agent uses {0}; stop it first, or give another --pin-dir")]
     InUse(PathBuf),
     #[error(
-        "{0} holds maps in a layout that this version of weir does not know; run the version that made them, or remove them and all connections with `weir cleanup`"
+        "{0} holds maps in the layout of a later version of weir; run that version, or remove them and all connections with `weir cleanup`"
     )]
     OtherLayout(PathBuf),
     #[error(
@@ -38,7 +42,7 @@ pub enum Error {
     #[error("the map `{map}` is full at {limit} entries, so {missing} are left out; raise {flag}")]
     Full { map: String, limit: u64, missing: u64, flag: &'static str },
     #[error(
-        "the kernel refused weir's programs; it must be Linux 6.6 or later, with CONFIG_CGROUP_BPF"
+        "the kernel refused weir's programs; it must be Linux 6.1 or later, with CONFIG_CGROUP_BPF"
     )]
     Load(#[source] Box<dyn std::error::Error + Send + Sync>),
     #[error("cannot {action}: {cause}")]

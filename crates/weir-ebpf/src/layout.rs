@@ -5,9 +5,17 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use bytemuck::{Pod, Zeroable};
 use ipnet::IpNet;
 
-/// Names the folder of the pinned maps. A change to anything in this file needs a new version, and
-/// a migration from the old one.
+use crate::migrate::Change;
+
+/// Names the folder of the pinned maps. A key or value that changes its form or meaning needs a new
+/// version, and a line in [`CHANGES`].
 pub const LAYOUT_VERSION: u32 = 1;
+
+/// Oldest first. No release has changed a map yet, so the tests make up a layout 0.
+#[cfg(not(test))]
+pub const CHANGES: &[Change] = &[];
+#[cfg(test)]
+pub const CHANGES: &[Change] = crate::tests::upgrade::SINCE_LAYOUT_0;
 
 /// Defines the structs and, for the test that holds them to the header, a C assertion of each fact.
 macro_rules! structs {
@@ -94,6 +102,7 @@ constants! {
     AUDIT_ONLY: u32 = 1 << 8;
     MONITORED: u32 = 1 << 9;
     HAS_REDIRECTS: u32 = 1 << 10;
+    MOVING: u32 = 1 << 11;
 
     CHECK_SOURCE: u32 = 1 << 0;
     RESTRICTS_EGRESS: u32 = 1 << 1;

@@ -3,6 +3,7 @@
 //! Internal to weir: nothing here is a stable interface, but for the layout of the pinned maps.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+mod clsact;
 mod datapath;
 mod devices;
 mod error;
@@ -10,11 +11,14 @@ mod flows;
 mod layout;
 mod links;
 mod maps;
+mod migrate;
+mod object;
 mod observe;
 mod options;
 mod pins;
 mod policy;
 mod preflight;
+mod probe;
 mod rows;
 #[allow(unsafe_code)]
 mod sys;
@@ -28,3 +32,4 @@ pub use error::Error;
 pub use options::{Clients, Limits, Options, Policing};
 pub use pins::cleanup;
 pub use preflight::mounted_cgroup;
+pub use probe::{Probe, probe};

@@ -1,16 +1,24 @@
-//! Attaches programs by pinned links, so that they stay while no agent runs.
+//! Attaches programs so that they stay while no agent runs: by pinned links, or else as filters.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
-use crate::error::Error;
+use crate::clsact::{self, Tc};
+use crate::error::{Doing, Error};
 use crate::pins::{entries, remove_link};
 use crate::sys::{self, Hook};
 
 pub struct Links {
     dir: PathBuf,
+    tcx: bool,
+    namespace: u64,
+    tc: Tc,
+    /// The devices that have a clsact.
+    qdiscs: BTreeSet<u32>,
+    /// The filters that have this agent's programs. Writing one again would be announced as a change.
+    filters: BTreeSet<(u32, Hook)>,
 }
 
 /// What a program is attached to.
@@ -21,21 +29,56 @@ pub enum Target {
 }
 
 impl Links {
-    pub fn new(dir: PathBuf) -> Self {
-        Self { dir }
+    pub fn new(dir: PathBuf, tcx: bool, namespace: u64) -> Result<Self, Error> {
+        let tc = Tc::open().doing(|| "open a netlink socket".into())?;
+        Ok(Self { dir, tcx, namespace, tc, qdiscs: BTreeSet::new(), filters: BTreeSet::new() })
+    }
+
+    /// Comes before each round of attaching.
+    pub fn look(&mut self) -> Result<(), Error> {
+        self.qdiscs = self.tc.devices().doing(|| "list the qdiscs".into())?;
+        self.filters.retain(|(index, _)| self.qdiscs.contains(index));
+        Ok(())
+    }
+
+    /// Whether a device that has weir's program at `hook` has another's program or filter there too.
+    pub fn is_shared(&self, index: u32, hook: Hook) -> bool {
+        sys::count_programs(index, hook).is_ok_and(|programs| programs > self.tcx.into())
+            || (self.qdiscs.contains(&index) && self.tc.has_others(index, hook).unwrap_or(true))
     }
 
     fn path(&self, target: Target, hook: Hook) -> PathBuf {
         let hook = format!("{hook:?}").to_lowercase();
         self.dir.join(match target {
+            Target::Device { index } if !self.tcx => clsact::note_name(self.namespace, index),
             Target::Device { index } => format!("device-{index}-{hook}"),
             Target::Cgroup { inode, .. } => format!("cgroup-{inode}-{hook}"),
         })
     }
 
+    pub fn attach(&mut self, target: Target, hook: Hook, program: BorrowedFd) -> io::Result<()> {
+        match target {
+            Target::Device { index } if !self.tcx => self.filter(index, hook, program),
+            _ => self.link(target, hook, program),
+        }
+    }
+
+    /// Anyone can delete a filter, so each round looks for it.
+    fn filter(&mut self, index: u32, hook: Hook, program: BorrowedFd) -> io::Result<()> {
+        if self.filters.contains(&(index, hook)) && self.tc.is_attached(index, hook)? {
+            return Ok(());
+        }
+        std::fs::create_dir_all(&self.dir)?;
+        let note = self.path(Target::Device { index }, hook);
+        self.tc.attach(index, hook, program, self.qdiscs.contains(&index), &note)?;
+        self.qdiscs.insert(index);
+        self.filters.insert((index, hook));
+        Ok(())
+    }
+
     /// Swaps `program` into the link that is there, or makes one. A link dies with its device, whose
     /// index may come back; swapping a program for itself is the cheap way to find that out.
-    pub fn attach(&self, target: Target, hook: Hook, program: BorrowedFd) -> io::Result<()> {
+    fn link(&self, target: Target, hook: Hook, program: BorrowedFd) -> io::Result<()> {
         let path = self.path(target, hook);
         if let Ok(link) = sys::open_pin(&path) {
             match sys::update_link(link.as_fd(), program) {

@@ -2,24 +2,24 @@
 
 use std::collections::BTreeMap;
 use std::hash::Hash;
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use aya::maps::{Map, MapData, RingBuf};
-use aya::programs::{Program, ProgramError};
-use aya::{EbpfLoader, VerifierLogLevel};
 use bytemuck::Pod;
 
 use crate::error::{Doing, Error};
+use crate::layout::CHANGES;
+use crate::migrate::{self, CARRIED, Found};
+use crate::object::{self, Loaded};
 use crate::options::Limits;
+use crate::pins;
 use crate::sys::{self, Hook, RawMap};
 use crate::table::Table;
 
-pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/weir.o"));
-
 /// The maps that outlive the agent, and the size of each whose size can be chosen.
-fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 21] {
+fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 22] {
     [
         ("settings", None),
         ("devices", None),
@@ -34,6 +34,7 @@ fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 21] {
         ("peers", Some(limits.policy_peers)),
         ("regions", Some(limits.policy_peers)),
         ("rules", Some(limits.policy_rules)),
+        ("packet_path", None),
         ("flows", Some(limits.flows)),
         ("aliases", Some(limits.flows.saturating_mul(2))),
         ("seats", Some(3 * limits.seats())),
@@ -52,110 +53,96 @@ const GROUPS: [&[&str]; 2] = [
     &["generation", "subjects", "peers", "regions", "rules"],
 ];
 
-fn program_name(hook: Hook) -> &'static str {
-    match hook {
-        Hook::Deliver => "weir_deliver",
-        Hook::Connect4 => "weir_connect4",
-        Hook::Connect6 => "weir_connect6",
-        Hook::PeerName4 => "weir_peer4",
-        Hook::PeerName6 => "weir_peer6",
-        Hook::Ingress => "weir_ingress",
-        Hook::Egress => "weir_egress",
-    }
-}
-
-fn verify(program: &mut Program) -> Result<(), ProgramError> {
-    match program {
-        Program::SchedClassifier(program) => program.load(),
-        Program::CgroupSockAddr(program) => program.load(),
-        Program::CgroupSkb(program) => program.load(),
-        _ => Err(ProgramError::UnexpectedProgramType),
-    }
-}
+/// The maps in whose forerunner the programs look as well, while its entries are carried over.
+const ADOPTING: [&str; 2] = ["flows", "aliases"];
 
 pub struct Maps {
-    object: aya::Ebpf,
+    loaded: Loaded,
     dir: PathBuf,
-    /// Those that are not pinned yet, each with the pinned map of another size that it replaces.
-    new: BTreeMap<&'static str, Option<RawMap>>,
+    /// The folders of older layouts.
+    older: Vec<PathBuf>,
+    /// Those that are not pinned in `dir` yet.
+    unpinned: Vec<&'static str>,
+    formers: Vec<Former>,
+    switched: bool,
+}
+
+/// A map that is being replaced.
+struct Former {
+    name: &'static str,
+    found: Found,
+    /// The programs fetch its entries by themselves when they need them.
+    adopted: bool,
+}
+
+fn duplicate(map: BorrowedFd) -> io::Result<MapData> {
+    MapData::from_fd(map.try_clone_to_owned()?).map_err(io::Error::other)
 }
 
 impl Maps {
-    /// Changes nothing that is pinned in `dir`.
-    pub fn load(dir: &Path, limits: &Limits, hooks: &[Hook]) -> Result<Self, Error> {
-        let mut loader = EbpfLoader::new();
-        // The programs read no kernel structures.
-        loader.btf(None).verifier_log_level(VerifierLogLevel::STATS);
-        let (mut kept, mut new) = (Vec::new(), BTreeMap::new());
+    /// Changes nothing that is pinned in `pin_dir`.
+    pub fn load(pin_dir: &Path, limits: &Limits, hooks: &[Hook]) -> Result<Self, Error> {
+        let (dir, folders) = (pins::maps(pin_dir), pins::known_layouts(pin_dir)?);
+        let (mut sizes, mut found, mut kept) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
         for (name, size) in pinned(limits) {
-            if let Some(size) = size {
-                loader.map_max_entries(name, size);
-            }
-            let path = dir.join(name);
-            let open = || RawMap::new(MapData::from_pin(&path).map_err(io::Error::other)?);
-            match path
-                .exists()
-                .then(open)
-                .transpose()
-                .doing(|| format!("open {}", path.display()))?
-            {
-                Some(old) if size.is_none_or(|size| size == old.limit) => kept.push(name),
-                old => new.extend([(name, old)]),
-            }
+            sizes.extend(size.map(|size| (name, size)));
+            let pins = migrate::find(name, &folders, CHANGES)?;
+            let fits = |pin: &&Found| {
+                pin.has_our_form()
+                    && !pin.is_former()
+                    && size.is_none_or(|size| size == pin.map.limit)
+            };
+            kept.extend(pins.first().filter(fits).map(|pin| (name, pin.map.id)));
+            found.insert(name, pins);
         }
-        for name in kept {
-            let group = GROUPS.into_iter().filter(|group| group.contains(&name));
-            if group.flatten().any(|other| new.contains_key(other)) {
-                new.insert(name, None);
-            } else {
-                loader.map_pin_path(name, dir.join(name));
+        for group in GROUPS {
+            if group.iter().any(|name| !kept.contains_key(name)) {
+                kept.retain(|name, _| !group.contains(name));
             }
         }
 
-        let mut object = loader.load(OBJECT).map_err(|error| Error::Load(error.into()))?;
-        // Verifying takes most of the start, so the programs go side by side.
-        let wanted = object
-            .programs_mut()
-            .filter(|(name, _)| hooks.iter().any(|&hook| program_name(hook) == *name));
-        std::thread::scope(|scope| {
-            let loads: Vec<_> =
-                wanted.map(|(_, program)| scope.spawn(|| verify(program))).collect();
-            loads
-                .into_iter()
-                .try_for_each(|load| load.join().unwrap_or(Err(ProgramError::NotLoaded)))
-        })
-        .map_err(|error| Error::Load(error.into()))?;
-        Ok(Self { object, dir: dir.into(), new })
+        let (mut given, mut formers) = (BTreeMap::new(), Vec::new());
+        let mut unpinned = Vec::from_iter(found.keys().copied());
+        for (name, found) in
+            found.into_iter().flat_map(|(name, pins)| pins.into_iter().map(move |pin| (name, pin)))
+        {
+            let open =
+                || duplicate(found.map.fd()).doing(|| format!("open {}", found.path.display()));
+            if kept.get(name) == Some(&found.map.id) {
+                given.insert(name.to_owned(), open()?);
+                unpinned.retain(|other| found.path != dir.join(other));
+            } else if CARRIED.contains(&name) {
+                let former = format!("former_{name}");
+                let adopted = ADOPTING.contains(&name)
+                    && found.has_our_form()
+                    && !given.contains_key(&former);
+                if adopted {
+                    given.insert(former, open()?);
+                }
+                formers.push(Former { name, found, adopted });
+            }
+        }
+
+        let loaded = object::load(hooks, given, &sizes).map_err(Error::Load)?;
+        let older = folders.into_iter().map(|(_, folder)| folder).filter(|it| *it != dir).collect();
+        Ok(Self { loaded, dir, older, unpinned, formers, switched: false })
     }
 
     pub fn program(&self, hook: Hook) -> io::Result<BorrowedFd<'_>> {
-        let program = self.object.program(program_name(hook)).ok_or(io::ErrorKind::NotFound)?;
-        Ok(program.fd().map_err(io::Error::other)?.as_fd())
+        Ok(self.loaded.programs.get(&Some(hook)).ok_or(io::ErrorKind::NotFound)?.as_fd())
+    }
+
+    fn data(&self, name: &str) -> io::Result<MapData> {
+        duplicate(self.loaded.maps.get(name).ok_or(io::ErrorKind::NotFound)?.fd().as_fd())
     }
 
     pub fn raw(&self, name: &str) -> Result<RawMap, Error> {
-        let open = || match self.object.map(name) {
-            Some(
-                Map::Array(map)
-                | Map::PerCpuArray(map)
-                | Map::HashMap(map)
-                | Map::LruHashMap(map)
-                | Map::LpmTrie(map)
-                | Map::SkStorage(map),
-            ) => RawMap::new(
-                MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)
-                    .map_err(io::Error::other)?,
-            ),
-            _ => Err(io::ErrorKind::NotFound.into()),
-        };
-        open().doing(|| format!("open the map `{name}`"))
+        self.data(name).and_then(RawMap::new).doing(|| format!("open the map `{name}`"))
     }
 
-    pub fn take_observations(&mut self) -> Result<RingBuf<MapData>, Error> {
-        let map =
-            self.object.take_map("observations").ok_or(io::Error::from(io::ErrorKind::NotFound));
-        map.and_then(|map| RingBuf::try_from(map).map_err(io::Error::other))
-            .doing(|| "open the map `observations`".into())
+    pub fn observations(&self) -> Result<RingBuf<MapData>, Error> {
+        let ring = |map| RingBuf::try_from(Map::RingBuf(map)).map_err(io::Error::other);
+        self.data("observations").and_then(ring).doing(|| "open the map `observations`".into())
     }
 
     pub fn table<K: Pod + Eq + Hash, V: Pod + PartialEq>(
@@ -165,25 +152,60 @@ impl Maps {
         Table::new(name, self.raw(name)?)
     }
 
-    /// Pins the new maps. One that replaces a map of another size first takes what fits of its flows.
-    pub fn pin(&mut self) -> Result<(), Error> {
-        while let Some((&name, old)) = self.new.first_key_value() {
+    /// Whether the programs must look in the former maps too.
+    pub fn is_moving(&self) -> bool {
+        self.formers.iter().any(|former| former.adopted)
+    }
+
+    /// Pins the new maps, and then puts the new packet path in the place of the old, on all devices.
+    pub fn switch(&mut self) -> Result<(), Error> {
+        if self.switched {
+            return Ok(());
+        }
+        for former in self.formers.iter_mut().filter(|it| it.found.path.starts_with(&self.dir)) {
+            former.found.step_aside().doing(|| format!("pin the former `{}`", former.name))?;
+        }
+        while let Some(&name) = self.unpinned.last() {
             let map = self.raw(name)?;
             let (path, beside) = (self.dir.join(name), self.dir.join(format!("{name}-new")));
             let pin = || {
-                std::fs::create_dir_all(&self.dir)?;
-                if let Some(old) =
-                    old.as_ref().filter(|_| ["flows", "aliases", "affinity"].contains(&name))
-                {
-                    old.read_all(|key, value| drop(map.change(key, Some(value))))?;
-                }
+                fs::create_dir_all(&self.dir)?;
                 // Left by an agent that was killed between the next two steps, if at all.
-                let _ = std::fs::remove_file(&beside);
+                let _ = fs::remove_file(&beside);
                 sys::pin(map.fd(), &beside)?;
-                std::fs::rename(&beside, &path)
+                fs::rename(&beside, &path)
             };
             pin().doing(|| format!("pin {}", path.display()))?;
-            self.new.remove(name);
+            self.unpinned.pop();
+        }
+        self.formers.iter().filter(|it| !it.adopted).try_for_each(|it| self.carry(it))?;
+
+        let slot = self.raw("packet_path")?;
+        let path = self.loaded.programs.get(&None).map_or(-1, AsRawFd::as_raw_fd);
+        slot.put(&[0; 4], &path.to_ne_bytes(), true).doing(|| "start the packet path".into())?;
+        self.switched = true;
+        Ok(())
+    }
+
+    fn carry(&self, former: &Former) -> Result<(), Error> {
+        let from = former.found.path.display();
+        former
+            .found
+            .carry(former.name, &self.raw(former.name)?)
+            .doing(|| format!("take over {from}"))
+    }
+
+    /// Once no old program is attached: takes what is left in the former maps, and lets go of them.
+    pub fn finish_moving(&mut self) -> Result<(), Error> {
+        self.formers.iter().try_for_each(|former| self.carry(former))?;
+        for Former { found: Found { path, .. }, .. } in self.formers.drain(..) {
+            // Two pins of one map may have stepped aside to one name.
+            if path.exists() {
+                fs::remove_file(&path).doing(|| format!("remove {}", path.display()))?;
+            }
+        }
+        for folder in self.older.drain(..) {
+            fs::remove_dir_all(&folder).doing(|| format!("remove {}", folder.display()))?;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Doing, Error};
 use crate::layout::LAYOUT_VERSION;
-use crate::{preflight, sys};
+use crate::{clsact, preflight, sys};
 
 const MAPS: &str = "maps-v";
 
@@ -39,32 +39,15 @@ impl PinDir {
         self.path.join("links")
     }
 
-    /// The folder of this version's maps, unless another version's are here.
-    pub fn maps(&self) -> Result<PathBuf, Error> {
-        let ours = self.path.join(format!("{MAPS}{LAYOUT_VERSION}"));
-        match self.layouts()?.into_iter().find(|layout| *layout != ours) {
-            Some(other) => Err(Error::OtherLayout(other)),
-            None => Ok(ours),
-        }
-    }
-
-    fn layouts(&self) -> Result<Vec<PathBuf>, Error> {
-        let is_layout = |path: &PathBuf| {
-            let version = path.file_name().and_then(|name| name.to_str()?.strip_prefix(MAPS));
-            version.is_some_and(|version| version.parse::<u32>().is_ok())
-        };
-        Ok(entries(&self.path)?.into_iter().filter(is_layout).collect())
-    }
-
     /// Detaches the programs, then removes the maps. Others' pins in the same folder stay.
     /// Says whether there was anything to remove.
     pub fn clear(&self) -> Result<bool, Error> {
         for link in entries(&self.links())? {
             remove_link(&link)?;
         }
-        let folders: Vec<_> = self
-            .layouts()?
+        let folders: Vec<_> = layouts(&self.path)?
             .into_iter()
+            .map(|(_, folder)| folder)
             .chain([self.links()])
             .filter(|path| path.exists())
             .collect();
@@ -82,6 +65,31 @@ impl Drop for PinDir {
     }
 }
 
+/// The folder of this version's maps.
+pub fn maps(pin_dir: &Path) -> PathBuf {
+    pin_dir.join(format!("{MAPS}{LAYOUT_VERSION}"))
+}
+
+/// The folders of maps with their layouts, the newest first.
+fn layouts(pin_dir: &Path) -> Result<Vec<(u32, PathBuf)>, Error> {
+    let numbered =
+        |path: PathBuf| Some((path.file_name()?.to_str()?.strip_prefix(MAPS)?.parse().ok()?, path));
+    let mut layouts = Vec::from_iter(entries(pin_dir)?.into_iter().filter_map(numbered));
+    layouts.sort_by(|a, b| b.cmp(a));
+    Ok(layouts)
+}
+
+/// The same, unless a later release has been here.
+pub fn known_layouts(pin_dir: &Path) -> Result<Vec<(u32, PathBuf)>, Error> {
+    let layouts = layouts(pin_dir)?;
+    match layouts.first() {
+        Some((layout, folder)) if *layout > LAYOUT_VERSION => {
+            Err(Error::OtherLayout(folder.clone()))
+        }
+        _ => Ok(layouts),
+    }
+}
+
 /// What a folder holds, or nothing if there is no such folder.
 pub fn entries(folder: &Path) -> Result<Vec<PathBuf>, Error> {
     match fs::read_dir(folder) {
@@ -93,6 +101,7 @@ pub fn entries(folder: &Path) -> Result<Vec<PathBuf>, Error> {
 }
 
 pub fn remove_link(path: &Path) -> Result<(), Error> {
+    clsact::detach(path).doing(|| format!("remove the filters of {}", path.display()))?;
     // Unpinning alone would detach it too, but only some time later.
     if let Ok(link) = sys::open_pin(path) {
         let _ = sys::detach_link(link.as_fd());

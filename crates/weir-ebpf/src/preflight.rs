@@ -9,7 +9,7 @@ use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, statfs};
 use crate::error::{Doing, Error};
 use crate::sys::{self, Hook};
 
-const LOOPBACK_INDEX: u32 = 1;
+pub const LOOPBACK_INDEX: u32 = 1;
 
 pub fn privileges() -> Result<(), Error> {
     const NET_ADMIN: u64 = 1 << 12;
@@ -35,12 +35,22 @@ pub fn privileges() -> Result<(), Error> {
     if missing.is_empty() { Ok(()) } else { Err(Error::Privilege(missing.join(", "))) }
 }
 
-/// Asks for the feature and not for the version, since distributions backport.
+/// Whether `bpf(2)` is there and may be called. Features are asked for, and never the version, since
+/// distributions backport. Loading the programs asks for all that they use.
 pub fn kernel() -> Result<(), Error> {
-    sys::count_programs(LOOPBACK_INDEX, Hook::Ingress).map(drop).map_err(|error| match error.raw_os_error() {
-        Some(libc::EPERM) => Error::Privilege("the right to call bpf(2), which a user namespace or a seccomp profile can withhold".into()),
-        _ => Error::OldKernel(error),
-    })
+    let array = aya_obj::Map::new_from_params(aya::maps::MapType::Array as u32, 4, 4, 1, 0);
+    match aya::maps::MapData::create(array, "weir_probe", None) {
+        Ok(_) => Ok(()),
+        Err(aya::maps::MapError::CreateError { io_error, .. }) => Err(match io_error.raw_os_error() {
+            Some(libc::EPERM) => Error::Privilege("the right to call bpf(2), which a user namespace or a seccomp profile can withhold".into()),
+            _ => Error::OldKernel(io_error),
+        }),
+        Err(error) => Err(Error::Load(error.into())),
+    }
+}
+
+pub fn has_tcx() -> bool {
+    sys::count_programs(LOOPBACK_INDEX, Hook::Ingress).is_ok()
 }
 
 /// Whether `path` is on a bpffs, or would be once it is made.

@@ -1,20 +1,24 @@
-//! The calls to `bpf(2)` that aya lacks: batches, and links of any kind by their pins.
+//! The calls to `bpf(2)` that aya lacks: plain loading, batches, and links of any kind by their pins.
 //!
 //! Each command reads a prefix of one union. Here that prefix is an array of 64-bit words, in which
 //! [`pair`] joins two neighbouring 32-bit fields.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use aya::maps::{MapData, MapType};
+use aya_obj::generated::bpf_prog_type::*;
 
 const MAP_LOOKUP: u32 = 1;
+const MAP_UPDATE: u32 = 2;
+const PROG_LOAD: u32 = 5;
 const OBJ_PIN: u32 = 6;
 const OBJ_GET: u32 = 7;
 const PROG_QUERY: u32 = 16;
+const BTF_LOAD: u32 = 18;
 const MAP_LOOKUP_BATCH: u32 = 24;
 const MAP_UPDATE_BATCH: u32 = 26;
 const MAP_DELETE_BATCH: u32 = 27;
@@ -22,7 +26,7 @@ const LINK_CREATE: u32 = 28;
 const LINK_UPDATE: u32 = 29;
 const LINK_DETACH: u32 = 34;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hook {
     Deliver = 0,
     Connect4 = 10,
@@ -62,6 +66,57 @@ unsafe fn bpf<const N: usize>(command: u32, fields: [u64; N]) -> (io::Result<i64
 unsafe fn bpf_open<const N: usize>(command: u32, fields: [u64; N]) -> io::Result<OwnedFd> {
     // SAFETY: the caller answers for the addresses, and nobody else owns a new descriptor.
     unsafe { bpf(command, fields).0.map(|fd| OwnedFd::from_raw_fd(fd as i32)) }
+}
+
+pub fn load_btf(btf: &[u8]) -> io::Result<OwnedFd> {
+    // SAFETY: the one address is of as many bytes as is stated, and the call returns a descriptor.
+    unsafe { bpf_open(BTF_LOAD, [btf.as_ptr() as u64, 0, pair(btf.len() as u32, 0)]) }
+}
+
+/// Has the kernel verify `code`, which is for a cgroup's `hook` or else for tc. An error holds the
+/// verifier's reason.
+pub fn load_program(
+    code: &aya_obj::Function,
+    license: &CStr,
+    btf: BorrowedFd,
+    hook: Option<Hook>,
+) -> io::Result<OwnedFd> {
+    const LOG_ONLY_THE_OUTCOME: u32 = 4;
+    let (kind, attach_type) = match hook {
+        None | Some(Hook::Ingress | Hook::Egress) => (BPF_PROG_TYPE_SCHED_CLS, 0),
+        Some(hook @ Hook::Deliver) => (BPF_PROG_TYPE_CGROUP_SKB, hook as u32),
+        Some(hook) => (BPF_PROG_TYPE_CGROUP_SOCK_ADDR, hook as u32),
+    };
+    let mut name = [0u8; 16];
+    name.iter_mut().zip(code.name.bytes().take(15)).for_each(|(to, from)| *to = from);
+    let [name_start, name_end]: [u64; 2] = bytemuck::cast(name);
+    let functions = code.func_info.func_info_bytes();
+    let record = code.func_info_rec_size.max(1);
+    let mut log = vec![0u8; 1 << 16];
+    let fields = [
+        pair(kind as u32, code.instructions.len() as u32),
+        code.instructions.as_ptr() as u64,
+        license.as_ptr() as u64,
+        pair(LOG_ONLY_THE_OUTCOME, log.len() as u32),
+        log.as_mut_ptr() as u64,
+        0,
+        name_start,
+        name_end,
+        pair(0, attach_type),
+        pair(number(btf), record as u32),
+        functions.as_ptr() as u64,
+        pair((functions.len() / record) as u32, 0),
+    ];
+    // SAFETY: each buffer is as long as is stated beside it, and the call returns a descriptor.
+    let attempts = std::iter::repeat_with(|| unsafe { bpf_open(PROG_LOAD, fields) });
+    // A signal makes the verifier give up.
+    let interrupted = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
+    let outcome = attempts.take(5).find(|outcome| !outcome.as_ref().is_err_and(interrupted));
+    outcome.unwrap_or(Err(io::ErrorKind::Interrupted.into())).map_err(|error| {
+        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+        let reason = Vec::from_iter(log.lines().filter(|line| !line.starts_with("Func#")).take(4));
+        io::Error::new(error.kind(), format!("{}: {error}: {}", code.name, reason.join("; ")))
+    })
 }
 
 pub fn pin(object: BorrowedFd, path: &Path) -> io::Result<()> {
@@ -125,6 +180,7 @@ pub struct RawMap {
     /// For a per-CPU map, of the values of all CPUs together.
     pub value_size: usize,
     pub limit: u32,
+    pub id: u32,
 }
 
 impl RawMap {
@@ -139,12 +195,19 @@ impl RawMap {
             | MapType::Hash
             | MapType::LruHash
             | MapType::LpmTrie
+            | MapType::ProgramArray
             | MapType::SkStorage => size,
             other => {
                 return Err(io::Error::other(format!("it is of the unexpected type {other:?}")));
             }
         };
-        Ok(Self { key_size: info.key_size() as usize, value_size, limit: info.max_entries(), data })
+        Ok(Self {
+            key_size: info.key_size() as usize,
+            value_size,
+            limit: info.max_entries(),
+            id: info.id(),
+            data,
+        })
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -169,6 +232,21 @@ impl RawMap {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error),
         }
+    }
+
+    /// Writes one entry. Unless it may `replace`, one that is there stays, and that is an error.
+    pub fn put(&self, key: &[u8], value: &[u8], replace: bool) -> io::Result<()> {
+        if (key.len(), value.len()) != (self.key_size, self.value_size) {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        let fields = [
+            number(self.fd()).into(),
+            key.as_ptr() as u64,
+            value.as_ptr() as u64,
+            (!replace).into(),
+        ];
+        // SAFETY: both buffers have the map's sizes, and are only read.
+        unsafe { bpf(MAP_UPDATE, fields) }.0.map(drop)
     }
 
     /// Writes entries in order or, without `values`, deletes them. It stops at the first that fails,

@@ -72,6 +72,10 @@ pub struct Args {
     #[arg(long, hide = true)]
     make_up: bool,
 
+    /// Attach by clsact, as on a kernel without tcx
+    #[arg(long, hide = true)]
+    no_tcx: bool,
+
     #[command(flatten)]
     input: InputArgs,
 
@@ -93,31 +97,31 @@ pub struct StateArgs {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Map sizes")]
+#[command(next_help_heading = "Map sizes, which by default follow the node's memory")]
 struct LimitArgs {
     /// Connections; a quarter of them may be half-open
-    #[arg(long, value_name = "N", default_value_t = Limits::DEFAULT.flows, value_parser = value_parser!(u32).range(4..=LARGEST_MAP))]
-    max_flows: u32,
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(4..=LARGEST_MAP))]
+    max_flows: Option<u32>,
 
     /// Addresses and ports on which Services answer
-    #[arg(long, value_name = "N", default_value_t = Limits::DEFAULT.frontends, value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
-    max_frontends: u32,
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
+    max_frontends: Option<u32>,
 
     /// Endpoints, counted for each Service port
-    #[arg(long, value_name = "N", default_value_t = Limits::DEFAULT.backends, value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
-    max_backends: u32,
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
+    max_backends: Option<u32>,
 
     /// Source ranges, counted for each Service port
-    #[arg(long, value_name = "N", default_value_t = Limits::DEFAULT.ranges, value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
-    max_ranges: u32,
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
+    max_ranges: Option<u32>,
 
     /// Entries that the policies of this node's pods compile to
-    #[arg(long, value_name = "N", default_value_t = Limits::DEFAULT.policy_rules, value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
-    max_policy_rules: u32,
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
+    max_policy_rules: Option<u32>,
 
     /// Pods' addresses, and blocks that policies name
-    #[arg(long, value_name = "N", default_value_t = Limits::DEFAULT.policy_peers, value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
-    max_policy_peers: u32,
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=LARGEST_MAP))]
+    max_policy_peers: Option<u32>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -197,14 +201,8 @@ impl Args {
             pods: self.services != Services::Off,
             others: self.services == Services::All,
         };
-        let LimitArgs {
-            max_flows: flows,
-            max_frontends: frontends,
-            max_backends: backends,
-            max_ranges: ranges,
-            max_policy_rules: policy_rules,
-            max_policy_peers: policy_peers,
-        } = self.limits;
+        // A lab's nodes share one machine.
+        let usual = if self.make_up { Limits::for_memory(0) } else { Limits::for_this_node() };
         Options {
             pin_dir: self.state.pin_dir.clone(),
             cgroup_root: self.cgroup_root.clone(),
@@ -220,7 +218,15 @@ impl Args {
                 Policy::Audit => Policing::Audit,
                 Policy::Off => Policing::Off,
             },
-            limits: Limits { flows, frontends, backends, ranges, policy_rules, policy_peers },
+            tcx: !self.no_tcx,
+            limits: Limits {
+                flows: self.limits.max_flows.unwrap_or(usual.flows),
+                frontends: self.limits.max_frontends.unwrap_or(usual.frontends),
+                backends: self.limits.max_backends.unwrap_or(usual.backends),
+                ranges: self.limits.max_ranges.unwrap_or(usual.ranges),
+                policy_rules: self.limits.max_policy_rules.unwrap_or(usual.policy_rules),
+                policy_peers: self.limits.max_policy_peers.unwrap_or(usual.policy_peers),
+            },
         }
     }
 }

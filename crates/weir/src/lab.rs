@@ -58,6 +58,9 @@ pub struct LabArgs {
     /// Whether packets may skip the node's stack
     #[arg(long, value_parser = ["on", "off"], default_value = "on")]
     short_cut: String,
+    /// Have the agents attach by clsact, as on a kernel without tcx
+    #[arg(long, hide = true)]
+    no_tcx: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -161,6 +164,7 @@ pub fn in_lab<T>(
                 AgentCommand::for_files(std::env::current_exe()?, &paths, &files.namespace)
                     .with(["--datapath", &args.datapath, "--short-cut", &args.short_cut])
                     .with(["--socket-translation", &args.socket_translation])
+                    .with(args.no_tcx.then_some("--no-tcx"))
                     .with(agent_flags(settings));
             lab.start_agents(&command)?;
             work(&lab)

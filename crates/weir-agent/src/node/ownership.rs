@@ -9,7 +9,7 @@ use std::{fs, io};
 use weir_model::{Protocol, Uid};
 use weir_plan::{Listener, Ownership, PodCgroup};
 
-use super::netlink::{Message, Netlink};
+use weir_netlink::{Message, Netlink};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const INET_DIAG_SKV6ONLY: u16 = 11;

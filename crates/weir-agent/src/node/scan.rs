@@ -5,7 +5,7 @@ use std::io;
 use std::net::IpAddr;
 use std::time::Instant;
 
-use super::netlink::{Attributes, Message, Netlink, number_at};
+use weir_netlink::{Attributes, Message, Netlink, number_at};
 
 const IFA_TARGET_NETNSID: u16 = 10;
 const IFLA_TARGET_NETNSID: u16 = 46;
@@ -64,8 +64,9 @@ pub fn scan() -> io::Result<Snapshot> {
     let netlink = Netlink::open(libc::NETLINK_ROUTE)?;
     let defaults = default_routes(&netlink)?;
     let qdiscs = netlink.list(libc::RTM_GETQDISC, &[0; 20], &[])?;
+    // A clsact only holds filters, which may be the datapath's own.
     let real = |qdisc: &&Message| {
-        !["noqueue", "noop"].contains(&qdisc.attributes().text(libc::TCA_KIND).as_str())
+        !["noqueue", "noop", "clsact"].contains(&qdisc.attributes().text(libc::TCA_KIND).as_str())
     };
     let with_qdisc: BTreeSet<u32> =
         qdiscs.iter().filter(real).map(|qdisc| qdisc.number_at(4)).collect();

@@ -56,7 +56,7 @@ fn callee(at: usize, insn: &bpf_insn) -> Option<usize> {
 /// Recent kernels allow more, so loading the programs here does not show it.
 #[test]
 fn every_chain_of_calls_fits_the_stack_of_older_kernels() {
-    let mut object = aya_obj::Object::parse(crate::maps::OBJECT).unwrap();
+    let mut object = aya_obj::Object::parse(crate::object::OBJECT).unwrap();
     let maps = std::mem::take(&mut object.maps);
     let text = object.functions.keys().map(|(section, _)| *section).collect();
     object.relocate_maps(maps.iter().map(|(name, map)| (name.as_str(), 0, map)), &text).unwrap();
@@ -68,4 +68,24 @@ fn every_chain_of_calls_fits_the_stack_of_older_kernels() {
         let (bytes, frames) = deepest(code, &starts, 0);
         assert!(bytes <= 512 && frames <= 8, "{name} needs {bytes} bytes in {frames} frames");
     }
+}
+
+/// The processor shows only in its kernel headers.
+#[test]
+fn the_headers_of_arm64_give_the_same_programs() {
+    const HEADERS: &str = "/usr/aarch64-linux-gnu/include";
+    assert!(std::path::Path::new(HEADERS).exists(), "install linux-libc-dev-arm64-cross");
+    let output = Command::new(env!("WEIR_CLANG"))
+        .args(env!("WEIR_CLANG_FLAGS").split(' '))
+        .args(["-isystem", HEADERS, "-c", "bpf/weir.c", "-o", "-"])
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let code = |object: &[u8]| {
+        let functions = aya_obj::Object::parse(object).unwrap().functions.into_values();
+        let words = |it: &bpf_insn| (it.code, it.dst_reg(), it.src_reg(), it.off, it.imm);
+        Vec::from_iter(functions.flat_map(|it| Vec::from_iter(it.instructions.iter().map(words))))
+    };
+    assert!(code(&output.stdout) == code(crate::object::OBJECT));
 }

@@ -7,6 +7,8 @@ mod node;
 mod odd;
 mod packet;
 mod policy_tables;
+mod service;
 mod tricks;
+pub mod upgrade;
 
 use weir_testkit::random::{self, policy as random_policy, seeds};

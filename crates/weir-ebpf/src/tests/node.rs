@@ -72,6 +72,7 @@ pub fn sealed(test: impl FnOnce(Options) + Send) {
             services: Clients { pods: true, others: true },
             sockets: Clients { pods: false, others: false },
             short_cut: true,
+            tcx: true,
             policing: Policing::Enforce,
             limits: LIMITS,
         });
@@ -144,16 +145,20 @@ pub fn new_planner(settings: Settings) -> Planner {
 }
 
 impl Node {
-    pub fn start(options: Options, cluster: Cluster, settings: Settings) -> Self {
-        let (datapath, planner) = (Ebpf::load(options).unwrap(), new_planner(settings));
-        let mut node = Self {
-            datapath,
+    /// With its programs loaded, and nothing written.
+    pub fn load(options: Options, settings: Settings) -> Self {
+        Self {
+            datapath: Ebpf::load(options).unwrap(),
             cluster: Cluster::default(),
-            planner,
+            planner: new_planner(settings),
             facts: facts(),
             all_pods: true,
             refusals: BTreeMap::new(),
-        };
+        }
+    }
+
+    pub fn start(options: Options, cluster: Cluster, settings: Settings) -> Self {
+        let mut node = Self::load(options, settings);
         node.update(cluster.into_updates());
         node.new_refusal();
         node

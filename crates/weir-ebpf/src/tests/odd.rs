@@ -5,58 +5,17 @@ use std::net::SocketAddr;
 use weir_model::*;
 use weir_plan::Datapath;
 
-use super::node::{Fate, Node, Side, both, ip, local_pod_ip, sealed};
+use super::node::{Fate, Node, Side, ip, sealed};
 use super::packet::{Ends, Turn};
-use super::random::{Random, range};
+use super::random::Random;
 use super::seeds;
+use super::service::{ALLOWED, BALANCER, call, served, web};
 use crate::layout::{self, Tuple};
-use crate::{Limits, Options};
 
-const BALANCER: [u8; 4] = [192, 168, 77, 150];
-const ALLOWED: [u8; 4] = [192, 168, 77, 10];
 const DENIED: [u8; 4] = [192, 168, 79, 10];
 
-/// One guarded Service on port 80 of every protocol, with one local backend.
 fn guarded() -> Cluster {
-    let name = |protocol: Protocol| Name::from(protocol.name());
-    let service = Service {
-        key: Key::new("a", "web"),
-        kind: ServiceType::LoadBalancer,
-        cluster_ips: both([10, 96, 0, 1]),
-        ports: Protocol::ALL
-            .map(|protocol| ServicePort {
-                name: name(protocol),
-                protocol,
-                port: 80,
-                ..ServicePort::default()
-            })
-            .to_vec(),
-        ingress: both(BALANCER)
-            .into_iter()
-            .map(|ip| Ingress { ip, place: Place::default(), proxied: false })
-            .collect(),
-        source_ranges: Family::ALL.map(|family| range(family, ALLOWED, 3).into()).to_vec(),
-        ..Service::default()
-    };
-    let slice = |family: Family| EndpointSlice {
-        key: Key::new("a", family.to_string()),
-        service: "web".into(),
-        family,
-        ports: Protocol::ALL
-            .map(|protocol| SlicePort { name: name(protocol), protocol, port: 8080 })
-            .to_vec(),
-        endpoints: vec![Endpoint::at(ip(family, local_pod_ip(0)))],
-        ..EndpointSlice::default()
-    };
-    [service.into(), slice(Family::V4).into(), slice(Family::V6).into()].into_iter().collect()
-}
-
-fn call(family: Family, client: [u8; 4], port: u16, protocol: Protocol) -> Ends {
-    Ends {
-        from: SocketAddr::new(ip(family, client), port),
-        to: SocketAddr::new(ip(family, BALANCER), 80),
-        protocol,
-    }
+    served(web(), &[0]).into_iter().collect()
 }
 
 #[test]
@@ -130,41 +89,5 @@ fn expired_flows_leave_nothing_behind() {
                 .len(),
             0
         );
-    });
-}
-
-#[test]
-fn connections_outlive_a_restart_with_maps_of_another_size() {
-    sealed(|options| {
-        let mut node = Node::start(options.clone(), guarded(), Settings::default());
-        let ends = call(Family::V4, ALLOWED, 40_000, Protocol::Tcp);
-        let before = node.connect(Side::Network, ends);
-        assert!(matches!(before, Fate::Delivered(seen) if seen.to.port() == 8080));
-        drop(node);
-        let limits = Limits {
-            flows: 64,
-            frontends: 64,
-            backends: 64,
-            ranges: 64,
-            policy_rules: 64,
-            policy_peers: 64,
-        };
-        let mut node = Node::start(Options { limits, ..options }, guarded(), Settings::default());
-        assert_eq!(node.send(Side::Network, ends, Turn::Later), before);
-        assert!(
-            node.datapath.report().maps.iter().any(|map| map.name == "flows" && map.limit == 64)
-        );
-    });
-}
-
-#[test]
-fn maps_of_another_layout_are_refused_untouched() {
-    sealed(|options| {
-        let newer = options.pin_dir.join(format!("maps-v{}", layout::LAYOUT_VERSION + 1));
-        std::fs::create_dir_all(&newer).unwrap();
-        assert!(
-            matches!(crate::Ebpf::load(options.clone()), Err(crate::Error::OtherLayout(path)) if path == newer)
-        );
-        assert_eq!(crate::pins::entries(&options.pin_dir).unwrap(), [newer]);
     });
 }

@@ -8,9 +8,9 @@ use weir_model::*;
 
 use super::node::{Fate, NAME, Node, Side, both, ip, local_pod_ip, sealed};
 use super::packet::{Ends, MAC, Turn};
+use super::service::{CLUSTER_IP, served, web};
 use crate::{Limits, Options};
 
-const CLUSTER_IP: [u8; 4] = [10, 96, 0, 1];
 const DENIED: Fate = Fate::Refused(Verdict::Drop, Some(Reason::IngressPolicy));
 
 fn at(address: [u8; 4], port: u16) -> SocketAddr {
@@ -34,31 +34,8 @@ fn cluster(backend: u8, isolated: &[u8]) -> Cluster {
         ingress: Some(Vec::new()),
         ..Policy::default()
     };
-    let name = |protocol: Protocol| Name::from(protocol.name());
-    let service = Service {
-        key: Key::new("a", "web"),
-        cluster_ips: both(CLUSTER_IP),
-        ports: Protocol::ALL
-            .map(|protocol| ServicePort {
-                name: name(protocol),
-                protocol,
-                port: 80,
-                ..ServicePort::default()
-            })
-            .to_vec(),
-        ..Service::default()
-    };
-    let slice = EndpointSlice {
-        key: Key::new("a", "web"),
-        service: "web".into(),
-        ports: Protocol::ALL
-            .map(|protocol| SlicePort { name: name(protocol), protocol, port: 8080 })
-            .to_vec(),
-        endpoints: vec![Endpoint::at(ip(Family::V4, local_pod_ip(backend)))],
-        ..EndpointSlice::default()
-    };
     let objects = (0..4).map(|n| pod(n).into()).chain(isolated.iter().map(|n| isolate(n).into()));
-    objects.chain([service.into(), slice.into()]).collect()
+    objects.chain(served(web(), &[backend])).collect()
 }
 
 /// Runs `test` with the side of pod 0, and its call to the Service.

@@ -3,6 +3,7 @@
 mod affinity;
 mod bed;
 mod cases;
+mod clsact;
 mod cni;
 mod command;
 mod craft;

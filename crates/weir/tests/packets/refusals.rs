@@ -126,9 +126,9 @@ fn a_missing_privilege_is_named_and_those_named_are_enough() {
 #[test]
 fn an_old_kernel_is_told_which_is_needed() {
     let node = Node::new();
-    // What a kernel without bpf(2) says, and one without tcx.
+    // What a kernel without bpf(2) says, and one that is far too old.
     for errno in [libc::ENOSYS, libc::EINVAL] {
-        node.refuses(without_bpf(node.agent(&[]), errno), &["Linux 6.6 or later"]);
+        node.refuses(without_bpf(node.agent(&[]), errno), &["Linux 6.1 or later"]);
     }
 }
 

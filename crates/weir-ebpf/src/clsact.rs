@@ -1,0 +1,197 @@
+//! Attaches as filters of a clsact qdisc, on kernels without tcx.
+//!
+//! A filter outlives its process and needs no pin. So that it can be found again, a symbolic link among
+//! the pins names its device, and says whether the qdisc is weir's too.
+
+use std::collections::BTreeSet;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::Path;
+use std::{fs, io};
+
+use weir_netlink::{Message, Netlink, attribute};
+
+use crate::sys::{self, Hook};
+
+const NOTE: &str = "clsact-";
+const MADE: &str = "qdisc-made";
+const FOUND: &str = "qdisc-found";
+
+/// Tells weir's filters from others'.
+const HANDLE: u32 = u32::from_be_bytes(*b"weir");
+const QDISC_HANDLE: u32 = 0xffff_0000;
+const QDISC_PARENT: u32 = 0xffff_fff1;
+const EVERY_PROTOCOL: u32 = (libc::ETH_P_ALL as u16).to_be() as u32;
+const TCA_BPF_FD: u16 = 6;
+const TCA_BPF_NAME: u16 = 7;
+const TCA_BPF_FLAGS: u16 = 8;
+const DIRECT_ACTION: u32 = 1;
+const CREATE: u16 = libc::NLM_F_CREATE as u16;
+
+/// The node's traffic control.
+pub struct Tc(Netlink);
+
+struct Filter {
+    handle: u32,
+    /// The priority, then the protocol.
+    place: u32,
+    is_bpf: bool,
+}
+
+impl Filter {
+    fn is_ours(&self) -> bool {
+        self.is_bpf && self.handle == HANDLE
+    }
+}
+
+/// `struct tcmsg`.
+fn header(index: u32, handle: u32, parent: u32, place: u32) -> [u8; 20] {
+    bytemuck::cast([0, index, handle, parent, place])
+}
+
+fn parent(hook: Hook) -> u32 {
+    if hook == Hook::Ingress { 0xffff_fff2 } else { 0xffff_fff3 }
+}
+
+fn kind(message: &Message) -> String {
+    message.attributes().text(libc::TCA_KIND)
+}
+
+/// The name of a device's note. Its index means nothing in another network namespace.
+pub fn note_name(namespace: u64, index: u32) -> String {
+    format!("{NOTE}{namespace}-{index}")
+}
+
+impl Tc {
+    pub fn open() -> io::Result<Self> {
+        Netlink::open(libc::NETLINK_ROUTE).map(Self)
+    }
+
+    /// The devices that have a clsact.
+    pub fn devices(&self) -> io::Result<BTreeSet<u32>> {
+        let qdiscs = self.0.list(libc::RTM_GETQDISC, &[0; 20], &[])?;
+        Ok(qdiscs.iter().filter(|it| kind(it) == "clsact").map(|it| it.number_at(4)).collect())
+    }
+
+    fn filters(&self, index: u32, hook: Hook) -> io::Result<Vec<Filter>> {
+        let filter = |it: &Message| Filter {
+            handle: it.number_at(8),
+            place: it.number_at(16),
+            is_bpf: kind(it) == "bpf",
+        };
+        let listed = self.0.list(libc::RTM_GETTFILTER, &header(index, 0, parent(hook), 0), &[])?;
+        Ok(listed.iter().map(filter).collect())
+    }
+
+    pub fn is_attached(&self, index: u32, hook: Hook) -> io::Result<bool> {
+        Ok(self.filters(index, hook)?.iter().any(Filter::is_ours))
+    }
+
+    pub fn has_others(&self, index: u32, hook: Hook) -> io::Result<bool> {
+        // Each priority is listed too, with no handle.
+        Ok(self
+            .filters(index, hook)?
+            .iter()
+            .any(|it| !it.is_ours() && !(it.is_bpf && it.handle == 0)))
+    }
+
+    fn change_qdisc(&self, request: u16, flags: u16, index: u32) -> io::Result<()> {
+        let header = header(index, QDISC_HANDLE, QDISC_PARENT, 0);
+        self.0.change(request, flags, &header, &attribute(libc::TCA_KIND, b"clsact\0"))
+    }
+
+    pub fn add_qdisc(&self, index: u32) -> io::Result<()> {
+        match self.change_qdisc(libc::RTM_NEWQDISC, CREATE | libc::NLM_F_EXCL as u16, index) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                match self.devices()?.contains(&index) {
+                    true => Ok(()),
+                    false => Err(io::Error::other(
+                        "its `ingress` qdisc leaves no room for a clsact, and this kernel lacks tcx; remove that qdisc, or use Linux 6.6 or later",
+                    )),
+                }
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Swaps `program` into weir's filter with no gap, or makes that filter, as early as it can be.
+    pub fn set_filter(&self, index: u32, hook: Hook, program: BorrowedFd) -> io::Result<()> {
+        let filters = self.filters(index, hook)?;
+        // A priority holds filters of one kind and one protocol.
+        let is_free = |place: &u32| {
+            filters
+                .iter()
+                .all(|it| it.place >> 16 != place >> 16 || (it.is_bpf && it.place == *place))
+        };
+        let first_free =
+            || (1..=0xffff).map(|priority| priority << 16 | EVERY_PROTOCOL).find(is_free);
+        let place = filters.iter().find(|it| it.is_ours()).map(|it| it.place).or_else(first_free);
+        let options = [
+            attribute(TCA_BPF_FD, &program.as_raw_fd().to_ne_bytes()),
+            attribute(TCA_BPF_NAME, b"weir\0"),
+            attribute(TCA_BPF_FLAGS, &DIRECT_ACTION.to_ne_bytes()),
+        ];
+        self.0.change(
+            libc::RTM_NEWTFILTER,
+            CREATE | libc::NLM_F_REPLACE as u16,
+            &header(index, HANDLE, parent(hook), place.ok_or(io::ErrorKind::StorageFull)?),
+            &[attribute(libc::TCA_KIND, b"bpf\0"), attribute(libc::TCA_OPTIONS, &options.concat())]
+                .concat(),
+        )
+    }
+
+    /// Gives a device weir's filter, and a qdisc if it needs one. The note comes first, so that nothing
+    /// is ever made without it.
+    pub fn attach(
+        &self,
+        index: u32,
+        hook: Hook,
+        program: BorrowedFd,
+        has_qdisc: bool,
+        note: &Path,
+    ) -> io::Result<()> {
+        let noted = fs::read_link(note).ok();
+        if noted.is_none() || !has_qdisc {
+            let beside = note.with_file_name("note-new");
+            let _ = fs::remove_file(&beside);
+            std::os::unix::fs::symlink(if has_qdisc { FOUND } else { MADE }, &beside)?;
+            fs::rename(beside, note)?;
+        }
+        if !has_qdisc {
+            self.add_qdisc(index)?;
+        }
+        self.set_filter(index, hook, program)
+    }
+
+    fn detach(&self, index: u32, made_qdisc: bool) -> io::Result<()> {
+        if !self.devices()?.contains(&index) {
+            return Ok(());
+        }
+        let mut shared = false;
+        for hook in [Hook::Ingress, Hook::Egress] {
+            for filter in self.filters(index, hook)?.iter().filter(|it| it.is_ours()) {
+                let header = header(index, HANDLE, parent(hook), filter.place);
+                self.0.change(libc::RTM_DELTFILTER, 0, &header, &[])?;
+            }
+            shared |= self.has_others(index, hook)?;
+        }
+        if made_qdisc && !shared { self.change_qdisc(libc::RTM_DELQDISC, 0, index) } else { Ok(()) }
+    }
+}
+
+/// Undoes what `note` stands for, if it is a note.
+pub fn detach(note: &Path) -> io::Result<()> {
+    let read = || {
+        let (namespace, index) = note.file_name()?.to_str()?.strip_prefix(NOTE)?.split_once('-')?;
+        Some((namespace.parse::<u64>().ok()?, index.parse().ok()?))
+    };
+    // Filters in another namespace are out of reach, and do nothing once the maps have gone.
+    match read() {
+        Some((namespace, index)) if namespace == sys::netns_cookie()? => {
+            match Tc::open()?.detach(index, fs::read_link(note)? == Path::new(MADE)) {
+                Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(()),
+                outcome => outcome,
+            }
+        }
+        _ => Ok(()),
+    }
+}
