@@ -1,7 +1,8 @@
 //! Starts and stops the two processes.
 
 use std::fs::{self, File};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::io::{self, Write};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -12,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use kube::Client;
 use kube::config::Kubeconfig;
 use nix::sched::{CloneFlags, setns, unshare};
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::resident::Resident;
@@ -111,6 +112,24 @@ impl ApiServer {
         }
         self.server = Some(server);
         Ok(())
+    }
+
+    /// Has etcd forget every revision but the last, whether or not the API server runs.
+    pub fn compact(&self) -> Result<()> {
+        let post = |call: &str, body: Value| {
+            let body = body.to_string();
+            let mut etcd = TcpStream::connect((Ipv4Addr::LOCALHOST, 2379))?;
+            let length = body.len();
+            write!(etcd, "POST /v3/kv/{call} HTTP/1.0\r\nContent-Length: {length}\r\n\r\n{body}")?;
+            let answer = io::read_to_string(etcd)?;
+            let body = answer.split_once("\r\n\r\n").filter(|(head, _)| head.contains(" 200 "));
+            anyhow::Ok(serde_json::from_str::<Value>(body.context(answer.clone())?.1)?)
+        };
+        self.resident.run(move |_| {
+            // A write, since etcd refuses to compact twice at one revision.
+            let revision = post("put", json!({"key": "AA=="}))?["header"]["revision"].take();
+            post("compaction", json!({"revision": revision, "physical": true})).map(drop)
+        })
     }
 
     fn check_ready(&mut self) -> Result<()> {

@@ -9,6 +9,7 @@ mod command;
 mod craft;
 mod devices;
 mod environments;
+mod faults;
 mod flow_table;
 mod habits;
 mod health;

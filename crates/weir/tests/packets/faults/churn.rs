@@ -1,0 +1,127 @@
+//! Objects, pods, clients and connections that come and go, each under a new name.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use weir_lab::Agent;
+use weir_model::Family;
+
+use super::rig::*;
+use super::{kernel, sized};
+use crate::bed::eventually;
+use crate::manifests::*;
+use crate::policy::scene::*;
+
+const ROUND: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug)]
+struct Usage {
+    kibibytes: usize,
+    descriptors: usize,
+}
+
+fn usage(agent: &Agent) -> Usage {
+    let process = format!("/proc/{}", agent.pid().unwrap());
+    Usage {
+        kibibytes: kernel::figure(format!("{process}/status"), "RssAnon").unwrap(),
+        descriptors: std::fs::read_dir(format!("{process}/fd")).unwrap().count(),
+    }
+}
+
+fn round(rig: &Rig, nth: usize) {
+    let (bed, name) = (rig.bed(), format!("churn-{nth}"));
+    let mut peers = blocks([format!("{}/32", address([10, 247, 0, 0], nth))]);
+    peers.push(role(&format!("absent-{}", 8 * nth)));
+    let rule = json!([{"from": peers, "ports": ports([10_000 + (nth % 50_000) as u16])}]);
+    let redirect = json!({
+        "apiVersion": "weir.dev/v1alpha1", "kind": "LocalRedirectPolicy", "metadata": {"name": name},
+        "spec": {
+            "redirectFrontend": {"addressMatcher": {
+                "ip": "169.254.77.254",
+                "toPorts": [{"port": (1 + nth % 60_000).to_string(), "protocol": "TCP"}],
+            }},
+            "redirectBackend": {
+                "localEndpointSelector": {"matchLabels": {"name": WEB_A.name}},
+                "toPorts": [{"port": BACKEND_PORT.to_string(), "protocol": "TCP"}],
+            },
+        },
+    });
+    let mut passing = vec![renamed(&name, ingress(WEB_A, rule)), redirect];
+    passing.extend((8 * nth..).take(8).flat_map(|at| plain_service(at, 5)));
+    passing.extend((8 * nth..).take(8).map(absent_pod));
+    let mut visitor = renamed(&name, playing("friend", VISITOR));
+    visitor["metadata"]["labels"]["round"] = name.as_str().into();
+
+    let mut monitor = bed.agent(A).weir("monitor").unwrap();
+    let mut monitor = monitor.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    rig.put(&passing);
+    rig.change();
+    rig.plug_in(&visitor);
+    rig.guard(&name);
+    for (family, service) in crate::bed::cross(Family::ALL, [steady(), sticky()].each_ref()) {
+        let outside = bed.outside(office(1).ip(family), A);
+        for (host, target) in
+            [(bed.pod(CLIENT_A), service.cluster_ip(family)), (outside, service.balancer(family))]
+        {
+            host.connect(target).unwrap();
+            host.udp(target).unwrap().ask().unwrap();
+        }
+    }
+    let mut verdicts = BufReader::new(monitor.stdout.take().unwrap());
+    if nth.is_multiple_of(2) {
+        let verdict = std::thread::spawn(move || verdicts.read_line(&mut String::new()));
+        eventually("a verdict", || {
+            bed.pod(CLIENT_A).connect(steady().cluster_ip(Family::V4)).unwrap();
+            verdict.is_finished()
+        });
+    }
+    monitor.kill().unwrap();
+    monitor.wait().unwrap();
+    bed.metric(A, "weir_services");
+    rig.unplug(&visitor);
+    rig.delete(&passing);
+}
+
+#[test]
+fn churn_leaks_no_entry_pin_descriptor_or_memory() {
+    let rig = Rig::new(|live| {
+        let crd = include_str!("../../../../../deploy/crds/localredirectpolicies.yaml");
+        live.server.create(&weir_testkit::documents(crd).unwrap()[0]).unwrap();
+        let policies = "/apis/weir.dev/v1alpha1/localredirectpolicies";
+        eventually("the kind", || live.server.get(&[policies]).is_ok());
+    });
+    let agents = rig.bed().lab.agents();
+    let (began, length) = (Instant::now(), Duration::from_secs(sized(0, 600)));
+    let (mut rounds, mut samples) = (0, Vec::<Vec<Usage>>::new());
+    let count = sized(3, 10);
+    for sample in 1..=count {
+        while rounds < sample as usize || began.elapsed() < length * sample / count {
+            let next = Instant::now() + sized(Duration::ZERO, ROUND);
+            round(&rig, rounds);
+            rounds += 1;
+            std::thread::sleep(next.saturating_duration_since(Instant::now()));
+        }
+        rig.restore();
+        rig.is_as_new();
+        samples.push(agents.iter().map(usage).collect());
+        eprintln!("{:.0?}, {rounds} rounds: {:?}", began.elapsed(), samples.last().unwrap());
+    }
+
+    for (at, agent) in agents.iter().enumerate() {
+        // By then the allocator has met the largest of everything.
+        let (warm, last) = (samples[1][at], samples[samples.len() - 1][at]);
+        assert!(last.kibibytes <= warm.kibibytes + 512, "from {warm:?} to {last:?}");
+        eventually("descriptors to be closed", || usage(agent).descriptors <= warm.descriptors);
+    }
+    if sized(false, true) {
+        // A look-up is forgotten after 30 s, and a closed connection after 10.
+        std::thread::sleep(Duration::from_secs(30));
+        for agent in agents {
+            eventually("aliases to go", || kernel::count(agent, "aliases") == 0);
+            // Those of its watches stay.
+            eventually("flows to go", || kernel::count(agent, "flows") < 30);
+        }
+    }
+}

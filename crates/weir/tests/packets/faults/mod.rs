@@ -1,0 +1,194 @@
+//! Faults, one after another, amid traffic that must not notice. After each, the nodes must come
+//! back to exactly what a fresh start gave them. `WEIR_FULL=1` asks for the long forms.
+
+mod churn;
+mod kernel;
+mod pressure;
+mod rig;
+mod traffic;
+
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use weir_lab::{Agent, AgentCommand, PATIENCE};
+use weir_model::Family;
+
+use self::kernel::{ATTACHING, MAP_WRITES};
+use self::rig::*;
+use self::traffic::Traffic;
+use crate::bed::{Client, Want, eventually};
+use crate::live::cluster::objects;
+use crate::manifests::*;
+use crate::policy::scene::playing;
+
+fn sized<T>(short: T, full: T) -> T {
+    if std::env::var_os("WEIR_FULL").is_some() { full } else { short }
+}
+
+#[test]
+fn no_fault_breaks_a_connection_lets_a_denied_packet_by_or_leaves_a_trace() {
+    let mut rig = Rig::new(|_| {});
+    start_the_old_version(&rig);
+    let traffic = Traffic::new(rig.bed());
+    traffic.hold(1000);
+    type Fault = fn(&mut Rig, &Traffic);
+    let faults: [(&str, Fault); 7] = [
+        ("an upgrade", upgrade),
+        ("SIGKILLs", kills),
+        ("a compaction", compaction),
+        ("new veths", new_veths),
+        ("floods", pressure::floods),
+        ("a full flow table", pressure::full_flow_table),
+        ("full maps", pressure::full_maps),
+    ];
+    traffic.around(|| {
+        for (name, fault) in faults {
+            let began = Instant::now();
+            eprintln!("{name}...");
+            fault(&mut rig, &traffic);
+            rig.restore();
+            rig.is_as_new();
+            traffic.hold(16);
+            traffic.goes_on();
+            eprintln!("{name}: {:.1?}", began.elapsed());
+        }
+    });
+}
+
+/// `WEIR_OLD_BINARY`, or else this one, with a flow table of another size.
+fn start_the_old_version(rig: &Rig) {
+    for agent in rig.bed().lab.agents() {
+        agent.stop().unwrap();
+        let cleanup = agent.weir("cleanup").unwrap().arg("--pin-dir").arg(&agent.pin_dir).output();
+        assert!(cleanup.unwrap().status.success());
+    }
+    let command = rig.command(FLOWS);
+    let program = std::env::var_os("WEIR_OLD_BINARY").map_or(command.program.clone(), Into::into);
+    rig.bed().lab.start_agents(&AgentCommand { program, ..command }).unwrap();
+}
+
+fn signal(agent: &Agent, signal: Signal) {
+    kill(Pid::from_raw(agent.pid().unwrap() as i32), signal).unwrap();
+}
+
+/// Keeps the objects changing until the agent has been killed at the `nth` of those calls.
+#[track_caller]
+fn kill_at(rig: &Rig, agent: &Agent, commands: &[u64], nth: usize) {
+    let (pid, began) = (agent.pid().unwrap(), Instant::now());
+    let killed = std::thread::scope(|scope| {
+        let tracer = scope.spawn(|| kernel::kill_at(pid, commands, nth));
+        let changes = std::panic::AssertUnwindSafe(|| {
+            while !tracer.is_finished() && began.elapsed() < PATIENCE {
+                rig.change();
+                std::thread::sleep(Duration::from_millis(20));
+            }
+        });
+        // Whatever has happened, the tracer ends only when the agent does.
+        let changed = std::panic::catch_unwind(changes);
+        signal(agent, Signal::SIGKILL);
+        tracer.join().unwrap() && changed.is_ok()
+    });
+    agent.kill().unwrap();
+    assert!(killed, "the agent of {} did not come to call {nth} of {commands:?}", agent.node);
+}
+
+/// The first tries are killed on their way, as a crash would end them.
+fn upgrade(rig: &mut Rig, traffic: &Traffic) {
+    let points = [(MAP_WRITES, 40), (ATTACHING, 2), (ATTACHING, 6), (ATTACHING, 11)];
+    let (a, b) = (rig.bed().agent(A), rig.bed().agent(B));
+    for (agent, points) in [(a, sized(&points[2..3], &points)), (b, &[])] {
+        assert!(agent.stop().unwrap().success());
+        for &(commands, nth) in points {
+            agent.spawn(&rig.command(FLOWS)).unwrap();
+            kill_at(rig, agent, commands, nth);
+            traffic.hold(16);
+            traffic.goes_on();
+        }
+        agent.spawn(&rig.command(FLOWS)).unwrap();
+        agent.wait_until_ready().unwrap();
+        traffic.goes_on();
+    }
+}
+
+/// Each comes between two writes to the kernel: of an update, of a start, or of the programs' swap.
+fn kills(rig: &mut Rig, traffic: &Traffic) {
+    for kill in 0..sized(4, 50) {
+        let agent = rig.bed().agent(if kill % 5 == 4 { B } else { A });
+        match kill % 4 {
+            0 | 1 => {
+                agent.wait_until_ready().unwrap();
+                kill_at(rig, agent, MAP_WRITES, 1 + (5 + 7 * kill) % 31);
+            }
+            point => {
+                // A new one is traced from before its first write.
+                agent.kill().unwrap();
+                rig.change();
+                agent.spawn(&rig.command(FLOWS)).unwrap();
+                let commands = if point == 2 { MAP_WRITES } else { ATTACHING };
+                kill_at(rig, agent, commands, 1 + (3 * kill / 2) % 11);
+            }
+        }
+        traffic.hold(16);
+        traffic.goes_on();
+        agent.spawn(&rig.command(FLOWS)).unwrap();
+    }
+}
+
+/// When the server is back, it can no longer tell the agents what they have missed.
+fn compaction(rig: &mut Rig, traffic: &Traffic) {
+    let doomed = [&objects(&Service::new(5, &[WEB_A]))[..], &[absent_pod(0)]].concat();
+    rig.put(&doomed);
+    rig.change();
+    for agent in rig.bed().lab.agents() {
+        eventually("the Service", || agent.status().unwrap()["services"] == 5);
+    }
+    rig.live.server.stop();
+    for node in [A, B] {
+        eventually("the agent to notice", || rig.live.problems(node) == ["the API server"]);
+    }
+    traffic.hold(16);
+    traffic.goes_on();
+
+    // Or they would be back in time to see the changes one by one.
+    rig.bed().lab.agents().iter().for_each(|agent| signal(agent, Signal::SIGSTOP));
+    rig.live.server.compact().unwrap();
+    rig.live.server.restart().unwrap();
+    rig.delete(&doomed);
+    rig.restore();
+    rig.live.server.compact().unwrap();
+    if sized(false, true) {
+        // Its cache of changes goes too.
+        rig.live.server.restart().unwrap();
+    }
+    rig.bed().lab.agents().iter().for_each(|agent| signal(agent, Signal::SIGCONT));
+}
+
+/// One pod comes back with the same addresses and another role, every third time to a dead agent.
+fn new_veths(rig: &mut Rig, traffic: &Traffic) {
+    let (bed, lands) = (rig.bed(), Want::Lands(&[WEB_A, WEB_B]));
+    for round in 0..sized(2, 12) {
+        let (role, want) = [("friend", lands), ("stranger", Want::Drop)][round % 2];
+        let (pod, unseen) = (playing(role, VISITOR), round % 3 == 1);
+        if unseen {
+            bed.agent(A).kill().unwrap();
+        }
+        if round > 0 {
+            rig.unplug(&pod);
+        }
+        rig.plug_in(&pod);
+        if unseen {
+            bed.agent(A).start().unwrap();
+        }
+        rig.guard(VISITOR.name);
+        let rows = Family::ALL.map(|it| (Client::Pod(VISITOR), steady().cluster_ip(it), want));
+        // Node B hears of the pod in its own time.
+        eventually("node B", || {
+            let outcome = bed.probe(rows[0].0, rows[0].1, weir_model::Protocol::Udp);
+            outcome.hosts().len() == [2, 0][round % 2]
+        });
+        bed.expect(rows);
+        traffic.goes_on();
+    }
+    rig.unplug(&playing("friend", VISITOR));
+}

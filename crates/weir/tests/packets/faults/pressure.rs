@@ -1,0 +1,132 @@
+//! Floods, and more than each map has room for.
+
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use socket2::{Domain, Socket, Type};
+use weir_model::Family;
+
+use super::kernel::{self, MAP_WRITES};
+use super::rig::*;
+use super::traffic::{Traffic, packet};
+use super::{kill_at, sized};
+use crate::bed::{MOMENT, eventually};
+use crate::craft;
+use crate::live::cluster::objects;
+use crate::manifests::*;
+use crate::policy::counted;
+use crate::policy::scene::*;
+
+fn evicted(rig: &Rig) -> f64 {
+    rig.bed().metric(A, "weir_flows_evicted_total")
+}
+
+/// Each is several times what the flow table holds.
+pub fn floods(rig: &mut Rig, traffic: &Traffic) {
+    let (bed, tables) = (rig.bed(), sized(1, 10));
+    let reasons = ["source-range", "ingress-policy", "egress-policy"];
+    let on_both = |reason| counted(bed, A, "dropped", reason) + counted(bed, B, "dropped", reason);
+    let dropped = || reasons.map(on_both);
+    let before = dropped();
+    (0..tables).for_each(|_| traffic.deny(FLOWS / 2));
+    for (before, now) in before.into_iter().zip(dropped()) {
+        assert!((now - before) as usize >= 2 * tables * FLOWS);
+    }
+    traffic.goes_on();
+
+    traffic.without_new_flows(|| {
+        for family in Family::ALL {
+            // It is allowed, and never answers, not even with a reset.
+            let host = bed.outside(office(3).ip(family), A);
+            let chain = "add chain inet t c { type filter hook input priority 0 ; }";
+            let rule = "add rule inet t c meta l4proto { tcp , udp } drop";
+            host.run(&format!("nft add table inet t ; {chain} ; {rule}")).unwrap();
+            let (before, target) = (evicted(rig), steady().balancer(family));
+            for table in 0..2 * tables {
+                let packets = (table * FLOWS..).take(FLOWS).map(|nth| packet(nth, &host, target));
+                host.send_packets(&packets.collect::<Vec<_>>()).unwrap();
+            }
+            assert!(evicted(rig) - before > (FLOWS / 2) as f64);
+            traffic.goes_on();
+        }
+
+        // More clients than `affinity` remembers, and more datagrams than `fragments` follows.
+        let first_piece = |nth| {
+            let from = SocketAddr::from((address([192, 168, 128, 0], nth), 4000));
+            let mut packet = craft::udp(from, sticky().node_port(A, Family::V4), &[0; 16]);
+            packet[6] = 0x20;
+            packet
+        };
+        let host = bed.outside(office(3).ip(Family::V4), A);
+        host.send_packets(&Vec::from_iter((0..10_000).map(first_piece))).unwrap();
+        assert!(kernel::count(bed.agent(A), "affinity") > FLOWS / 8);
+        traffic.goes_on();
+    });
+}
+
+pub fn full_flow_table(rig: &mut Rig, traffic: &Traffic) {
+    let (bed, target) = (rig.bed(), steady().balancer(Family::V4));
+    let turned_away = || counted(bed, A, "dropped", "table-full");
+    traffic.without_new_flows(|| {
+        let (before, mut crowd) = (turned_away(), Vec::new());
+        let host = bed.outside(office(2).ip(Family::V4), A);
+        let connect = || {
+            let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+            socket.set_linger(Some(Duration::ZERO)).unwrap();
+            socket.connect_timeout(&target.into(), MOMENT).ok().map(|()| TcpStream::from(socket))
+        };
+        eventually("the table to fill", || {
+            let more = host.enter(|| Ok(Vec::from_iter(std::iter::from_fn(connect).take(FLOWS))));
+            crowd.extend(more.unwrap());
+            turned_away() > before
+        });
+        assert!(kernel::count(bed.agent(A), "flows") > FLOWS * 9 / 10);
+        traffic.goes_on();
+        bed.agent(A).kill().unwrap();
+        bed.agent(A).start().unwrap();
+        traffic.goes_on();
+    });
+}
+
+/// The objects go on changing while each is full, and an agent is killed and started on it.
+pub fn full_maps(rig: &mut Rig, traffic: &Traffic) {
+    let ranges = |count| (0..count).map(|nth| format!("{}/32", address([10, 247, 0, 0], 2 * nth)));
+    let listed = Vec::from_iter(ranges(150));
+    let guarded = Service::new(5, &[WEB_A]).ranges(&Vec::from_iter(listed.iter().map(|it| &**it)));
+    let extra = |rule: Value| vec![renamed("extra", ingress(WEB_A, json!([rule])))];
+    let crowds: [(&[&str], Vec<Value>); 6] = [
+        (
+            &["frontends", "addresses"],
+            (0..130).map(|nth| plain_service(nth, 0)[0].take()).collect(),
+        ),
+        (&["backends", "members"], plain_service(0, 300).into()),
+        (&["ranges"], objects(&guarded).into()),
+        (&["rules"], extra(json!({"ports": ports((0..300).map(|nth| 10_000 + 2 * nth))}))),
+        (&["regions"], extra(json!({"from": blocks(ranges(60))}))),
+        (&["peers"], (0..50).map(absent_pod).collect()),
+    ];
+    let agent = rig.bed().agent(A);
+    let are_full = |names: &[&str]| {
+        let Ok(status) = agent.status() else { return false };
+        let maps = status["maps"].as_array().unwrap();
+        names.iter().all(|name| maps.iter().any(|it| it["name"] == *name && it["missing"] != 0))
+    };
+    for (at, (names, crowd)) in crowds.iter().enumerate() {
+        traffic.without_new_flows(|| {
+            rig.put(crowd);
+            eventually(&format!("{names:?} to fill"), || are_full(names));
+            for round in 0..sized(at % 3 / 2, 3) {
+                kill_at(rig, agent, MAP_WRITES, 2 + at + 5 * round);
+                traffic.goes_on();
+                agent.spawn(&rig.command(FLOWS)).unwrap();
+                eventually(&format!("{names:?} to be full still"), || are_full(names));
+            }
+            rig.change();
+            traffic.goes_on();
+            rig.delete(crowd);
+            rig.restore();
+            rig.is_as_new();
+        });
+    }
+}

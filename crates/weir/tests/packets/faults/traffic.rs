@@ -1,0 +1,224 @@
+//! What goes on throughout the faults: held connections, streams, new flows and denied packets.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, RwLock};
+use std::time::Duration;
+use std::{io::Read, io::Write};
+
+use weir_lab::{Connection, Datagrams, Host};
+use weir_model::Family;
+
+use super::rig::*;
+use crate::bed::{Bed, Client, cross, eventually};
+use crate::craft;
+use crate::manifests::*;
+
+const PAUSE: Duration = Duration::from_millis(25);
+/// The DSCP of every packet that must not arrive. It outlasts any translation.
+const DENIED: u8 = 43;
+
+type Way = (Host, SocketAddr);
+
+pub struct Traffic {
+    /// To the steady Service and to the restless one.
+    allowed: [Vec<Way>; 2],
+    denied: Vec<Way>,
+    backends: Vec<Host>,
+    held: RwLock<Vec<Connection>>,
+    /// Whoever holds it keeps new flows from being tried.
+    gate: Mutex<()>,
+    /// Of each of the four threads: its rounds, and what it has sent.
+    rounds: [AtomicUsize; 4],
+    sent: [AtomicUsize; 4],
+    over: AtomicBool,
+}
+
+/// Between them they meet socket translation, SNAT, the short cut and the node's own path.
+fn ways(bed: &Bed, service: &Service) -> Vec<Way> {
+    let of = |family| {
+        let outside = Client::Outside(office(1), A);
+        [
+            (Client::Pod(CLIENT_A), service.cluster_ip(family)),
+            (outside, service.balancer(family)),
+            (Client::Node(A), service.node_port(A, family)),
+            (outside, service.node_port(B, family)),
+        ]
+    };
+    let all = Family::ALL.into_iter().flat_map(of);
+    all.map(|(client, target)| (bed.host(client, target), target)).collect()
+}
+
+/// A SYN, a segment in midstream or a datagram, in turn.
+pub fn packet(nth: usize, host: &Host, target: SocketAddr) -> Vec<u8> {
+    let source = host.address(Family::of(target.ip())).unwrap();
+    let from = SocketAddr::new(source, 2000 + (nth % 30_000) as u16);
+    match nth % 3 {
+        0 => craft::syn(from, target, 1),
+        1 => craft::ack(from, target, b"?"),
+        _ => craft::udp(from, target, b"?"),
+    }
+}
+
+fn marked(mut packet: Vec<u8>) -> Vec<u8> {
+    if packet[0] >> 4 == 4 {
+        packet[1] = DENIED << 2;
+    } else {
+        (packet[0], packet[1]) = (0x60 | DENIED >> 2, DENIED << 6);
+    }
+    packet
+}
+
+impl Traffic {
+    pub fn new(bed: &Bed) -> Self {
+        let services = [steady(), restless(0)];
+        let denied = cross(&services, Family::ALL).into_iter().flat_map(|(service, family)| {
+            let pods = [JAILED, STRANGERS[0], STRANGERS[1]].map(|pod| bed.pod(pod));
+            let from_cafe = (bed.outside(cafe(1).ip(family), A), service.balancer(family));
+            pods.map(|pod| (pod, service.cluster_ip(family))).into_iter().chain([from_cafe])
+        });
+        let backends = Vec::from(BACKENDS.map(|pod| bed.pod(pod)));
+        for host in &backends {
+            host.run(&format!(
+                "nft add table inet t ; add counter inet t leaks ; \
+                 add chain inet t c {{ type filter hook prerouting priority -500 ; }} ; \
+                 add rule inet t c ip dscp {DENIED} counter name leaks drop ; \
+                 add rule inet t c ip6 dscp {DENIED} counter name leaks drop"
+            ))
+            .unwrap();
+        }
+        let traffic = Self {
+            allowed: services.each_ref().map(|service| ways(bed, service)),
+            denied: denied.collect(),
+            backends,
+            held: Default::default(),
+            gate: Default::default(),
+            rounds: Default::default(),
+            sent: Default::default(),
+            over: Default::default(),
+        };
+        // The backends do count a marked packet that is let through.
+        for (host, target) in &traffic.allowed[0] {
+            host.send_packets(&[marked(packet(2, host, *target))]).unwrap();
+            eventually("the marked packet", || traffic.take_leaks() == 1);
+        }
+        traffic
+    }
+
+    fn take_leaks(&self) -> usize {
+        let of = |host: &Host| {
+            let text = host.run("nft reset counter inet t leaks").unwrap();
+            let mut words = text.split_whitespace().skip_while(|word| *word != "packets");
+            words.nth(1).unwrap().parse::<usize>().unwrap()
+        };
+        self.backends.iter().map(of).sum()
+    }
+
+    /// Opens `count` more connections, which must last to the end.
+    pub fn hold(&self, count: usize) {
+        let ways = self.allowed.iter().flatten().cycle().take(count);
+        let new: Vec<_> = ways.map(|(host, target)| host.connect(*target).unwrap()).collect();
+        self.held.write().unwrap().extend(new);
+    }
+
+    /// Sends `count` denied packets along each way.
+    pub fn deny(&self, count: usize) {
+        let first = self.sent[3].fetch_add(count * self.denied.len(), Relaxed) / self.denied.len();
+        for (host, target) in &self.denied {
+            let packets = (first..first + count).map(|nth| marked(packet(nth, host, *target)));
+            host.send_packets(&packets.collect::<Vec<_>>()).unwrap();
+        }
+    }
+
+    /// Runs `faults` amid the traffic. No datagram is sent twice, so one that is lost fails the test.
+    pub fn around(&self, faults: impl FnOnce()) {
+        /// The first thread to end, be that by a panic, ends the others.
+        struct End<'a>(&'a AtomicBool);
+        impl Drop for End<'_> {
+            fn drop(&mut self) {
+                self.0.store(true, Relaxed);
+            }
+        }
+
+        let open = |(host, target): &Way| host.udp(*target).unwrap();
+        let streams = self.allowed.each_ref().map(|ways| Vec::from_iter(ways.iter().map(open)));
+        let firsts = Vec::from_iter(streams[0].iter().map(|it| it.ask().unwrap()));
+        let ask = |udp: &Datagrams| {
+            let lost = |error| panic!("{udp:?} to {:?}: {error:#}", udp.socket.peer_addr());
+            udp.ask().unwrap_or_else(lost)
+        };
+        let tasks: [&(dyn Fn(usize) -> usize + Sync); 4] = [
+            &|round| self.echo_held(round),
+            &|_| {
+                // The same backend, from the same address and port.
+                streams[0].iter().zip(&firsts).for_each(|(it, first)| assert_eq!(ask(it), *first));
+                firsts.len()
+            },
+            &|round| {
+                let Ok(_open) = self.gate.try_lock() else { return 0 };
+                streams[1].iter().for_each(|it| drop(ask(it)));
+                let way @ (host, target) = self.allowed.iter().flatten().nth(round % 16).unwrap();
+                ask(&open(way));
+                host.connect(*target).unwrap();
+                2
+            },
+            &|_| {
+                self.deny(3);
+                0
+            },
+        ];
+        std::thread::scope(|scope| {
+            let _end = End(&self.over);
+            for (at, task) in tasks.into_iter().enumerate() {
+                scope.spawn(move || {
+                    let _end = End(&self.over);
+                    while !self.over.load(Relaxed) {
+                        self.sent[at].fetch_add(task(self.rounds[at].load(Relaxed)), Relaxed);
+                        self.rounds[at].fetch_add(1, Relaxed);
+                        std::thread::sleep(PAUSE * [4, 1, 1, 3][at]);
+                    }
+                });
+            }
+            self.goes_on();
+            faults();
+            self.goes_on();
+        });
+        let [echoes, datagrams, new, denied] = self.sent.each_ref().map(|it| it.load(Relaxed));
+        let held = self.held.read().unwrap().len();
+        eprintln!(
+            "{held} connections, {echoes} echoes, {datagrams} datagrams, {new} new flows, {denied} denied packets"
+        );
+    }
+
+    fn echo_held(&self, round: usize) -> usize {
+        let (held, word) = (self.held.read().unwrap(), round.to_ne_bytes());
+        let broke = |it: &Connection, error| panic!("{:?}, {}: {error}", it.stream, it.report);
+        for it in held.iter() {
+            (&it.stream).write_all(&word).unwrap_or_else(|error| broke(it, error));
+        }
+        for it in held.iter() {
+            let mut echo = [0; size_of::<usize>()];
+            (&it.stream).read_exact(&mut echo).unwrap_or_else(|error| broke(it, error));
+            assert_eq!(echo, word);
+        }
+        held.len()
+    }
+
+    /// Waits until all the traffic has met the datapath as it is now.
+    #[track_caller]
+    pub fn goes_on(&self) {
+        let before = self.rounds.each_ref().map(|it| it.load(Relaxed));
+        // Each thread has its own patience.
+        while self.rounds.iter().zip(before).any(|(now, before)| now.load(Relaxed) < before + 2) {
+            assert!(!self.over.load(Relaxed), "the traffic has failed");
+            std::thread::sleep(PAUSE);
+        }
+        assert_eq!(self.take_leaks(), 0, "denied packets have reached a backend");
+    }
+
+    /// For faults under which a new flow, or one whose Service changes, may rightly be refused.
+    pub fn without_new_flows(&self, fault: impl FnOnce()) {
+        let _closed = self.gate.lock().unwrap();
+        fault();
+    }
+}
