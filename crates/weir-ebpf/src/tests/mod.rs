@@ -3,6 +3,7 @@
 mod agreement;
 mod build;
 mod history;
+mod malformed;
 mod node;
 mod odd;
 mod packet;

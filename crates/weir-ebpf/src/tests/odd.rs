@@ -12,9 +12,9 @@ use super::seeds;
 use super::service::{ALLOWED, BALANCER, call, served, web};
 use crate::layout::{self, Tuple};
 
-const DENIED: [u8; 4] = [192, 168, 79, 10];
+pub const DENIED: [u8; 4] = [192, 168, 79, 10];
 
-fn guarded() -> Cluster {
+pub fn guarded() -> Cluster {
     served(web(), &[0]).into_iter().collect()
 }
 

@@ -31,7 +31,7 @@ fn no_fault_breaks_a_connection_lets_a_denied_packet_by_or_leaves_a_trace() {
     let mut rig = Rig::new(|_| {});
     start_the_old_version(&rig);
     let traffic = Traffic::new(rig.bed());
-    traffic.hold(1000);
+    traffic.hold(sized(160, 1000));
     type Fault = fn(&mut Rig, &Traffic);
     let faults: [(&str, Fault); 7] = [
         ("an upgrade", upgrade),
