@@ -20,6 +20,7 @@ use crate::cni::{Gate, Sandbox};
 use crate::monitor::{Filter, Hub};
 use crate::status::Status;
 
+pub const RUN_DIR: &str = "/run/weir";
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 const LONGEST_REQUEST: u64 = 64 * 1024;
 

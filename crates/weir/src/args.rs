@@ -4,9 +4,8 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use ipnet::IpNet;
+use weir_agent::control::RUN_DIR;
 use weir_model::{Key, NodePortAddresses, Settings};
-
-pub const RUN_DIR: &str = "/run/weir";
 
 // Where the objects come from.
 #[derive(Args, Clone, Debug)]

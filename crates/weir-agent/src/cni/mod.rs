@@ -1,5 +1,6 @@
 //! What the CNI plugin asks of the agent: to say when a new pod's policy is in the kernel.
 
+pub mod call;
 mod gate;
 
 use std::io::{BufRead, BufReader, ErrorKind};
@@ -12,6 +13,8 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::gate::Gate;
 use crate::control::{self, Request};
 
+/// Those of the specification that the plugin speaks, in order. Results have had one shape since the first.
+pub const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 const RETRY: Duration = Duration::from_millis(50);
 
 /// A container's network, as the plugins before weir have made it.

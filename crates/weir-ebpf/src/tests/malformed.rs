@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use etherparse::{IpNumber, IpSlice};
 use weir_model::*;
 
-use super::node::{Fate, NAME, NODE_IP, Node, Side, both, ip, local_pod_ip, sealed};
+use super::node::{Fate, NAME, NODE_IP, Node, both, ip, local_pod_ip, sealed};
 use super::odd::{ALLOWED, BALANCER, DENIED, guarded};
 use super::packet::{Ends, Turn};
 use super::random::Random;
@@ -137,6 +137,8 @@ fn damage(frame: &[u8]) -> Option<[u64; 2]> {
     let pseudo = [addresses(frame).map(octets).concat(), pseudo, l4.into()].concat();
     let transport = match number {
         _ if payload.fragmented || is_v4 != (frame[12] == 8) || l4.len() < 8 => return None,
+        // The parser takes a length of zero for "all the rest", and Linux for none.
+        _ if !is_v4 && frame[ETHERNET + 4..][..2] == [0, 0] => return None,
         IpNumber::TCP if l4.len() >= 20 => residue(&pseudo),
         // Zero is no checksum.
         IpNumber::UDP if l4[6..8] != [0, 0] => residue(&pseudo),
@@ -194,9 +196,7 @@ fn malformed_packets_win_nothing_harm_no_connection_and_leave_nothing() {
                 assert!(sender != jailed && destination != at(jailed), "{}", case());
             }
             if is_refusal {
-                // That of a backend to itself looks like one, once it is SNATed.
-                let is_sound = damage(&got).is_some_and(|damage| damage == [0, 0]);
-                assert!(is_sound || target(&got) == Side::Node, "{}", case());
+                assert_eq!(damage(&got), Some([0, 0]), "{}", case());
             } else {
                 assert_eq!(got.len(), sent.len(), "{}", case());
                 // A right checksum stays right, and a wrong one is not made right.
