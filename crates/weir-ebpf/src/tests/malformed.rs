@@ -7,10 +7,11 @@ use etherparse::{IpNumber, IpSlice};
 use weir_model::*;
 
 use super::node::{Fate, NAME, NODE_IP, Node, both, ip, local_pod_ip, sealed};
-use super::odd::{ALLOWED, BALANCER, DENIED, guarded};
+use super::odd::{DENIED, guarded};
 use super::packet::{Ends, Turn};
 use super::random::Random;
 use super::seeds;
+use super::service::{ALLOWED, BALANCER};
 use crate::layout::{Flow, Tuple};
 
 const ETHERNET: usize = 14;

@@ -124,3 +124,12 @@ fn each_command_has_a_man_page_with_examples() {
     assert!(page("weir-agent").contains("WEIR_MAX_FLOWS"));
     weir("man shop.yaml").refused(&["cannot write the pages to shop.yaml"]);
 }
+
+/// `scripts/packaged` shows the rest, but takes minutes.
+#[test]
+fn every_crate_is_required_by_its_version_as_cargo_package_wants() {
+    let ours = include_str!("../../../../Cargo.toml").lines().filter(|it| it.starts_with("weir-"));
+    let version = concat!("version = \"", env!("CARGO_PKG_VERSION"), "\"");
+    let (with, without): (Vec<_>, Vec<_>) = ours.partition(|line| line.contains(version));
+    assert!(!with.is_empty() && without.is_empty(), "add {version} to {without:?}");
+}

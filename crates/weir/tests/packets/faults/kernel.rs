@@ -113,7 +113,9 @@ pub fn state(agent: &Agent) -> BTreeSet<String> {
     let number = |bytes: &[u8]| u64::from_ne_bytes(bytes.try_into().unwrap());
     let generation = generation.map_or(0, |(_, map)| number(&entries(map)[0].1));
     for (pin, object) in &pins {
-        if let Some(program) = about(object, "prog_id") {
+        let slot = || u32::from_ne_bytes(entries(object).pop().unwrap().1.try_into().unwrap());
+        let in_slot = (short(pin) == "packet_path").then(|| slot() as usize);
+        if let Some(program) = about(object, "prog_id").or(in_slot) {
             let whose = if programs.contains(&program) { "this" } else { "an earlier" };
             lines.insert(format!("{pin} runs the program of {whose} agent"));
             continue;

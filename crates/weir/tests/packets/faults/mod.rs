@@ -63,7 +63,7 @@ fn start_the_old_version(rig: &Rig) {
         let cleanup = agent.weir("cleanup").unwrap().arg("--pin-dir").arg(&agent.pin_dir).output();
         assert!(cleanup.unwrap().status.success());
     }
-    let command = rig.command(FLOWS);
+    let command = rig.command(2 * FLOWS);
     let program = std::env::var_os("WEIR_OLD_BINARY").map_or(command.program.clone(), Into::into);
     rig.bed().lab.start_agents(&AgentCommand { program, ..command }).unwrap();
 }
@@ -95,10 +95,17 @@ fn kill_at(rig: &Rig, agent: &Agent, commands: &[u64], nth: usize) {
 
 /// The first tries are killed on their way, as a crash would end them.
 fn upgrade(rig: &mut Rig, traffic: &Traffic) {
-    let points = [(MAP_WRITES, 40), (ATTACHING, 2), (ATTACHING, 6), (ATTACHING, 11)];
-    let (a, b) = (rig.bed().agent(A), rig.bed().agent(B));
-    for (agent, points) in [(a, sized(&points[2..3], &points)), (b, &[])] {
+    let early = [(MAP_WRITES, 1), (ATTACHING, 1), (ATTACHING, 2), (ATTACHING, 4)];
+    let late = [(ATTACHING, 6), (ATTACHING, 11), (MAP_WRITES, 40), (MAP_WRITES, 500)];
+    let all = [early, late].concat();
+    for (node, short) in [(A, &late[..1]), (B, &[])] {
+        let (agent, points) = (rig.bed().agent(node), sized(short, &all));
         assert!(agent.stop().unwrap().success());
+        if node == B {
+            // Its maps pass for those of an older layout.
+            let pins = agent.pin_dir.display();
+            agent.host.run(&format!("mv {pins}/maps-v1 {pins}/maps-v0")).unwrap();
+        }
         for &(commands, nth) in points {
             agent.spawn(&rig.command(FLOWS)).unwrap();
             kill_at(rig, agent, commands, nth);
