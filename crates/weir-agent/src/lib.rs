@@ -17,5 +17,6 @@ mod redirects;
 mod run;
 pub mod status;
 
+pub use node::marks;
 pub use run::{Config, run};
 pub use weir_plan::policy::PolicyOptions;

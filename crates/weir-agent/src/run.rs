@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
@@ -17,6 +17,7 @@ use weir_plan::Datapath;
 use weir_plan::policy::PolicyOptions;
 
 use crate::agent::{Agent, Shared};
+use crate::cni::install::Keeper;
 use crate::control::Control;
 use crate::http::{Listeners, Site};
 use crate::node;
@@ -32,6 +33,8 @@ pub struct Config {
     pub run_dir: PathBuf,
     /// Where pods' cgroups are found, if anywhere.
     pub cgroup_root: Option<PathBuf>,
+    /// The folder in which to keep the CNI plugin chained.
+    pub cni_conf_dir: Option<PathBuf>,
     pub healthz: Option<SocketAddr>,
     pub metrics: Option<SocketAddr>,
     /// Whether to answer on each `healthCheckNodePort`.
@@ -78,6 +81,8 @@ async fn follow(config: &Config, mut feed: Feed, datapath: Box<dyn Datapath>) ->
         failing: false,
         announced: BTreeSet::new(),
     };
+    let mut keeper = config.cni_conf_dir.as_ref().map(|dir| Keeper::new(dir, &config.run_dir));
+    let mut next_keep = Instant::now();
     let mut ticks = interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
 
@@ -97,6 +102,15 @@ async fn follow(config: &Config, mut feed: Feed, datapath: Box<dyn Datapath>) ->
             }
         }
         agent.borrow_mut().sync()?;
+        // Only an agent that works may make new pods depend on it.
+        if let Some(keeper) = &mut keeper
+            && agent.borrow().health.ready
+            && next_keep <= Instant::now()
+        {
+            next_keep = Instant::now() + TICK / 2;
+            let trouble = keeper.keep(Instant::now()).err().map(|error| format!("{error:#}"));
+            agent.borrow_mut().problems.set("the CNI's config", trouble);
+        }
         feed.want_all_pods(agent.borrow().wants_all_pods());
         if std::mem::take(&mut agent.borrow_mut().sites_changed) || retry {
             ports.open(config, &agent, &feed).await;

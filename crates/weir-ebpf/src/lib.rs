@@ -12,6 +12,7 @@ mod layout;
 mod links;
 mod maps;
 mod migrate;
+mod mounts;
 mod object;
 mod observe;
 mod options;
@@ -29,7 +30,7 @@ mod writer;
 
 pub use datapath::Ebpf;
 pub use error::Error;
+pub use mounts::{mount_bpffs, mounted_cgroup, unmount_bpffs, vacant_bpffs};
 pub use options::{Clients, Limits, Options, Policing};
 pub use pins::cleanup;
-pub use preflight::mounted_cgroup;
 pub use probe::{Probe, probe};

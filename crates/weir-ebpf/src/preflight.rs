@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, statfs};
 
 use crate::error::{Doing, Error};
+use crate::mounts::mounted_cgroup;
 use crate::sys::{self, Hook};
 
 pub const LOOPBACK_INDEX: u32 = 1;
@@ -70,16 +71,6 @@ pub fn cgroup(chosen: Option<&Path>) -> Result<File, Error> {
         return Err(Error::NotCgroup(path));
     }
     File::open(&path).doing(|| format!("open {}", path.display()))
-}
-
-/// The root of cgroup v2.
-pub fn mounted_cgroup() -> Option<PathBuf> {
-    fs::read_to_string("/proc/mounts").ok()?.lines().find_map(|line| {
-        match line.split(' ').collect::<Vec<_>>()[..] {
-            [_, path, "cgroup2", ..] => Some(path.replace("\\040", " ").into()),
-            _ => None,
-        }
-    })
 }
 
 /// The source ports that SNAT hands out on this node.

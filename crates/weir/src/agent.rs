@@ -1,11 +1,12 @@
 //! `weir agent` and `weir cleanup`.
 
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use clap::{ValueEnum, value_parser};
+use weir_agent::cni::install;
 use weir_agent::{Config, PolicyOptions, control};
 use weir_ebpf::{Clients, Ebpf, Limits, Options, Policing};
 use weir_input::{Feed, LiveOptions};
@@ -36,6 +37,10 @@ pub struct Args {
     #[arg(long, value_enum, default_value = "enforce")]
     policy: Policy,
 
+    /// Whether to follow a live cluster's redirect policies
+    #[arg(long, value_enum, default_value = "on", conflicts_with = "files")]
+    redirects: Switch,
+
     /// The namespaces whose pods may send from addresses that are not theirs, as routers and VPNs do
     #[arg(long, value_name = "NS[,NS]", value_delimiter = ',')]
     allow_forged_sources: Vec<String>,
@@ -51,6 +56,10 @@ pub struct Args {
     /// The cgroup v2 folder whose sockets this agent serves [default: the root of cgroup v2]
     #[arg(long, value_name = "DIR")]
     cgroup_root: Option<PathBuf>,
+
+    /// Keep the CNI plugin chained in this folder of CNI configs; the runtime must have its binary
+    #[arg(long, value_name = "DIR")]
+    cni_conf_dir: Option<PathBuf>,
 
     #[command(flatten)]
     state: StateArgs,
@@ -90,10 +99,24 @@ pub struct Args {
 pub struct StateArgs {
     /// The folder on a bpffs where state outlives the agent
     #[arg(long, value_name = "DIR", default_value = "/sys/fs/bpf/weir")]
-    pin_dir: PathBuf,
+    pub pin_dir: PathBuf,
 
     #[command(flatten)]
-    run: RunDirArgs,
+    pub run: RunDirArgs,
+}
+
+#[derive(clap::Args)]
+pub struct CleanupArgs {
+    #[command(flatten)]
+    state: StateArgs,
+
+    /// Also remove weir's file from this folder of CNI configs
+    #[arg(long, value_name = "DIR")]
+    cni_conf_dir: Option<PathBuf>,
+
+    /// Also remove weir's binary from this folder of CNI plugins
+    #[arg(long, value_name = "DIR", requires = "cni_conf_dir")]
+    cni_bin_dir: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -189,7 +212,12 @@ impl Args {
             let (node, policy) = (Some(node_name.clone()), self.policy != Policy::Off);
             return Ok(Feed::live(
                 crate::input::connection(&self.input),
-                LiveOptions { only_node, node, policy },
+                LiveOptions {
+                    only_node,
+                    node,
+                    policy,
+                    without_redirects: self.redirects == Switch::Off,
+                },
             )?);
         }
         let gaps = if self.make_up { Gaps::MakeUp } else { Gaps::Leave };
@@ -248,6 +276,7 @@ fn serve(args: &Args) -> Result<ExitCode> {
         }),
         run_dir: args.state.run.run_dir.clone(),
         cgroup_root: args.cgroup_root.clone().or_else(weir_ebpf::mounted_cgroup),
+        cni_conf_dir: args.cni_conf_dir.clone(),
         healthz: args.healthz_bind_address.0,
         metrics: args.metrics_bind_address.0,
         health_ports: args.services == Services::All,
@@ -255,22 +284,44 @@ fn serve(args: &Args) -> Result<ExitCode> {
     match args.datapath {
         Datapath::Ebpf => {
             let options = args.ebpf();
+
+            if let Some(at) = weir_ebpf::mount_bpffs(&options.pin_dir)? {
+                tracing::info!(
+                    "mounted a bpffs at {}; in a container, the datapath will end with it",
+                    at.display()
+                );
+            }
             weir_agent::run(&config, || args.feed(&config.node_name), || Ok(Ebpf::load(options)?))?;
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn cleanup(args: &StateArgs) -> Result<ExitCode> {
-    if control::is_answering(&args.run.run_dir) {
-        bail!("an agent is running in {}; stop it first", args.run.run_dir.display());
+pub fn cleanup(CleanupArgs { state, cni_conf_dir, cni_bin_dir }: &CleanupArgs) -> Result<ExitCode> {
+    if control::is_answering(&state.run.run_dir) {
+        bail!("an agent is running in {}; stop it first", state.run.run_dir.display());
     }
-    let removed = weir_ebpf::cleanup(&args.pin_dir)?;
-    control::clear(&args.run.run_dir);
-    let place = output::clean(args.pin_dir.display());
-    output::print(&match removed {
-        true => format!("Detached weir's programs and removed its maps from {place}.\n"),
-        false => format!("Nothing of weir's is pinned in {place}.\n"),
-    })?;
+    let say = |words: &str, place: &Path| {
+        output::print(&format!("{words} {}.\n", output::clean(place.display())))
+    };
+    // First, since no pod can start while the plugin is chained and has no agent.
+    if let Some(dir) = cni_conf_dir
+        && install::remove_config(dir)?
+    {
+        say("Removed weir's CNI config from", dir)?;
+    }
+    match weir_ebpf::cleanup(&state.pin_dir)? {
+        true => say("Detached weir's programs and removed its maps from", &state.pin_dir)?,
+        false => say("Nothing of weir's is pinned in", &state.pin_dir)?,
+    }
+    control::clear(&state.run.run_dir);
+    if let Some(dir) = cni_bin_dir
+        && install::remove_plugin(dir)?
+    {
+        say("Removed weir's CNI plugin from", dir)?;
+    }
+    if let Some(at) = weir_ebpf::unmount_bpffs(&state.pin_dir)? {
+        say("Unmounted the bpffs that weir had mounted at", at)?;
+    }
     Ok(ExitCode::SUCCESS)
 }

@@ -3,9 +3,11 @@
 
 mod agent;
 mod args;
+mod chart;
 mod check;
 mod cni;
 mod diff;
+mod doctor;
 mod edges;
 mod environment;
 mod explain;
@@ -54,6 +56,8 @@ enum Command {
     Isolate(isolate::Args),
     /// Build the input as a sealed cluster of network namespaces, and run a command in it
     Lab(lab::Args),
+    /// Check whether this node can run the agent
+    Doctor(doctor::Args),
     /// Program this node
     Agent(agent::Args),
     /// Ask the running agent what it serves
@@ -61,7 +65,10 @@ enum Command {
     /// Stream the verdicts of the running agent
     Monitor(monitor::Args),
     /// Remove all that an agent has installed
-    Cleanup(agent::StateArgs),
+    Cleanup(agent::CleanupArgs),
+    /// The steps of the Helm chart's containers
+    #[command(subcommand, hide = true)]
+    Chart(chart::Step),
     /// Print the script that completes weir's commands in a shell
     #[command(alias = "completions")]
     Completion(manual::CompletionArgs),
@@ -96,6 +103,8 @@ fn main() -> ExitCode {
         Command::Check(args) => check::run(&args),
         Command::Isolate(args) => isolate::run(&args),
         Command::Lab(args) => lab::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Chart(step) => chart::run(&step),
         Command::Agent(args) => agent::run(&args),
         Command::Status(args) => status::run(&args),
         Command::Monitor(args) => monitor::run(&args),

@@ -23,6 +23,7 @@ const EXAMPLES: &[&str] = &[
     "helm template ./chart | weir check -f - -o sarif",
     "weir isolate shop -f deploy/ -f flows.yaml > policies.yaml",
     "sudo weir lab -f deploy/ --as shop/web -- curl -s api",
+    "sudo weir doctor",
     "sudo weir agent --kubeconfig /etc/weir/kubeconfig",
     "sudo weir agent -f manifests/ --node-name node-a --log-format json",
     "sudo weir status --services",

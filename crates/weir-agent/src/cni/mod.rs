@@ -2,6 +2,7 @@
 
 pub mod call;
 mod gate;
+pub mod install;
 
 use std::io::{BufRead, BufReader, ErrorKind};
 use std::net::IpAddr;

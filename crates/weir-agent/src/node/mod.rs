@@ -1,5 +1,6 @@
 //! Finds the node's addresses, its uplinks and its pods' veths, as they come and go.
 
+mod marks;
 mod netlink;
 mod ownership;
 mod roles;
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
+pub use marks::marks;
 pub use ownership::ownership;
 pub use roles::facts;
 pub use scan::{Snapshot, scan};

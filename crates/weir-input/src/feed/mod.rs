@@ -51,6 +51,8 @@ pub struct LiveOptions {
     /// Follow what it takes to enforce policy: policies, Namespaces, and every Node, whatever
     /// `only_node` says.
     pub policy: bool,
+    /// Follow neither kind of redirect policy.
+    pub without_redirects: bool,
 }
 
 /// It must be made inside a tokio runtime, where its tasks run until it is dropped.

@@ -3,7 +3,7 @@
 use std::pin::Pin;
 use std::time::Duration;
 
-use futures::{AsyncBufRead, AsyncBufReadExt};
+use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use kube::{Client, Config};
 use tokio::time::timeout;
 
@@ -116,6 +116,13 @@ impl Api {
         self.send(request, patch.to_string().into_bytes(), PATIENCE).await.map(drop)
     }
 
+    pub async fn object(&self, path: &str) -> Result<serde_json::Value, Failure> {
+        let (mut body, mut bytes) = (self.get(path.into(), WATCH_START).await?, Vec::new());
+        let read = timeout(PATIENCE, body.read_to_end(&mut bytes)).await;
+        read.map_err(|_| Failure::silence())?.map_err(|error| Failure::of(&error))?;
+        serde_json::from_slice(&bytes).map_err(|error| Failure::of(&error))
+    }
+
     async fn get(
         &self,
         url: String,
@@ -191,6 +198,12 @@ impl Api {
                 ("it refuses the credentials", "log in again, or renew the token".into())
             }
             Failure::Refused(403, words) => (words.as_str(), grant(plural)),
+            Failure::Broken(words) if self.is_behind_its_service() => (
+                words.as_str(),
+                "that is a cluster IP, which nothing serves until a proxy does; give the API server's \
+                 real address as the chart's apiServer.host, or in KUBERNETES_SERVICE_HOST and _PORT"
+                    .into(),
+            ),
             Failure::Refused(_, words) | Failure::Broken(words) => {
                 (words.as_str(), "check the address, and that the API server is up".into())
             }
@@ -198,6 +211,12 @@ impl Api {
         let (server, cause) =
             (server.trim_end_matches('/'), &cause[..cause.floor_char_boundary(400)]);
         Problem::new(format!("cannot get {plural} from {server}: {cause}")).help(help)
+    }
+
+    /// The kubelet names the `kubernetes` Service's address here, whatever the pod overrides.
+    fn is_behind_its_service(&self) -> bool {
+        let host = self.config.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
+        std::env::var("KUBERNETES_PORT_443_TCP_ADDR").is_ok_and(|address| address == host)
     }
 
     pub fn going_without(&self, selection: &Selection) -> Problem {

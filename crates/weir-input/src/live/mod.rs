@@ -15,7 +15,7 @@ pub(crate) mod watch;
 use weir_model::Object;
 
 pub(crate) use self::api::Api;
-use self::api::Selection;
+use self::api::{Failure, Selection};
 pub use self::connection::Connection;
 pub(crate) use self::event::warning;
 pub use self::report::{Writer, Written};
@@ -26,9 +26,7 @@ use crate::{Errors, Problem};
 ///
 /// It blocks, on a runtime of its own, so it must not be called from async code.
 pub fn snapshot(connection: &Connection) -> Result<(Vec<Object>, Vec<Problem>), Errors> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = runtime.map_err(|error| Problem::new(format!("cannot start I/O: {error}")))?;
-    runtime.block_on(async {
+    runtime()?.block_on(async {
         let api = &Api::new(connection)?;
         let rows = KINDS.iter().filter_map(|row| Some((row, row.resource.as_ref()?)));
         let lists = rows.map(|(row, resource)| async move {
@@ -52,4 +50,19 @@ pub fn snapshot(connection: &Connection) -> Result<(Vec<Object>, Vec<Problem>), 
             futures::future::try_join_all(lists).await?.into_iter().unzip();
         Ok((objects.into_iter().flatten().collect(), problems.concat()))
     })
+}
+
+/// The one object at `path`. It blocks, as [`snapshot`] does.
+pub fn object(connection: &Connection, path: &str) -> Result<serde_json::Value, Problem> {
+    runtime()?.block_on(async {
+        let object = Api::new(connection)?.object(path).await;
+        object.map_err(|(Failure::Refused(_, words) | Failure::Broken(words))| {
+            Problem::new(format!("cannot get {path}: {words}"))
+        })
+    })
+}
+
+fn runtime() -> Result<tokio::runtime::Runtime, Problem> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime.map_err(|error| Problem::new(format!("cannot start I/O: {error}")))
 }

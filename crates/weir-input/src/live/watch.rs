@@ -40,7 +40,11 @@ pub fn selections(options: &LiveOptions) -> Vec<Selection> {
             }
         })
     };
-    KINDS.iter().filter_map(selection).collect()
+    let is_redirect = |it: &Selection| {
+        matches!(it.resource.kind, Kind::LocalRedirectPolicy | Kind::CiliumLocalRedirectPolicy)
+    };
+    let all = KINDS.iter().filter_map(selection);
+    all.filter(|it| !(options.without_redirects && is_redirect(it))).collect()
 }
 
 /// The pods that can be peers on nodes other than `node`: those that are placed and not finished.

@@ -14,7 +14,12 @@ use crate::support::{Receiver, placeless, read};
 const GROUP: &str = "policy.networking.k8s.io";
 
 fn feed(connection: &Connection) -> Feed {
-    let options = LiveOptions { only_node: Some("a".into()), node: Some("a".into()), policy: true };
+    let options = LiveOptions {
+        only_node: Some("a".into()),
+        node: Some("a".into()),
+        policy: true,
+        without_redirects: false,
+    };
     Feed::live(connection.clone(), options).unwrap()
 }
 

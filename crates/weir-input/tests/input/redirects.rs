@@ -109,7 +109,7 @@ spec: {template: {metadata: {annotations: {cilium.io/redirect-backend-ip: 10.0.0
 }
 
 fn feed(connection: &Connection) -> Feed {
-    let options = LiveOptions { only_node: None, node: Some("a".into()), policy: false };
+    let options = LiveOptions { node: Some("a".into()), ..LiveOptions::default() };
     Feed::live(connection.clone(), options).unwrap()
 }
 

@@ -28,7 +28,12 @@ impl Live {
     }
 
     pub fn without_agents(widest: &[&Service]) -> Self {
-        let bed = Bed::without_agents(&Options::default(), &list(&PODS, widest));
+        Self::on(&Options::default(), widest)
+    }
+
+    /// With no agents yet.
+    pub fn on(options: &Options, widest: &[&Service]) -> Self {
+        let bed = Bed::without_agents(options, &list(&PODS, widest));
         let spare = bed.lab.spare().unwrap();
         let server = ApiServer::start(&spare, spare.address(Family::V4).unwrap()).unwrap();
         for node in &items(&[])[..2] {

@@ -1,0 +1,133 @@
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use tempfile::TempDir;
+
+use super::*;
+
+struct Folder {
+    dir: TempDir,
+    keeper: Keeper,
+}
+
+impl Folder {
+    fn with(files: &[(&str, &str)]) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let this = Self { keeper: Keeper::new(dir.path(), Path::new("/run/weir")), dir };
+        files.iter().for_each(|(name, text)| this.write(name, text));
+        this
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        fs::write(self.dir.path().join(name), text).unwrap();
+    }
+
+    fn keep(&mut self) -> Result<(), String> {
+        self.keeper.keep(Instant::now()).map_err(|error| format!("{error:#}"))
+    }
+
+    /// The types of the plugins in weir's file.
+    fn chain(&self) -> String {
+        let config = read(&self.dir.path().join(CONFIG)).unwrap_or_default();
+        Vec::from_iter(plugins(&config).iter().map(|it| it["type"].as_str().unwrap())).join(" ")
+    }
+
+    fn names(&self) -> Vec<String> {
+        let entries = fs::read_dir(&self.dir).unwrap().map(|entry| entry.unwrap().file_name());
+        entries.map(|name| name.into_string().unwrap()).collect()
+    }
+}
+
+fn list(types: &str) -> String {
+    let plugins = Vec::from_iter(types.split(' ').map(|it| json!({"type": it})));
+    json!({"cniVersion": "1.0.0", "name": "pods", "plugins": plugins}).to_string()
+}
+
+#[test]
+fn the_plugin_follows_those_of_the_config_that_the_runtime_would_use() {
+    let (ptp, flannel, weir) = (&list("ptp"), &list("flannel portmap"), &list("ptp weir"));
+    let lone = r#"{"cniVersion": "0.3.1", "name": "pods", "type": "bridge"}"#;
+    let (old, multus) = (&ptp.replace("1.0.0", "0.2.0"), &list("multus"));
+    for (case, files, chain, complaint) in [
+        ("a list", &[("10-a.conflist", &**flannel)][..], "flannel portmap weir", ""),
+        ("a lone plugin", &[("10-a.conf", lone)], "bridge weir", ""),
+        ("two", &[("20-a.conflist", flannel), ("10-b.json", ptp)], "ptp weir", ""),
+        ("no config", &[("05-kubeconfig", "x"), ("10-a.conflist", ptp)], "ptp weir", ""),
+        ("listed by hand", &[("10-a.conflist", weir), (CONFIG, weir)], "", ""),
+        ("Multus", &[("00-multus.conf", multus), ("10-a.conflist", ptp)], "ptp weir", "00-multus"),
+        ("none", &[], "", "cni.confDir"),
+        ("too old to chain", &[("10-a.conflist", old)], "", "cniVersion \"0.2.0\""),
+        ("no plugin", &[("10-a.conflist", "[]")], "", "10-a.conflist: it lists no plugin"),
+    ] {
+        let mut folder = Folder::with(files);
+        let said = folder.keep().err().unwrap_or_default();
+        assert_eq!(folder.chain(), chain, "{case}");
+        assert!(
+            said.contains(complaint) && said.is_empty() == complaint.is_empty(),
+            "{case}: {said}"
+        );
+    }
+}
+
+#[test]
+fn every_setting_is_kept_and_removal_leaves_the_folder_as_it_was() {
+    let text = r#"{"cniVersion":"1.1.0", "name":"pods", "disableCheck":true,
+        "plugins":[{"type":"ptp", "mtu":1460, "ipam":{"ranges":[[{"subnet":"10.4.0.0/24"}]]}}]}"#;
+    let mut folder = Folder::with(&[("10-a.conflist", text), (DRAFT, "cut short")]);
+    folder.keep().unwrap();
+    let (own, mut want) = (folder.dir.path().join(CONFIG), text.parse::<Value>().unwrap());
+    want["plugins"].as_array_mut().unwrap().push(json!({"type": "weir", "runDir": "/run/weir"}));
+    assert_eq!(read(&own).unwrap(), want);
+
+    // Each write makes the runtime load its config again.
+    let first = File::open(&own).unwrap();
+    folder.keep().unwrap();
+    assert_eq!(first.metadata().unwrap().nlink(), 1);
+
+    assert!(remove_config(folder.dir.path()).unwrap());
+    assert!(!remove_config(folder.dir.path()).unwrap());
+    assert_eq!(folder.names(), ["10-a.conflist"]);
+    assert_eq!(fs::read_to_string(folder.dir.path().join("10-a.conflist")).unwrap(), text);
+}
+
+#[test]
+fn the_copy_follows_the_cni_and_outlasts_its_rewrites() {
+    let mut folder = Folder::with(&[("10-a.conflist", &list("ptp"))]);
+    folder.keep().unwrap();
+    folder.write("10-a.conflist", r#"{"cniVersion": "1."#);
+    assert!(folder.keep().unwrap_err().contains("line 1"));
+    assert_eq!(folder.chain(), "ptp weir");
+
+    folder.write(CONFIG, &list("ptp weir mesh"));
+    folder.write("10-a.conflist", &list("bridge portmap"));
+    folder.keep().unwrap();
+    assert_eq!(folder.chain(), "bridge portmap weir mesh");
+
+    folder.write(CONFIG, "spoilt");
+    folder.keep().unwrap();
+    fs::remove_file(folder.dir.path().join("10-a.conflist")).unwrap();
+    folder.keep().unwrap_err();
+    assert_eq!(folder.chain(), "bridge portmap weir");
+    folder.keeper.keep(Instant::now() + GRACE).unwrap_err();
+    assert!(folder.names().is_empty());
+}
+
+#[test]
+fn a_runtime_never_finds_the_copy_missing_or_half_written() {
+    let mut folder = Folder::with(&[("10-a.conflist", &list("ptp"))]);
+    folder.keep().unwrap();
+    let (own, done) = (folder.dir.path().join(CONFIG), AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(Ordering::Relaxed) {
+                assert_eq!(plugins(&read(&own).unwrap()).last().unwrap()["type"], PLUGIN);
+            }
+        });
+        let rounds = (0..50).try_for_each(|round| {
+            folder.write("10-a.conflist", &list(&format!("ptp{}", " tuning".repeat(round))));
+            folder.keep()
+        });
+        done.store(true, Ordering::Relaxed);
+        rounds.unwrap();
+    });
+}

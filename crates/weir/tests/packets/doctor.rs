@@ -1,0 +1,90 @@
+//! `weir doctor`, on a node of the lab.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use serde_json::{Value, json};
+use weir_lab::Options;
+
+use crate::bed::{Bed, WEIR};
+use crate::manifests::*;
+
+/// Each check's `STATUS: MESSAGE` on node A, when run as the last arguments of `wrapper`.
+pub fn doctor(bed: &Bed, wrapper: &str, flags: &[&str]) -> BTreeMap<String, String> {
+    let (agent, cni) = (bed.agent(A), bed.lab.dir().join("cni"));
+    let mut command = bed.node(A).command("env").unwrap();
+    command.args(wrapper.split_whitespace()).args([WEIR, "doctor", "-o", "json"]).args(flags);
+    command.env("WEIR_PIN_DIR", &agent.pin_dir).env("WEIR_RUN_DIR", &agent.run_dir);
+    command.env("WEIR_CNI_CONF_DIR", &cni).env("WEIR_CNI_BIN_DIR", &cni);
+    let output = command.env("WEIR_CGROUP_ROOT", &agent.cgroup).output().unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).expect("no JSON");
+    let checks = report["checks"].as_array().unwrap();
+    let has_error = checks.iter().any(|check| check["status"] == "error");
+    assert_eq!(output.status.code(), Some(has_error.into()), "{report}");
+    let text = |check: &Value, field: &str| check[field].as_str().unwrap().to_owned();
+    let each = |it| (text(it, "check"), format!("{}: {}", text(it, "status"), text(it, "message")));
+    checks.iter().map(each).collect()
+}
+
+#[track_caller]
+pub fn says(finding: &str, status: &str, words: &str) {
+    assert!(finding.starts_with(status) && finding.contains(words), "{status}, {words}: {finding}");
+}
+
+fn chain(bed: &Bed, version: &str, types: &[&str]) {
+    let plugins = Vec::from_iter(types.iter().map(|it| json!({"type": it})));
+    let config = json!({"cniVersion": version, "name": "pods", "plugins": plugins});
+    fs::write(bed.lab.dir().join("cni/10-pods.conflist"), config.to_string()).unwrap();
+}
+
+#[test]
+fn a_fit_node_passes_and_each_fault_is_named() {
+    let bed = Bed::without_agents(&Options::default(), &list(&PODS, &[]));
+    let (node, cni) = (bed.node(A), bed.lab.dir().join("cni"));
+    fs::create_dir(&cni).unwrap();
+    for plugin in ["ptp", "calico"] {
+        fs::write(cni.join(plugin), "").unwrap();
+    }
+    chain(&bed, "1.0.0", &["ptp", "portmap"]);
+    let fit = doctor(&bed, "", &[]);
+    assert!(fit.values().all(|it| it.starts_with("ok")), "{fit:#?}");
+    assert!(node.run(&format!("test -e {}", bed.agent(A).pin_dir.display())).is_err());
+
+    // The rest goes without privileges where it can, which spares the kernel's verifier.
+    let weak = "setpriv --inh-caps=-all --bounding-set=-all,+net_admin";
+    let folder = cni.to_str().unwrap();
+    node.run("ip link add cilium_host type veth peer cilium_net").unwrap();
+    node.run("nft add table inet kube-network-policies ; add chain inet kube-network-policies c")
+        .unwrap();
+    node.run("iptables-legacy -N KUBE-ROUTER-FORWARD").unwrap();
+    node.run("iptables-legacy -t nat -N KUBE-SERVICES").unwrap();
+    node.run("iptables-nft -N cali-FORWARD").unwrap();
+    let off = "echo 0 | tee /proc/sys/net/ipv4/ip_forward /proc/sys/net/ipv6/conf/all/forwarding";
+    node.command("sh").unwrap().args(["-c", off]).output().unwrap();
+    let unfit = doctor(&bed, weak, &["--pin-dir", folder, "--cgroup-root", folder]);
+    for (check, status, words) in [
+        ("privileges", "error", "CAP_BPF"),
+        ("bpffs", "error", "mount -t bpf"),
+        ("cgroup", "error", "not a cgroup v2 folder"),
+        ("forwarding", "warning", "ip_forward"),
+        ("proxies", "warning", "kube-proxy (KUBE-SERVICES) and Cilium"),
+        ("policy-engines", "warning", "Calico (cali-FORWARD) and kube-router"),
+        ("policy-engines", "warning", "kube-network-policies"),
+    ] {
+        says(&unfit[check], status, words);
+    }
+
+    for (version, types, status, words) in [
+        ("1.0.0", &["macvlan"][..], "error", "no veth"),
+        ("1.0.0", &["cilium-cni"], "error", "datapath of its own"),
+        ("1.0.0", &["ptp", "weir"], "error", "no pod can start"),
+        ("1.0.0", &[], "error", "lists no plugin"),
+        ("0.2.0", &["ptp"], "warning", "cniVersion"),
+        ("1.0.0", &["bridge"], "warning", "cni.binDir"),
+        ("1.0.0", &["calico"], "warning", "not tested with calico"),
+    ] {
+        chain(&bed, version, types);
+        says(&doctor(&bed, weak, &[])["cni"], status, words);
+    }
+    says(&doctor(&bed, weak, &["--cni-conf-dir", "/none"])["cni"], "warning", "cni.confDir");
+}

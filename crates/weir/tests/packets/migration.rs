@@ -1,0 +1,189 @@
+//! From the real kube-proxy to weir and back, by the steps of docs/migrate.md, with connections open.
+
+use std::process::{Child, Command, Stdio};
+
+use serde_json::json;
+use weir_lab::{Connection, Datagrams, Options};
+use weir_model::Family;
+
+use crate::bed::{Client, cross, eventually};
+use crate::doctor::{doctor, says};
+use crate::live::cluster::{Live, objects};
+use crate::manifests::*;
+use crate::policy::scene::{egress, named, pod, ports};
+
+/// The kernel translates kube-proxy's old connections only while the node has some NAT chain.
+const KEEP_NAT: &str = "nft add table inet keep-nat ; \
+    add chain inet keep-nat c { type nat hook postrouting priority 100 ; } ; \
+    add rule inet keep-nat c ct state new";
+
+struct Move {
+    live: Live,
+    web: Service,
+    mode: &'static str,
+}
+
+/// A connection of each kind of client, in each family.
+struct Held(Vec<(String, Connection)>);
+
+impl Held {
+    /// The names of those that no longer work.
+    fn broken(&self) -> Vec<&str> {
+        std::thread::scope(|scope| {
+            let tries = self.0.iter().map(|(name, it)| (name, scope.spawn(|| it.echo(3000))));
+            let tries = Vec::from_iter(tries).into_iter();
+            tries.filter_map(|(name, it)| it.join().unwrap().err().map(|_| &**name)).collect()
+        })
+    }
+}
+
+impl Move {
+    fn kube_proxy(&self, node: &str) -> Command {
+        // The zeros keep it from touching settings of the whole machine.
+        let flags = format!(
+            "--proxy-mode {} --hostname-override {node} --oom-score-adj 0 \
+             --cluster-cidr 10.244.0.0/16,fd00:10:244::/48 --conntrack-max-per-core 0 \
+             --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0",
+            self.mode
+        );
+        let mut command = self.live.bed.node(node).command("kube-proxy").unwrap();
+        command.args(flags.split(' ')).arg("--kubeconfig").arg(self.live.server.kubeconfig());
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        command
+    }
+
+    /// The lab ends them, if the test fails first.
+    fn start_kube_proxies(&self) -> [Child; 2] {
+        let proxies = [A, B].map(|node| self.kube_proxy(node).spawn().unwrap());
+        let list = if self.mode == "nftables" {
+            ["nft list ruleset"; 2]
+        } else {
+            ["iptables-save", "ip6tables-save"]
+        };
+        for (node, (family, list)) in cross([A, B], Family::ALL.into_iter().zip(list)) {
+            let backend = WEB_B.ips().ip(family).to_string();
+            let rules = || self.live.bed.node(node).run(list).unwrap();
+            eventually("kube-proxy's rules", || rules().contains(&backend));
+        }
+        proxies
+    }
+
+    /// Starts or restarts the agents.
+    fn agents(&self, services: &str, policy: &str) {
+        let command = self.live.agent_command().with(["--services", services, "--policy", policy]);
+        for agent in self.live.bed.lab.agents() {
+            agent.pid().map(|_| agent.stop().unwrap());
+            agent.spawn(&command).unwrap();
+        }
+        for agent in self.live.bed.lab.agents() {
+            eventually("the agent", || agent.status().is_ok_and(|it| it["ready"] == true));
+        }
+    }
+
+    fn paths(&self) -> Vec<(String, Client, std::net::SocketAddr)> {
+        let (web, outside) = (&self.web, Client::Outside(office(1), A));
+        let of = |family| {
+            [
+                ("pod", Client::Pod(CLIENT_A), web.cluster_ip(family)),
+                ("pod beside it", Client::Pod(CLIENT_B), web.cluster_ip(family)),
+                ("node", Client::Node(A), web.cluster_ip(family)),
+                ("node port", outside, web.node_port(A, family)),
+                ("balancer", outside, web.balancer(family)),
+            ]
+            .map(|(name, client, target)| (format!("{name} {family}"), client, target))
+        };
+        Family::ALL.into_iter().flat_map(of).collect()
+    }
+
+    fn hold(&self) -> Held {
+        let open = |(name, client, target)| {
+            (name, self.live.bed.host(client, target).connect(target).unwrap())
+        };
+        Held(self.paths().into_iter().map(open).collect())
+    }
+
+    fn streams(&self) -> Vec<Datagrams> {
+        let open = |(_, client, target)| self.live.bed.host(client, target).udp(target).unwrap();
+        self.paths().into_iter().map(open).collect()
+    }
+
+    /// Old connections carry on, and new ones are served.
+    #[track_caller]
+    fn all_is_well(&self, held: &[&Held], streams: &[Datagrams]) {
+        for (age, held) in held.iter().enumerate() {
+            assert_eq!(held.broken(), [""; 0], "of set {age}");
+        }
+        for (stream, (name, ..)) in streams.iter().zip(self.paths()) {
+            assert_eq!(stream.ask().expect(&name).host, WEB_B.reported());
+        }
+        self.hold();
+    }
+}
+
+fn there_and_back(mode: &'static str, masquerade: bool) {
+    let web = Service::new(2, &[WEB_B]);
+    let live = Live::on(&Options { masquerade, ..Options::default() }, &[&web]);
+    let policy = egress(CLIENT_A, json!([{"to": [named(WEB_B)], "ports": ports([BACKEND_PORT])}]));
+    for object in objects(&web).into_iter().chain(PODS.map(pod)).chain([policy]) {
+        live.server.apply(&object).unwrap();
+    }
+    let it = Move { live, web, mode };
+    let bed = &it.live.bed;
+
+    let proxies = it.start_kube_proxies();
+    let (first, streams) = (it.hold(), it.streams());
+    it.all_is_well(&[&first], &streams);
+    let weak = "setpriv --inh-caps=-all --bounding-set=-all,+net_admin";
+    says(&doctor(bed, weak, &[])["proxies"], "warning", "kube-proxy");
+
+    // An old connection still names the Service, which the egress rule does not allow.
+    it.agents("pods", if std::env::var("X1").is_ok() { "enforce" } else { "audit" });
+    let second = it.hold();
+    it.all_is_well(&[&first, &second], &streams);
+
+    it.agents("all", "enforce");
+    it.all_is_well(&[&first, &second], &streams);
+    for (node, mut proxy) in [A, B].into_iter().zip(proxies) {
+        proxy.kill().unwrap();
+        proxy.wait().unwrap();
+        if !masquerade && std::env::var("X2").is_err() {
+            bed.node(node).run(KEEP_NAT).unwrap();
+        }
+        it.kube_proxy(node).arg("--cleanup").status().unwrap();
+        // It takes over the port that kube-proxy held.
+        bed.agent(node).wait_until_ready().unwrap();
+    }
+    says(&doctor(bed, weak, &[])["proxies"], "ok", "no other");
+    let third = it.hold();
+    it.all_is_well(&[&first, &second, &third], &streams);
+
+    let _proxies = it.start_kube_proxies();
+    it.agents("pods", "enforce");
+    let fourth = it.hold();
+    it.all_is_well(&[&first, &second, &third, &fourth], &streams);
+
+    for agent in bed.lab.agents() {
+        agent.stop().unwrap();
+        let cleanup = agent.weir("cleanup").unwrap().arg("--pin-dir").arg(&agent.pin_dir).output();
+        assert!(cleanup.unwrap().status.success());
+    }
+    it.all_is_well(&[&first, &second, &fourth], &streams);
+    // Only weir knew how it had rewritten their packets.
+    for (_, connection) in &third.0 {
+        connection.stream.set_read_timeout(Some(std::time::Duration::from_secs(2))).unwrap();
+    }
+    assert_eq!(
+        third.broken(),
+        ["node port IPv4", "balancer IPv4", "node port IPv6", "balancer IPv6"]
+    );
+}
+
+#[test]
+fn from_kube_proxy_in_nftables_mode_and_back() {
+    there_and_back("nftables", false);
+}
+
+#[test]
+fn from_kube_proxy_in_iptables_mode_and_back_under_a_cni_that_masquerades() {
+    there_and_back("iptables", true);
+}
