@@ -1,5 +1,6 @@
 //! The offline commands, run as a user runs them.
 
+mod chart;
 mod check;
 mod cni;
 mod control_plane;

@@ -1,0 +1,232 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: localredirectpolicies.weir.dev
+spec:
+  group: weir.dev
+  scope: Namespaced
+  names:
+    kind: LocalRedirectPolicy
+    listKind: LocalRedirectPolicyList
+    plural: localredirectpolicies
+    singular: localredirectpolicy
+    shortNames: [lrp]
+    categories: [weir]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Address, type: string, jsonPath: .spec.redirectFrontend.addressMatcher.ip}
+        - {name: Service, type: string, jsonPath: .spec.redirectFrontend.serviceMatcher.serviceName}
+        - {name: To IP, type: string, jsonPath: .spec.redirectBackend.toIP}
+        - {name: Accepted, type: string, jsonPath: '.status.conditions[?(@.type=="Accepted")].status'}
+        - {name: Reason, type: string, jsonPath: '.status.conditions[?(@.type=="Accepted")].reason'}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Message, type: string, priority: 1, jsonPath: '.status.conditions[?(@.type=="Accepted")].message'}
+      schema:
+        openAPIV3Schema:
+          description: >-
+            Sends flows for an address or a Service to pods on the client's own node. The backends are
+            pods of the policy's namespace, but the clients are those of every namespace, and the node.
+          type: object
+          required: [spec]
+          properties:
+            apiVersion: {type: string}
+            kind: {type: string}
+            metadata: {type: object}
+            spec:
+              type: object
+              required: [redirectFrontend, redirectBackend]
+              x-kubernetes-validations:
+                - message: toIP must be of the family of the addressMatcher's ip
+                  rule: >-
+                    !has(self.redirectBackend.toIP) || !has(self.redirectFrontend.addressMatcher)
+                    || self.redirectBackend.toIP.contains(':') == self.redirectFrontend.addressMatcher.ip.contains(':')
+                - message: >-
+                    one frontend port needs a first backend port of its protocol; several each need a
+                    backend port of their name and protocol
+                  rule: >-
+                    !has(self.redirectFrontend.addressMatcher)
+                    || (size(self.redirectFrontend.addressMatcher.toPorts) == 1
+                    ? self.redirectFrontend.addressMatcher.toPorts[0].protocol == self.redirectBackend.toPorts[0].protocol
+                    : self.redirectFrontend.addressMatcher.toPorts.all(f, has(f.name) && self.redirectBackend.toPorts.exists(b,
+                    has(b.name) && b.name.lowerAscii() == f.name.lowerAscii() && b.protocol == f.protocol)))
+                - message: >-
+                    one frontend port needs a first backend port of its protocol; several each need a
+                    backend port of their name and protocol
+                  rule: >-
+                    !has(self.redirectFrontend.serviceMatcher) || !has(self.redirectFrontend.serviceMatcher.toPorts)
+                    || (size(self.redirectFrontend.serviceMatcher.toPorts) == 1
+                    ? self.redirectFrontend.serviceMatcher.toPorts[0].protocol == self.redirectBackend.toPorts[0].protocol
+                    : self.redirectFrontend.serviceMatcher.toPorts.all(f, has(f.name) && self.redirectBackend.toPorts.exists(b,
+                    has(b.name) && b.name.lowerAscii() == f.name.lowerAscii() && b.protocol == f.protocol)))
+              properties:
+                description:
+                  description: Free text.
+                  type: string
+                skipRedirectFromBackend:
+                  description: Leave the selected pods' own flows to the frontend alone, ready or not.
+                  type: boolean
+                  default: false
+                redirectFrontend:
+                  description: The flows to redirect.
+                  type: object
+                  x-kubernetes-validations:
+                    - message: give exactly one of addressMatcher and serviceMatcher
+                      rule: has(self.addressMatcher) != has(self.serviceMatcher)
+                  properties:
+                    addressMatcher:
+                      description: An address that is neither a Service's nor a pod's.
+                      type: object
+                      required: [ip, toPorts]
+                      properties:
+                        ip:
+                          description: One IPv4 or IPv6 address, inside the agents' --redirect-address-range if they have one.
+                          type: string
+                          maxLength: 45
+                          anyOf: [{format: ipv4}, {format: ipv6}]
+                        toPorts:
+                          description: One port goes to the first backend port. Several are paired by name.
+                          type: array
+                          minItems: 1
+                          maxItems: 64
+                          x-kubernetes-list-type: map
+                          x-kubernetes-list-map-keys: [port, protocol]
+                          items: &port
+                            type: object
+                            required: [port, protocol]
+                            properties:
+                              port:
+                                description: A number from 1 to 65535, as a string.
+                                type: string
+                                maxLength: 5
+                                pattern: ^[1-9][0-9]*$
+                                x-kubernetes-validations:
+                                  - {message: a port is at most 65535, rule: size(self) < 5 || self <= '65535'}
+                              protocol:
+                                type: string
+                                maxLength: 3
+                                enum: [TCP, UDP]
+                              name:
+                                description: Pairs a frontend port with a backend port. Case does not count.
+                                type: string
+                                maxLength: 63
+                                pattern: ^[A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?$
+                    serviceMatcher:
+                      description: The cluster IPs of a Service.
+                      type: object
+                      required: [serviceName, namespace]
+                      properties:
+                        serviceName:
+                          type: string
+                          maxLength: 63
+                          pattern: &label ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                        namespace:
+                          description: It must be the policy's own.
+                          type: string
+                          maxLength: 63
+                          pattern: *label
+                        toPorts:
+                          description: >-
+                            Ports of the Service. Without it, one backend port takes every Service port of
+                            its protocol, and several are paired with the Service's ports by name.
+                          type: array
+                          maxItems: 64
+                          x-kubernetes-list-type: map
+                          x-kubernetes-list-map-keys: [port, protocol]
+                          items: *port
+                redirectBackend:
+                  description: Where the flows land.
+                  type: object
+                  required: [localEndpointSelector, toPorts]
+                  properties:
+                    toIP:
+                      description: >-
+                        An address of the node on which the selected hostNetwork pod listens, in the place of
+                        the pod's own. It must be inside the agents' --redirect-to-ip-range.
+                      type: string
+                      maxLength: 45
+                      anyOf: [{format: ipv4}, {format: ipv6}]
+                    toPorts:
+                      description: The ports on the backend. The pod need not declare them.
+                      type: array
+                      minItems: 1
+                      maxItems: 64
+                      x-kubernetes-list-type: atomic
+                      items: *port
+                    localEndpointSelector:
+                      description: Selects pods of the policy's namespace. Those that are ready and on the client's node are backends.
+                      type: object
+                      x-kubernetes-map-type: atomic
+                      properties:
+                        matchLabels:
+                          type: object
+                          additionalProperties: &value
+                            type: string
+                            maxLength: 63
+                            pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                        matchExpressions:
+                          type: array
+                          maxItems: 64
+                          x-kubernetes-list-type: atomic
+                          items:
+                            type: object
+                            required: [key, operator]
+                            x-kubernetes-validations:
+                              - message: In and NotIn need values, and the other operators take none
+                                rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                            properties:
+                              key:
+                                type: string
+                                maxLength: 317
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_./]*$
+                              operator:
+                                type: string
+                                enum: [In, NotIn, Exists, DoesNotExist]
+                              values:
+                                type: array
+                                x-kubernetes-list-type: atomic
+                                items: *value
+            status:
+              description: Written by the agents.
+              type: object
+              properties:
+                observedGeneration:
+                  type: integer
+                  format: int64
+                conditions:
+                  description: Accepted is True unless some node has rejected the policy.
+                  type: array
+                  maxItems: 8
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status, reason, message, lastTransitionTime]
+                    properties:
+                      type: {type: string}
+                      status: {type: string, enum: ["True", "False", Unknown]}
+                      reason: {type: string}
+                      message: {type: string}
+                      observedGeneration: {type: integer, format: int64}
+                      lastTransitionTime: {type: string, format: date-time}
+                rejections:
+                  description: Some of the nodes that have rejected the policy. `weir status` on a node always has its own reason.
+                  type: array
+                  maxItems: 32
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [node]
+                  items:
+                    type: object
+                    required: [node, reason, message, lastConfirmedTime]
+                    properties:
+                      node: {type: string}
+                      everywhere:
+                        description: Nothing on this node is the cause, so it speaks for every node with the same flags.
+                        type: boolean
+                      reason: {type: string}
+                      message: {type: string}
+                      lastConfirmedTime: {type: string, format: date-time}

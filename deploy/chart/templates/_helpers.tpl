@@ -1,0 +1,61 @@
+{{/* A node can run one weir, so the objects' names do not depend on the release's. */}}
+
+{{- define "weir.labels" -}}
+app.kubernetes.io/name: weir
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- end }}
+
+{{- define "weir.agent" -}}
+app.kubernetes.io/name: weir
+app.kubernetes.io/component: agent
+{{- end }}
+
+{{- define "weir.image" -}}
+{{- $image := .Values.image -}}
+image: {{ printf "%s:%s%s" $image.repository (default .Chart.AppVersion $image.tag) (empty $image.digest | ternary "" (print "@" $image.digest)) | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{/* What all of weir's pods share. They use the node's network, since they must work while the pods' does not. */}}
+{{- define "weir.pod" -}}
+hostNetwork: true
+dnsPolicy: Default
+enableServiceLinks: false
+priorityClassName: {{ .Values.priorityClassName | quote }}
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .Values.tolerations }}
+tolerations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .Values.nodeSelector }}
+nodeSelector: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "weir.apiServer" -}}
+{{- if .Values.apiServer.host -}}
+- name: KUBERNETES_SERVICE_HOST
+  value: {{ .Values.apiServer.host | quote }}
+- name: KUBERNETES_SERVICE_PORT
+  value: {{ .Values.apiServer.port | quote }}
+{{- end }}
+{{- end }}
+
+{{- define "weir.unprivileged" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "weir.cniVolumes" -}}
+- name: cni-conf
+  hostPath: {path: {{ quote .Values.cni.confDir }}, type: DirectoryOrCreate}
+- name: cni-bin
+  hostPath: {path: {{ quote .Values.cni.binDir }}, type: DirectoryOrCreate}
+{{- end }}
+
+{{/* Under /host, since AppArmor's default profile lets no container write in its own /sys/fs/bpf. */}}
+{{- define "weir.pinDir" }}/host/sys/fs/bpf/weir{{ end }}

@@ -1,0 +1,57 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: weir
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "weir.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: weir
+  labels: {{- include "weir.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [services, nodes, pods]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  {{- if ne .Values.policy "off" }}
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  # Needed without their CRDs too: an agent that is forbidden them cannot tell that there are none, and waits.
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies, adminnetworkpolicies, baselineadminnetworkpolicies]
+    verbs: [list, watch]
+  {{- end }}
+  {{- if .Values.localRedirectPolicies.enabled }}
+  - apiGroups: [weir.dev]
+    resources: [localredirectpolicies]
+    verbs: [list, watch]
+  - apiGroups: [weir.dev]
+    resources: [localredirectpolicies/status]
+    verbs: [patch]
+  - apiGroups: [cilium.io]
+    resources: [ciliumlocalredirectpolicies]
+    verbs: [list, watch]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: weir
+  labels: {{- include "weir.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: weir}
+subjects:
+  - {kind: ServiceAccount, name: weir, namespace: {{ .Release.Namespace | quote }}}

@@ -1,0 +1,4 @@
+# For `kubeadm init --skip-phases=addon/kube-proxy --pod-network-cidr=10.244.0.0/16` with flannel. See docs/install.md.
+clusterCIDR: [10.244.0.0/16]
+# Systemd has mounted one.
+mountBpffs: false
