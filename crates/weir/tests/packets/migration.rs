@@ -10,7 +10,7 @@ use crate::bed::{Client, cross, eventually};
 use crate::doctor::{doctor, says};
 use crate::live::cluster::{Live, objects};
 use crate::manifests::*;
-use crate::policy::scene::{egress, named, pod, ports};
+use crate::policy::scene::{egress, named, no_ingress, pod, ports};
 
 /// The kernel translates kube-proxy's old connections only while the node has some NAT chain.
 const KEEP_NAT: &str = "nft add table inet keep-nat ; \
@@ -124,7 +124,9 @@ fn there_and_back(mode: &'static str, masquerade: bool) {
     let web = Service::new(2, &[WEB_B]);
     let live = Live::on(&Options { masquerade, ..Options::default() }, &[&web]);
     let policy = egress(CLIENT_A, json!([{"to": [named(WEB_B)], "ports": ports([BACKEND_PORT])}]));
-    for object in objects(&web).into_iter().chain(PODS.map(pod)).chain([policy]) {
+    for object in
+        objects(&web).into_iter().chain(PODS.map(pod)).chain([policy, no_ingress(CLIENT_A)])
+    {
         live.server.apply(&object).unwrap();
     }
     let it = Move { live, web, mode };
@@ -136,8 +138,8 @@ fn there_and_back(mode: &'static str, masquerade: bool) {
     let weak = "setpriv --inh-caps=-all --bounding-set=-all,+net_admin";
     says(&doctor(bed, weak, &[])["proxies"], "warning", "kube-proxy");
 
-    // An old connection still names the Service, which the egress rule does not allow.
-    it.agents("pods", if std::env::var("X1").is_ok() { "enforce" } else { "audit" });
+    // An old connection still names the Service, which no rule of the isolated client allows.
+    it.agents("pods", "audit");
     let second = it.hold();
     it.all_is_well(&[&first, &second], &streams);
 
@@ -146,7 +148,7 @@ fn there_and_back(mode: &'static str, masquerade: bool) {
     for (node, mut proxy) in [A, B].into_iter().zip(proxies) {
         proxy.kill().unwrap();
         proxy.wait().unwrap();
-        if !masquerade && std::env::var("X2").is_err() {
+        if !masquerade {
             bed.node(node).run(KEEP_NAT).unwrap();
         }
         it.kube_proxy(node).arg("--cleanup").status().unwrap();
