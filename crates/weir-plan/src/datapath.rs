@@ -51,6 +51,16 @@ pub trait Datapath {
     /// Why the datapath is not as it was told to be.
     fn faults(&self) -> Vec<Fault>;
 
+    /// What the cluster asks for and this datapath lacks. That is no ill health: it is so on every node.
+    fn refusals(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Why it cannot [`watch`](Self::watch), if it cannot.
+    fn why_blind(&self) -> Option<&'static str> {
+        None
+    }
+
     fn report(&self) -> Report;
 
     /// The addresses that an earlier process knew each pod's veth by.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use weir_model::redirect::{Redirect, Resolution};
-use weir_model::{Cluster, Key, Protocol};
+use weir_model::{Cluster, Key, Protocol, RedirectId};
 
 use crate::Ownership;
 use crate::veths::{Occupant, Tenancy};
@@ -12,6 +12,7 @@ use crate::veths::{Occupant, Tenancy};
 /// It comes before any Service, for flows that start on the node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RedirectPlan {
+    pub policy: RedirectId,
     pub frontend: SocketAddr,
     pub protocol: Protocol,
     /// Each with the cgroup that its listener must be in, where its address is an override.
@@ -36,6 +37,7 @@ pub(crate) fn plan(
             tenancies.values().filter(is_skipped).flat_map(|tenancy| &tenancy.addresses);
         let listed = skipped().filter(|pod| pod.is_selectable()).flat_map(|pod| &pod.ips);
         RedirectPlan {
+            policy: redirect.policy.clone(),
             frontend,
             protocol,
             backends: redirect

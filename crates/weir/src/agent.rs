@@ -273,6 +273,7 @@ fn serve(args: &Args) -> Result<ExitCode> {
                 .iter()
                 .map(|name| name.trim().into())
                 .collect(),
+            by_rule: false,
         }),
         run_dir: args.state.run.run_dir.clone(),
         cgroup_root: args.cgroup_root.clone().or_else(weir_ebpf::mounted_cgroup),

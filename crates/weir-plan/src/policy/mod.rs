@@ -4,6 +4,7 @@ mod classes;
 mod peer_table;
 mod peers;
 mod regions;
+mod rules;
 mod subject;
 mod tables;
 mod verdicts;
@@ -17,6 +18,7 @@ use weir_model::{Cluster, Direction, Key, Name, Touched};
 pub use self::peer_table::PeerTable;
 use self::peers::{PeerIndex, Questions};
 pub use self::regions::longest_match;
+pub use self::rules::{ClassRule, Origin, PortRange, RuleView};
 use self::subject::Subject;
 pub use self::tables::*;
 use crate::Id;
@@ -26,6 +28,8 @@ use crate::veths::{Occupant, Tenancy};
 pub struct PolicyOptions {
     /// The namespaces whose pods may send from any address, as routers and VPNs do.
     pub forging_namespaces: BTreeSet<Name>,
+    /// Give a [`RuleView`] in place of the rules of each subject and class.
+    pub by_rule: bool,
 }
 
 #[derive(Debug)]
@@ -41,6 +45,7 @@ pub(crate) struct PolicyPlanner {
     /// Who has an address behind a veth, where the node knows better than the cluster.
     holders: BTreeMap<IpAddr, Option<Key>>,
     veths: Option<BTreeMap<u32, VethPolicy>>,
+    view: RuleView,
 }
 
 impl PolicyPlanner {
@@ -54,6 +59,7 @@ impl PolicyPlanner {
             index: PeerIndex::new(),
             holders: BTreeMap::new(),
             veths: None,
+            view: RuleView::default(),
         }
     }
 
@@ -71,7 +77,8 @@ impl PolicyPlanner {
         let mut new_subjects = BTreeSet::new();
         let mut questions = None;
 
-        if self.compile(cluster, &touched, local) || moved {
+        let recompiled = self.compile(cluster, &touched, local) || moved;
+        if recompiled {
             let subjects = self
                 .compiled
                 .values()
@@ -109,8 +116,34 @@ impl PolicyPlanner {
             None => cluster.pod_at(address),
         };
         self.index.update(cluster, touched, questions, dirty, owner, &mut changes);
-        self.add_rules(&new_subjects, &mut changes);
+        if self.options.by_rule {
+            changes.view = self.renew_view(tenancies, recompiled);
+        } else {
+            self.add_rules(&new_subjects, &mut changes);
+        }
         changes
+    }
+
+    /// The view, if it has changed.
+    fn renew_view(
+        &mut self,
+        tenancies: &BTreeMap<u32, Tenancy>,
+        recompiled: bool,
+    ) -> Option<RuleView> {
+        let (new_classes, gone) = self.index.classes.settle();
+        if !recompiled && new_classes.is_empty() && gone.is_empty() {
+            return None;
+        }
+        let pods = tenancies.iter().filter_map(|(&veth, tenancy)| match &tenancy.occupant {
+            Occupant::Pod(pod) => Some((veth, self.compiled.get(pod)?)),
+            _ => None,
+        });
+        let subjects = pods.flat_map(|(veth, subjects)| {
+            let sides = Direction::ALL.into_iter().zip(subjects);
+            sides.filter_map(move |(side, subject)| Some((veth, side, subject.as_deref()?)))
+        });
+        let view = RuleView::of(subjects, &self.index.classes);
+        (view != std::mem::replace(&mut self.view, view.clone())).then_some(view)
     }
 
     /// Compiles the local pods whose rules may have changed, and says whether there were any.

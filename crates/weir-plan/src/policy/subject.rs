@@ -7,13 +7,16 @@ use weir_model::{
     Action, Cluster, Direction, Family, Name, Peer, Pod, PodSelector, PortMatch, Rule, Tier,
 };
 
+use super::rules::Origin;
 use super::tables::Side;
 use crate::id::{Id, id_of};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Subject {
     pub id: Id,
     pub rules: Vec<FlatRule>,
+    /// Of each rule. They are no part of the id.
+    pub origins: Vec<Origin>,
     /// By NetworkPolicies that are enforced, and by any.
     pub isolated: [bool; 2],
     /// The peers that its rules name by id.
@@ -43,15 +46,14 @@ impl Subject {
     /// `None` if no policy applies. Unless `all_pods` are known, a rule that could miss a pod to its
     /// gain denies everyone.
     pub fn of(cluster: &Cluster, pod: &Pod, direction: Direction, all_pods: bool) -> Option<Self> {
-        let mut subject =
-            Self { id: Id::default(), rules: Vec::new(), isolated: [false; 2], peers: Vec::new() };
+        let mut subject = Self::default();
         for policy in cluster.policies_of(pod) {
             let Some(rules) = policy.rules(direction) else { continue };
             let audited = cluster.is_audited(policy);
             if policy.tier == Tier::Network {
                 subject.isolated = [subject.isolated[0] || !audited, true];
             }
-            for rule in rules {
+            for (index, rule) in rules.iter().enumerate() {
                 let (peers, ports) = (subject.peers_of(rule), ports_of(rule, pod, direction));
                 let mut flat =
                     FlatRule { tier: policy.tier, action: rule.action, audited, peers, ports };
@@ -63,6 +65,8 @@ impl Subject {
                     });
                 }
                 subject.rules.push(flat);
+                let (tier, priority) = (policy.tier, policy.priority);
+                subject.origins.push(Origin { tier, priority, policy: policy.id(), index });
             }
         }
         subject.id = id_of(&(&subject.rules, subject.isolated));

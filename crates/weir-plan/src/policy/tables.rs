@@ -41,6 +41,8 @@ pub struct PolicyChanges {
     pub regions: Option<BTreeMap<IpNet, Id>>,
     /// By ifindex.
     pub veths: Option<BTreeMap<u32, VethPolicy>>,
+    /// Only under [`PolicyOptions::by_rule`](super::PolicyOptions::by_rule).
+    pub view: Option<super::RuleView>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,0 +1,108 @@
+//! Policy rule by rule, for a datapath that can match a rule's three lists at once.
+//!
+//! Only what is enforced is here. Peers are the same classes as in `tables`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use weir_model::{Action, Direction, PolicyId, PortMatch, Protocol, Tier};
+
+use super::classes::Classes;
+use super::subject::{FlatRule, Subject};
+use super::verdicts::ranges;
+use crate::Id;
+
+/// A protocol, a first and a last port.
+pub type PortRange = (Protocol, u16, u16);
+
+/// Where a rule is written. It sorts as [`Policy::order`](weir_model::Policy::order) does.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Origin {
+    pub tier: Tier,
+    pub priority: u16,
+    pub policy: PolicyId,
+    /// Counted from 0.
+    pub index: usize,
+}
+
+/// A port's name may be another number on each pod, so one written rule can give several.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ClassRule {
+    pub direction: Direction,
+    pub origin: Origin,
+    pub action: Action,
+    /// `None` is anyone. Neither list is ever empty.
+    pub classes: Option<BTreeSet<Id>>,
+    /// `None` is every protocol, those without ports too.
+    pub ports: Option<BTreeSet<PortRange>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RuleView {
+    /// In the order in which they are tried, each with the veths of its subjects.
+    pub rules: BTreeMap<ClassRule, BTreeSet<u32>>,
+    /// The veths that NetworkPolicies isolate.
+    pub isolated: BTreeSet<(Direction, u32)>,
+    /// Some pod has a policy that is only audited.
+    pub has_audited: bool,
+}
+
+impl RuleView {
+    pub(super) fn of<'a>(
+        subjects: impl Iterator<Item = (u32, Direction, &'a Subject)>,
+        classes: &Classes,
+    ) -> Self {
+        let mut view = Self::default();
+        // A rule differs from pod to pod only in its ports, and its classes are the costly part.
+        let mut written = BTreeMap::<_, (&FlatRule, BTreeSet<u32>)>::new();
+        for (veth, direction, subject) in subjects {
+            view.isolated.extend(subject.isolated[0].then_some((direction, veth)));
+            view.has_audited |= subject.isolated[0] != subject.isolated[1];
+            for (rule, origin) in subject.rules.iter().zip(&subject.origins) {
+                view.has_audited |= rule.audited;
+                if !rule.audited {
+                    let entry = written.entry((direction, origin, numbered(rule)));
+                    entry.or_insert((rule, BTreeSet::new())).1.insert(veth);
+                }
+            }
+        }
+        for ((direction, origin, ports), (rule, veths)) in written {
+            for (classes, ports) in variants(rule, ports, classes) {
+                let (origin, action) = (origin.clone(), rule.action);
+                let rule = ClassRule { direction, origin, action, classes, ports };
+                view.rules.entry(rule).or_default().extend(&veths);
+            }
+        }
+        view
+    }
+}
+
+type Ports = Option<BTreeSet<PortRange>>;
+
+fn numbered(rule: &FlatRule) -> Ports {
+    Some(rule.ports.as_ref()?.iter().flat_map(|port| ranges(port, &[])).collect())
+}
+
+/// One for the ports that have numbers, and one for each thing that the names come to.
+fn variants(
+    rule: &FlatRule,
+    numbered: Ports,
+    classes: &Classes,
+) -> impl Iterator<Item = (Option<BTreeSet<Id>>, Ports)> + use<> {
+    let members = || {
+        let all = classes.ids().filter_map(|id| Some((*id, classes.get(id)?)));
+        all.filter(|(_, class)| class.is_among(&rule.peers))
+    };
+    let names =
+        Vec::from_iter(rule.ports.iter().flatten().filter(|it| matches!(it, PortMatch::Named { .. })));
+    let mut named = BTreeMap::<BTreeSet<PortRange>, BTreeSet<Id>>::new();
+    for (id, class) in members().take_while(|_| !names.is_empty()) {
+        let ports = names.iter().flat_map(|name| ranges(name, class.ports()));
+        named.entry(ports.collect()).or_default().insert(id);
+    }
+    let peers = (!rule.peers.anyone).then(|| members().map(|(id, _)| id).collect());
+    let named = named.into_iter().map(|(ports, peers)| (Some(peers), Some(ports)));
+    named.chain([(peers, numbered)]).filter(|(peers, ports)| {
+        !peers.as_ref().is_some_and(BTreeSet::is_empty)
+            && !ports.as_ref().is_some_and(BTreeSet::is_empty)
+    })
+}
