@@ -36,6 +36,7 @@ pub struct Agent {
     /// It was not started with `--policy off`.
     pub policed: bool,
     cgroup_root: Option<PathBuf>,
+    switched: bool,
     phase: Phase,
     pending: Pending,
     /// A whole list has come since the heap was last trimmed.
@@ -78,6 +79,7 @@ impl Agent {
         Self {
             node_name: config.node_name.clone(),
             cgroup_root: config.cgroup_root.clone(),
+            switched: config.switched,
             cluster: Cluster::default(),
             planner: Planner::new(
                 config.node_name.clone(),
@@ -172,7 +174,8 @@ impl Agent {
         if devices || touched.nodes {
             let node = self.cluster.node(&self.node_name);
             let ownership = std::mem::take(&mut self.facts.ownership);
-            self.facts = NodeFacts { ownership, ..node::facts(&self.snapshot, node) };
+            self.facts =
+                NodeFacts { ownership, ..node::facts(&self.snapshot, node, self.switched) };
             let missing = || {
                 format!(
                     "there is no Node `{}`, so /healthz fails; check --node-name",
@@ -287,6 +290,7 @@ impl Agent {
     fn check_datapath(&mut self) {
         let faults = self.datapath.faults();
         self.problems.set("the datapath", faults.iter().map(|fault| fault.message.clone()));
+        self.problems.set("what the datapath lacks", self.datapath.refusals());
         self.health.ready |= faults.is_empty();
         // A table that is full here is full on every node. Were that ill health, load balancers
         // would leave them all.

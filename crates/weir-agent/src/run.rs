@@ -39,6 +39,8 @@ pub struct Config {
     pub metrics: Option<SocketAddr>,
     /// Whether to answer on each `healthCheckNodePort`.
     pub health_ports: bool,
+    /// The datapath serves the ports of an Open vSwitch bridge.
+    pub switched: bool,
 }
 
 /// Runs until SIGTERM or SIGINT, and leaves the datapath in place. `load` runs on another thread

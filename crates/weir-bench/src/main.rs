@@ -11,6 +11,7 @@ mod figure;
 mod load;
 mod machine;
 mod objects;
+mod ovs;
 mod plot;
 mod policy;
 mod proxy;
@@ -82,6 +83,8 @@ enum Section {
     Scale,
     /// One agent's share of 150,000 pods and 20,000 policies
     Policy,
+    /// 10,000 Services, and one change, on the Open vSwitch datapath
+    Ovs,
     /// `reach` and `diff` beside network-config-analyzer
     Analysis,
 }
@@ -117,6 +120,7 @@ fn run(args: &Args) -> Result<ExitCode> {
             Section::Rates => rates::measure(args)?.judged(),
             Section::Scale => scale::measure(args)?,
             Section::Policy => policy::measure(args)?,
+            Section::Ovs => ovs::measure(args)?,
             Section::Analysis => analysis::measure(args)?,
         };
         print!("\n{table}");

@@ -62,7 +62,11 @@ impl Agent {
         let mut agent = self.host.command(&command.program)?;
         agent.arg("agent").arg(format!("--node-name={}", self.node));
         agent.arg("--cgroup-root").arg(&self.cgroup);
-        agent.arg("--pin-dir").arg(&self.pin_dir).arg("--run-dir").arg(&self.run_dir);
+        agent.arg("--run-dir").arg(&self.run_dir);
+        match self.host.ovs_dir {
+            Some(_) => agent.args(["--datapath=ovs", "--ovs-bridge", crate::BRIDGE]),
+            None => agent.arg("--pin-dir").arg(&self.pin_dir),
+        };
         if !self.cluster_cidr.is_empty() && !command.arguments.contains(&"--cluster-cidr".into()) {
             agent.args(["--cluster-cidr", &self.cluster_cidr]);
         }

@@ -31,6 +31,8 @@ pub struct Host {
     pub addresses: Vec<IpAddr>,
     pub(crate) netns: Arc<Netns>,
     pub(crate) cgroup: PathBuf,
+    /// Where its own Open vSwitch keeps everything, if it is a node that has one.
+    pub(crate) ovs_dir: Option<PathBuf>,
     mounts: Arc<File>,
 }
 
@@ -43,7 +45,7 @@ impl Host {
         mounts: Arc<File>,
     ) -> Result<Self> {
         fs::create_dir_all(&cgroup).with_context(|| format!("cannot make {}", cgroup.display()))?;
-        Ok(Self { name, addresses, netns, cgroup, mounts })
+        Ok(Self { name, addresses, netns, cgroup, ovs_dir: None, mounts })
     }
 
     /// Its first address in the family.
@@ -67,6 +69,9 @@ impl Host {
         let mut command = Command::new(program);
         for proxy in ["http_proxy", "https_proxy", "all_proxy"] {
             command.env_remove(proxy).env_remove(proxy.to_uppercase());
+        }
+        if let Some(dir) = &self.ovs_dir {
+            command.envs(["RUN", "DB", "LOG", "SYSCONF"].map(|it| (format!("OVS_{it}DIR"), dir)));
         }
         let procs = File::options().write(true).open(self.cgroup.join("cgroup.procs"))?;
         let (netns, mounts) = (self.netns.clone(), self.mounts.clone());

@@ -14,7 +14,8 @@ use crate::layout::NodeLayout;
 use crate::network::{Network, pod_ranges};
 use crate::probe::{Stragglers, probe};
 use crate::{
-    Agent, AgentCommand, Host, Listener, Options, Outcome, in_parallel, lock, preflight, wait_for,
+    Agent, AgentCommand, Host, Listener, Options, Outcome, Switch, in_parallel, lock, preflight,
+    wait_for,
 };
 
 /// The most flows that are probed at once, which bounds threads and sockets.
@@ -104,6 +105,13 @@ impl Lab {
         lock(&self.network).node(name)
     }
 
+    /// The Open vSwitch of a node, under [`PodWiring::Ovs`](crate::PodWiring::Ovs).
+    pub fn switch(&self, node: &str) -> Result<Arc<Switch>> {
+        let network = lock(&self.network);
+        let switch = network.switches.get(network.node_layout(node)?.index);
+        switch.cloned().context("the lab has no Open vSwitch")
+    }
+
     /// A pod, or the first pod of a workload.
     pub fn pod(&self, key: &Key) -> Result<Host> {
         Ok(lock(&self.network).pod(key)?.0)
@@ -164,6 +172,8 @@ impl Lab {
 
     pub fn probe_with(&self, flows: &[Flow], stragglers: Stragglers) -> Result<Vec<Outcome>> {
         let cluster = self.cluster();
+        let nodes = self.agents.iter().map(|agent| &agent.host);
+        let switched = Vec::from_iter(nodes.filter(|node| node.ovs_dir.is_some()));
         let mut outcomes = BTreeMap::new();
         let mut waiting: Vec<_> = flows.iter().enumerate().collect();
         while !waiting.is_empty() {
@@ -185,7 +195,7 @@ impl Lab {
                     Origin::Pod(_) => self.node(&flow.node)?,
                     _ => host.clone(),
                 };
-                Ok((at, probe(&host, &witness, &cluster, flow, stragglers)?))
+                Ok((at, probe(&host, &witness, &switched, &cluster, flow, stragglers)?))
             })?);
         }
         Ok(outcomes.into_values().collect())

@@ -28,6 +28,7 @@ mod report;
 mod sandbox;
 mod sctp;
 mod server;
+mod switch;
 mod tun;
 mod wire;
 mod wiring;
@@ -41,6 +42,7 @@ pub use preflight::preflight;
 pub use probe::{Outcome, Stragglers};
 pub use report::Report;
 pub use server::Listener;
+pub use switch::{BRIDGE, Switch};
 pub use wire::Tap;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -34,6 +34,8 @@ pub enum PodWiring {
     Routed,
     /// Ports of the bridge `cni0`, as the bridge plugin does it.
     Bridge { hairpin: bool },
+    /// Ports of an Open vSwitch bridge of that name. The agents then run the `ovs` datapath.
+    Ovs,
 }
 
 /// How pods' packets get from node to node.

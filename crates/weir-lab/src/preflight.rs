@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{Between, Options};
+use crate::{Between, Options, PodWiring};
 
 /// Fails with the cure if this process cannot build a lab with `options`.
 pub fn preflight(options: &Options) -> Result<()> {
@@ -13,11 +13,13 @@ pub fn preflight(options: &Options) -> Result<()> {
         "the lab makes network namespaces and loads eBPF programs, which needs root; \
          run the same command with sudo"
     );
+    let ovs = options.pods == PodWiring::Ovs;
     let tools = [
         ("ip", "iproute2", true),
         ("bridge", "iproute2", options.between == Between::Vxlan),
         ("nft", "nftables", true),
-        ("ethtool", "ethtool", options.no_offloads),
+        ("ethtool", "ethtool", options.no_offloads || ovs),
+        ("ovs-vswitchd", "openvswitch-switch", ovs),
     ];
     let missing = tools.iter().filter(|(name, _, needed)| *needed && tool(name).is_none());
     let mut packages: Vec<_> = missing.map(|(_, package, _)| *package).collect();

@@ -30,7 +30,7 @@ impl Wiring {
         self.options.uplink_mtu.unwrap_or(1500)
     }
 
-    fn pod_mtu(&self) -> u32 {
+    pub fn pod_mtu(&self) -> u32 {
         if self.options.between == Between::Vxlan { 1500 - VXLAN_OVERHEAD } else { 1500 }
     }
 
@@ -98,12 +98,15 @@ impl Wiring {
         if self.options.between == Between::Vxlan {
             self.overlay(node, &mut lines);
         }
-        if let PodWiring::Bridge { .. } = self.options.pods {
-            let (mtu, index) = (self.pod_mtu(), node.index);
-            add!(
-                lines,
-                "link add cni0 address 02:77:00:00:01:{index:02x} mtu {mtu} up type bridge mcast_snooping 0"
-            );
+        if self.options.pods != PodWiring::Routed {
+            let (mtu, mac) = (self.pod_mtu(), bridge_mac(node));
+            match self.options.pods {
+                PodWiring::Ovs => add!(lines, "link set cni0 txqueuelen 10000 up"),
+                _ => add!(
+                    lines,
+                    "link add cni0 address {mac} mtu {mtu} up type bridge mcast_snooping 0"
+                ),
+            }
             for stack in &node.stacks {
                 let address = self.with_prefix(stack, stack.gateway);
                 add!(lines, "addr add {address} dev cni0 nodad");
@@ -171,7 +174,7 @@ impl Wiring {
     /// On a bridge, the `podCIDR` is one segment.
     fn with_prefix(&self, stack: &Stack, address: IpAddr) -> String {
         match (self.options.pods, stack.pod_cidr) {
-            (PodWiring::Bridge { .. }, Some(cidr)) if cidr.contains(&address) => {
+            (PodWiring::Bridge { .. } | PodWiring::Ovs, Some(cidr)) if cidr.contains(&address) => {
                 format!("{address}/{}", cidr.prefix_len())
             }
             _ => address.to_string(),
@@ -307,6 +310,10 @@ fn via_router(family: Family) -> String {
         Family::V4 => format!("via {} dev eth0 onlink", Own::Router.address(family)),
         Family::V6 => format!("via {ROUTER_LINK_LOCAL} dev eth0"),
     }
+}
+
+pub fn bridge_mac(node: &NodeLayout) -> String {
+    format!("02:77:00:00:01:{:02x}", node.index)
 }
 
 fn overlay_mac(node: &NodeLayout) -> String {

@@ -10,13 +10,15 @@ use weir_agent::cni::install;
 use weir_agent::{Config, PolicyOptions, control};
 use weir_ebpf::{Clients, Ebpf, Limits, Options, Policing};
 use weir_input::{Feed, LiveOptions};
-use weir_model::Name;
 use weir_model::complete::Gaps;
+use weir_model::{Name, NodePortAddresses};
+use weir_ovs::Ovs;
 
 use crate::args::{InputArgs, RunDirArgs, SettingsArgs};
 use crate::logging::LogArgs;
 use crate::output;
 
+const PIN_DIR: &str = "/sys/fs/bpf/weir";
 const LARGEST_MAP: i64 = 1 << 26;
 
 #[derive(clap::Args)]
@@ -24,10 +26,6 @@ pub struct Args {
     /// This node [default: the host name]
     #[arg(long, env = "NODE_NAME", value_name = "NAME")]
     node_name: Option<String>,
-
-    /// What carries the packets
-    #[arg(long, value_enum, default_value = "ebpf")]
-    datapath: Datapath,
 
     /// Whose Service traffic weir translates; `pods` is for running beside kube-proxy
     #[arg(long, value_enum, default_value = "all")]
@@ -47,10 +45,12 @@ pub struct Args {
 
     /// Whose TCP connections are translated once, at the socket, rather than packet by packet
     #[arg(long, value_enum, default_value = "all")]
+    #[arg(default_value_if("datapath", "ovs", "off"))]
     socket_translation: Sockets,
 
     /// Let pods' and Services' flows skip the node's stack, its FORWARD rules included
     #[arg(long, value_enum, default_value = "on")]
+    #[arg(default_value_if("datapath", "ovs", "off"))]
     short_cut: Switch,
 
     /// The cgroup v2 folder whose sockets this agent serves [default: the root of cgroup v2]
@@ -97,8 +97,16 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct StateArgs {
+    /// What carries the packets
+    #[arg(long, value_enum, default_value = "ebpf")]
+    datapath: Datapath,
+
+    /// The bridge that holds the pods' ports, under `--datapath ovs` [default: br-weir]
+    #[arg(long, value_name = "NAME")]
+    ovs_bridge: Option<String>,
+
     /// The folder on a bpffs where state outlives the agent
-    #[arg(long, value_name = "DIR", default_value = "/sys/fs/bpf/weir")]
+    #[arg(long, value_name = "DIR", default_value = PIN_DIR)]
     pub pin_dir: PathBuf,
 
     #[command(flatten)]
@@ -150,6 +158,7 @@ struct LimitArgs {
 #[derive(Clone, Copy, ValueEnum)]
 enum Datapath {
     Ebpf,
+    Ovs,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -193,7 +202,59 @@ fn bind_address<const PORT: u16>(text: &str) -> Result<BindAddress, String> {
         .map_err(|_| format!("write an address, such as 0.0.0.0:{PORT} or [::]:{PORT}"))
 }
 
+impl StateArgs {
+    /// `None` for the other datapath.
+    pub fn ovs(&self) -> Result<Option<weir_ovs::Options>> {
+        match self.datapath {
+            Datapath::Ebpf if self.ovs_bridge.is_some() => {
+                bail!("--ovs-bridge needs --datapath ovs")
+            }
+            Datapath::Ebpf => Ok(None),
+            Datapath::Ovs if self.pin_dir.as_os_str() != PIN_DIR => {
+                bail!("the ovs datapath lacks --pin-dir: its state is in the bridge")
+            }
+            Datapath::Ovs => Ok(Some(weir_ovs::Options {
+                bridge: self.ovs_bridge.clone().unwrap_or("br-weir".into()),
+                // As Open vSwitch's own commands find it.
+                run_dir: std::env::var_os("OVS_RUNDIR")
+                    .unwrap_or("/var/run/openvswitch".into())
+                    .into(),
+                cgroup_root: None,
+            })),
+        }
+    }
+}
+
 impl Args {
+    fn refuse_what_ovs_lacks(&self) -> Result<()> {
+        let on_loopback = matches!(
+            self.settings.settings().node_port_addresses,
+            NodePortAddresses::Within(ranges) if ranges.iter().any(|it| it.addr().is_loopback())
+        );
+        let features = [
+            (self.services == Services::Pods, "--services pods"),
+            (self.services == Services::Off, "--services off"),
+            (self.policy == Policy::Audit, "--policy audit"),
+            (self.socket_translation != Sockets::Off, "--socket-translation"),
+            (self.short_cut != Switch::Off, "--short-cut"),
+            (on_loopback, "loopback addresses in --nodeport-addresses"),
+            (self.limits.max_flows.is_some(), "--max-flows"),
+            (self.limits.max_frontends.is_some(), "--max-frontends"),
+            (self.limits.max_backends.is_some(), "--max-backends"),
+            (self.limits.max_ranges.is_some(), "--max-ranges"),
+            (self.limits.max_policy_rules.is_some(), "--max-policy-rules"),
+            (self.limits.max_policy_peers.is_some(), "--max-policy-peers"),
+        ];
+        let asked = Vec::from_iter(features.iter().filter(|it| it.0).map(|it| it.1));
+        if !asked.is_empty() {
+            bail!(
+                "the ovs datapath lacks {}; do without, or use --datapath ebpf",
+                asked.join(", ")
+            );
+        }
+        Ok(())
+    }
+
     fn node_name(&self) -> Result<Name> {
         let name = match self.node_name.clone().filter(|name| !name.is_empty()) {
             Some(name) => name,
@@ -264,6 +325,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn serve(args: &Args) -> Result<ExitCode> {
+    let ovs = args.state.ovs()?;
     let config = Config {
         node_name: args.node_name()?,
         settings: args.settings.settings(),
@@ -273,7 +335,7 @@ fn serve(args: &Args) -> Result<ExitCode> {
                 .iter()
                 .map(|name| name.trim().into())
                 .collect(),
-            by_rule: false,
+            by_rule: ovs.is_some(),
         }),
         run_dir: args.state.run.run_dir.clone(),
         cgroup_root: args.cgroup_root.clone().or_else(weir_ebpf::mounted_cgroup),
@@ -281,9 +343,15 @@ fn serve(args: &Args) -> Result<ExitCode> {
         healthz: args.healthz_bind_address.0,
         metrics: args.metrics_bind_address.0,
         health_ports: args.services == Services::All,
+        switched: ovs.is_some(),
     };
-    match args.datapath {
-        Datapath::Ebpf => {
+    match ovs {
+        Some(options) => {
+            args.refuse_what_ovs_lacks()?;
+            let options = weir_ovs::Options { cgroup_root: config.cgroup_root.clone(), ..options };
+            weir_agent::run(&config, || args.feed(&config.node_name), || Ovs::open(options))?;
+        }
+        None => {
             let options = args.ebpf();
 
             if let Some(at) = weir_ebpf::mount_bpffs(&options.pin_dir)? {
@@ -311,9 +379,17 @@ pub fn cleanup(CleanupArgs { state, cni_conf_dir, cni_bin_dir }: &CleanupArgs) -
     {
         say("Removed weir's CNI config from", dir)?;
     }
-    match weir_ebpf::cleanup(&state.pin_dir)? {
-        true => say("Detached weir's programs and removed its maps from", &state.pin_dir)?,
-        false => say("Nothing of weir's is pinned in", &state.pin_dir)?,
+    if let Some(options) = state.ovs()? {
+        let bridge = PathBuf::from(&options.bridge);
+        match weir_ovs::cleanup(options)? {
+            true => say("Removed weir's rules from the node, and its flows from", &bridge)?,
+            false => say("Removed any rules of weir's from the node. It had no flows on", &bridge)?,
+        }
+    } else {
+        match weir_ebpf::cleanup(&state.pin_dir)? {
+            true => say("Detached weir's programs and removed its maps from", &state.pin_dir)?,
+            false => say("Nothing of weir's is pinned in", &state.pin_dir)?,
+        }
     }
     control::clear(&state.run.run_dir);
     if let Some(dir) = cni_bin_dir
@@ -321,7 +397,9 @@ pub fn cleanup(CleanupArgs { state, cni_conf_dir, cni_bin_dir }: &CleanupArgs) -
     {
         say("Removed weir's CNI plugin from", dir)?;
     }
-    if let Some(at) = weir_ebpf::unmount_bpffs(&state.pin_dir)? {
+    if matches!(state.datapath, Datapath::Ebpf)
+        && let Some(at) = weir_ebpf::unmount_bpffs(&state.pin_dir)?
+    {
         say("Unmounted the bpffs that weir had mounted at", at)?;
     }
     Ok(ExitCode::SUCCESS)

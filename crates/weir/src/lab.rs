@@ -8,7 +8,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use weir_lab::{AgentCommand, Between, Host, Lab, Options, PodWiring, interrupt};
 use weir_model::judge::resolve;
@@ -44,19 +44,21 @@ pub struct Args {
 #[group(id = "lab")]
 pub struct LabArgs {
     /// The datapath that the agents program
-    #[arg(long, value_parser = ["ebpf"], default_value = "ebpf")]
+    #[arg(long, value_parser = ["ebpf", "ovs"], default_value = "ebpf")]
     datapath: String,
-    /// How pods are joined to their node
-    #[arg(long, value_enum, default_value_t = Wiring::Routed)]
-    wiring: Wiring,
+    /// How pods are joined to their node, under the ebpf datapath [default: routed]
+    #[arg(long, value_enum)]
+    wiring: Option<Wiring>,
     /// How pods' packets get from node to node
     #[arg(long, value_enum, default_value_t = NodeLinks::Direct)]
     between_nodes: NodeLinks,
     /// Whose TCP connections the agents translate at the socket
     #[arg(long, value_parser = ["all", "node", "off"], default_value = "all")]
+    #[arg(default_value_if("datapath", "ovs", "off"))]
     socket_translation: String,
     /// Whether packets may skip the node's stack
     #[arg(long, value_parser = ["on", "off"], default_value = "on")]
+    #[arg(default_value_if("datapath", "ovs", "off"))]
     short_cut: String,
     /// Have the agents attach by clsact, as on a kernel without tcx
     #[arg(long, hide = true)]
@@ -147,9 +149,13 @@ pub fn in_lab<T>(
     settings: &SettingsArgs,
     work: impl FnOnce(&Lab) -> Result<T>,
 ) -> Result<Result<T, ExitCode>> {
-    let pods = match args.wiring {
-        Wiring::Routed => PodWiring::Routed,
-        Wiring::Bridge => PodWiring::Bridge { hairpin: true },
+    let pods = match (args.datapath.as_str(), args.wiring) {
+        ("ovs", None) => PodWiring::Ovs,
+        ("ovs", Some(_)) => {
+            bail!("--wiring is for the ebpf datapath; under ovs, pods are its bridge's ports")
+        }
+        (_, None | Some(Wiring::Routed)) => PodWiring::Routed,
+        (_, Some(Wiring::Bridge)) => PodWiring::Bridge { hairpin: true },
     };
     let between = match args.between_nodes {
         NodeLinks::Direct => Between::Direct,
@@ -162,7 +168,7 @@ pub fn in_lab<T>(
             let paths = files.for_agents(&lab.dir())?;
             let command =
                 AgentCommand::for_files(std::env::current_exe()?, &paths, &files.namespace)
-                    .with(["--datapath", &args.datapath, "--short-cut", &args.short_cut])
+                    .with(["--short-cut", &args.short_cut])
                     .with(["--socket-translation", &args.socket_translation])
                     .with(args.no_tcx.then_some("--no-tcx"))
                     .with(agent_flags(settings));

@@ -11,6 +11,7 @@ mod doctor;
 mod edges;
 mod environment;
 mod explain;
+mod flows;
 mod input;
 mod isolate;
 mod lab;
@@ -54,6 +55,8 @@ enum Command {
     Check(check::Args),
     /// Write least-privilege NetworkPolicies from the flows that must work
     Isolate(isolate::Args),
+    /// Print the OpenFlow tables that the ovs datapath would give a node
+    Flows(flows::Args),
     /// Build the input as a sealed cluster of network namespaces, and run a command in it
     Lab(lab::Args),
     /// Check whether this node can run the agent
@@ -102,6 +105,7 @@ fn main() -> ExitCode {
         Command::Diff(args) => diff::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Isolate(args) => isolate::run(&args),
+        Command::Flows(args) => flows::run(&args),
         Command::Lab(args) => lab::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Chart(step) => chart::run(&step),

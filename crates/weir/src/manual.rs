@@ -22,6 +22,7 @@ const EXAMPLES: &[&str] = &[
     "weir check -f deploy/",
     "helm template ./chart | weir check -f - -o sarif",
     "weir isolate shop -f deploy/ -f flows.yaml > policies.yaml",
+    "weir flows -f deploy/ --node node-a",
     "sudo weir lab -f deploy/ --as shop/web -- curl -s api",
     "sudo weir doctor",
     "sudo weir agent --kubeconfig /etc/weir/kubeconfig",

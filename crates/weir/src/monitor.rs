@@ -52,6 +52,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
         let line = serde_json::from_str(&line).context("the agent is of another release")?;
         output::print(&match (line, args.output.format) {
+            (Line::Refused(why), _) => bail!(clean(why)),
             (Line::Watching(node), _) => {
                 let note = format!("Watching new flows on {}. Ctrl-C ends it.\n", clean(node));
                 let _ = io::Write::write_all(&mut io::stderr(), note.as_bytes());

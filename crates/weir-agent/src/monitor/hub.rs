@@ -53,6 +53,10 @@ impl Hub {
         filter: Filter,
         reader: &mut (impl AsyncWrite + Unpin),
     ) -> Result<()> {
+        let why_blind = self.agent.borrow().datapath.why_blind();
+        if let Some(why) = why_blind {
+            return Ok(reader.write_all(&control::line(&Line::Refused(why.into()))).await?);
+        }
         let (queue, mut lines) = mpsc::channel(QUEUE);
         let Seat(_, monitor) = &self.join(Monitor { filter, queue, skipped: Cell::default() });
         let node = self.agent.borrow().node_name.to_string();

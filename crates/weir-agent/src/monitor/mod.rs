@@ -32,6 +32,8 @@ pub enum Line {
     Watching(String),
     Sighting(Box<Sighting>),
     Skipped(Skipped),
+    /// The only line, if the datapath reports no verdicts. It says why.
+    Refused(String),
 }
 
 /// The verdict on the first packet of a flow.

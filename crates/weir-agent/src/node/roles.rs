@@ -21,7 +21,8 @@ const HEADERLESS: [u16; 8] = [
 const ARPHRD_RAWIP: u16 = 519;
 const ARPHRD_IP6GRE: u16 = 823;
 
-pub fn facts(snapshot: &Snapshot, node: Option<&Node>) -> NodeFacts {
+/// If `switched`, the ports of Open vSwitch's kernel datapath are devices like any other.
+pub fn facts(snapshot: &Snapshot, node: Option<&Node>, switched: bool) -> NodeFacts {
     let all = snapshot.links.values().flat_map(|link| &link.addresses);
     let stated: Vec<IpAddr> = node
         .iter()
@@ -47,6 +48,7 @@ pub fn facts(snapshot: &Snapshot, node: Option<&Node>) -> NodeFacts {
 
     let devices = snapshot.links.iter().filter_map(|(&index, link)| {
         let master = link.master.and_then(|master| snapshot.links.get(&master));
+        let master = master.filter(|master| !switched || master.kind != "openvswitch");
         let role = role(link, master, &stated)?;
         let own =
             [Some(link), master].into_iter().flatten().flat_map(|link| global(&link.addresses));
@@ -128,6 +130,17 @@ mod tests {
     }
 
     #[test]
+    fn a_port_of_the_kernels_open_vswitch_is_a_pods_only_to_that_datapath() {
+        let port = Link { master: Some(0), ..link("port", "veth", &[]) };
+        let links = (0..).zip([link("ovs-system", "openvswitch", &[]), port]).collect();
+        let snapshot = Snapshot { links, ..Snapshot::default() };
+        for switched in [false, true] {
+            let devices = facts(&snapshot, None, switched).devices;
+            assert_eq!(devices.iter().any(|it| matches!(it.role, Role::Pod { .. })), switched);
+        }
+    }
+
+    #[test]
     fn each_link_gets_its_role_and_its_snat_address() {
         let links = [
             Link { hardware: libc::ARPHRD_LOOPBACK, ..link("lo", "", &[]) },
@@ -146,7 +159,7 @@ mod tests {
 
         let pod =
             Role::Pod { addresses: vec!["10.244.1.9".parse().unwrap()], mac: [2; 6], netns: 0 };
-        let devices = facts(&snapshot, Some(&node)).devices;
+        let devices = facts(&snapshot, Some(&node), false).devices;
         let got: Vec<_> = devices
             .iter()
             .map(|d| {

@@ -19,7 +19,7 @@ use crate::netns::Netns;
 use crate::sandbox::Sandbox;
 use crate::server::{ANY_PORT, Runtime, Servers};
 use crate::wiring::{self, Wiring, everywhere};
-use crate::{Between, Host, Options, PodWiring, firewall, in_parallel, metadata, tun};
+use crate::{Between, Host, Options, PodWiring, Switch, firewall, in_parallel, metadata, tun};
 
 const FORWARDING: &[(&str, &str)] = &[("ipv4/ip_forward", "1"), ("ipv6/conf/all/forwarding", "1")];
 
@@ -41,6 +41,8 @@ pub struct Network {
     world: Member,
     spare: Option<Host>,
     nodes: Vec<Member>,
+    /// One for each node, or none.
+    pub switches: Vec<Arc<Switch>>,
     pods: BTreeMap<Key, PodMember>,
     outsiders: BTreeMap<IpAddr, Outsider>,
     /// Outside addresses in a `podCIDR` that have been given routes of their own.
@@ -69,8 +71,11 @@ impl Network {
         let world = host("outside".into(), wiring.layout.own(Own::World), Path::new("outside"))?;
         let node = |node: &NodeLayout| {
             let cgroup = node_cgroup(node.index).join("system.slice");
-            host(format!("node:{}", node.name), node.addresses().collect(), &cgroup)
-                .map(Member::from)
+            let mut host =
+                host(format!("node:{}", node.name), node.addresses().collect(), &cgroup)?;
+            host.ovs_dir = (options.pods == PodWiring::Ovs)
+                .then(|| sandbox.dir.join(format!("ovs{}", node.index)));
+            Ok(Member::from(host))
         };
         let mut network = Self {
             nodes: wiring.layout.nodes.iter().map(node).collect::<Result<_>>()?,
@@ -78,6 +83,7 @@ impl Network {
             world: Member { host: world, servers: Servers::transparent() },
             router,
             spare: None,
+            switches: Vec::new(),
             pods: BTreeMap::new(),
             outsiders: BTreeMap::new(),
             strays: BTreeSet::new(),
@@ -87,6 +93,7 @@ impl Network {
             sandbox,
         };
         network.wire_router()?;
+        network.switches = network.start_switches()?;
         let (pods, ranges) = (layout::pods(cluster), pod_ranges(cluster));
         in_parallel(&network.wiring.layout.nodes, |node| network.wire_node(node, &ranges, &pods))?;
         network.wire_world()?;
@@ -114,6 +121,16 @@ impl Network {
         }
         let namespaces: Vec<_> = self.nodes.iter().map(|node| node.host.netns.path()).collect();
         router.ip(&self.wiring.router(&namespaces))
+    }
+
+    fn start_switches(&self) -> Result<Vec<Arc<Switch>>> {
+        let nodes = self.wiring.layout.nodes.iter().zip(&self.nodes);
+        let nodes =
+            nodes.filter_map(|(node, it)| Some((node, &it.host, it.host.ovs_dir.as_ref()?)));
+        in_parallel(nodes, |(node, host, dir)| {
+            let mac = wiring::bridge_mac(node);
+            Switch::build(host.clone(), dir, &mac, self.wiring.pod_mtu()).map(Arc::new)
+        })
     }
 
     fn wire_node(&self, node: &NodeLayout, pod_ranges: &[IpNet], pods: &[Pod]) -> Result<()> {

@@ -9,7 +9,7 @@ use weir_model::{Cluster, Family, Key, Pod, Protocol};
 
 use super::{Member, Network};
 use crate::netns::Netns;
-use crate::{Host, Listener, PodWiring, in_parallel, layout};
+use crate::{BRIDGE, Host, Listener, PodWiring, in_parallel, layout};
 
 pub(super) struct PodMember {
     pub member: Member,
@@ -159,10 +159,20 @@ impl Network {
             in_parallel(batch, |(host, lines, node, link)| {
                 let node = &self.nodes[*node].host.netns;
                 host.netns.ip(lines)?;
+                if !self.switches.is_empty() {
+                    // A datapath in user space would pass the unfinished checksums on.
+                    host.netns.run("ethtool", &["-K", "eth0", "tx", "off"], "")?;
+                }
                 self.stop_offloads(&host.netns, "eth0")?;
                 self.stop_offloads(node, link)
             })?;
         }
+        in_parallel(self.switches.iter().enumerate(), |(index, switch)| {
+            let links = wired.iter().filter(|(_, _, node, _)| *node == index);
+            let words: String =
+                links.map(|(.., link)| format!(" -- add-port {BRIDGE} {link}")).collect();
+            if words.is_empty() { Ok(()) } else { switch.vsctl(&words) }
+        })?;
         if self.wiring.options.pods != PodWiring::Routed && !wired.is_empty() {
             in_parallel(&self.nodes, |node| node.host.netns.ip(&["link show cni0".into()]))?;
         }
@@ -176,6 +186,7 @@ impl Network {
         // The link goes first, so that the pod vanishes without closing its connections.
         if let Some(link) = link {
             self.nodes[node].host.netns.ip(&[format!("link del {link}")])?;
+            self.switches.get(node).map_or(Ok(()), |it| it.vsctl(&format!("del-port {link}")))?;
         }
         Ok(std::fs::write(member.host.cgroup.join("cgroup.kill"), "1")?)
     }

@@ -74,10 +74,12 @@ pub enum Stragglers {
 }
 
 /// Probes `flow` from `host`, often enough to miss a backend less than once in a billion runs.
-/// `witness` sends the control packets, and must be a host that no policy applies to.
+/// `witness` sends the control packets, and must be a host that no policy applies to. `switched`
+/// are the nodes with Open vSwitch, where a packet may be waiting in a process.
 pub fn probe(
     host: &Host,
     witness: &Host,
+    switched: &[&Host],
     cluster: &Cluster,
     flow: &Flow,
     stragglers: Stragglers,
@@ -106,6 +108,7 @@ pub fn probe(
     let mut prober = Prober {
         host,
         witness,
+        switched,
         control: None,
         stragglers,
         source,
@@ -169,6 +172,7 @@ struct Prober<'a> {
     host: &'a Host,
     source: Option<IpAddr>,
     witness: &'a Host,
+    switched: &'a [&'a Host],
     control: Option<Datagrams>,
     stragglers: Stragglers,
     target: SocketAddr,
@@ -232,9 +236,25 @@ impl Prober<'_> {
     /// is back, a busy machine is no longer a reason for the silence of what was sent before it.
     fn control(&mut self) {
         let world = SocketAddr::new(Own::World.address(Family::of(self.target.ip())), 7);
+        for node in self.switched {
+            let _ = cross_bridge(node, world);
+        }
         let socket = self.control.take().or_else(|| self.witness.udp(world).ok());
         // If it is lost as well, waiting for it has served the same end. But it may only be late, and
         // must not then answer for the next.
         self.control = socket.filter(|socket| socket.echo(1, Duration::from_secs(2)).is_ok());
     }
+}
+
+/// A round trip by way of the node's bridge, with the mark by which its agent steers packets there.
+fn cross_bridge(node: &Host, world: SocketAddr) -> Result<()> {
+    let family = Family::of(world.ip());
+    let socket = node.socket(domain(family), Type::DGRAM, 0)?;
+    node.bind_fresh(&socket, node.address(family)?)?;
+    socket.set_mark(0x1_0000)?;
+    socket.set_read_timeout(Some(Duration::from_secs(2)))?;
+    // The node does not forward the answer to a socket that is connected.
+    let socket = std::net::UdpSocket::from(socket);
+    socket.send_to(b"?", world)?;
+    Ok(socket.recv(&mut [0; 256]).map(drop)?)
 }

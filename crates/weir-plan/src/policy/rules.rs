@@ -92,8 +92,9 @@ fn variants(
         let all = classes.ids().filter_map(|id| Some((*id, classes.get(id)?)));
         all.filter(|(_, class)| class.is_among(&rule.peers))
     };
-    let names =
-        Vec::from_iter(rule.ports.iter().flatten().filter(|it| matches!(it, PortMatch::Named { .. })));
+    let names = Vec::from_iter(
+        rule.ports.iter().flatten().filter(|it| matches!(it, PortMatch::Named { .. })),
+    );
     let mut named = BTreeMap::<BTreeSet<PortRange>, BTreeSet<Id>>::new();
     for (id, class) in members().take_while(|_| !names.is_empty()) {
         let ports = names.iter().flat_map(|name| ranges(name, class.ports()));

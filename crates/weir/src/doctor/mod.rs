@@ -10,7 +10,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 use weir_agent::control;
@@ -65,6 +65,10 @@ fn error(message: impl Display) -> Finding {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
+    ensure!(
+        args.state.ovs()?.is_none(),
+        "the ovs datapath lacks `weir doctor`; its agent checks the bridge itself"
+    );
     let probes = weir_ebpf::probe(&args.state.pin_dir, args.cgroup_root.as_deref());
     let mut checks = Vec::from_iter(probes.into_iter().map(|it| (it.name, judge(it, args))));
     let [proxies, engines] = neighbours::check();

@@ -6,6 +6,7 @@ mod cni;
 mod control_plane;
 mod diff;
 mod explain;
+mod flows;
 mod habits;
 mod isolate;
 mod live;

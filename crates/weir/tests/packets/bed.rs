@@ -204,7 +204,16 @@ impl Bed {
     /// Checks each row in TCP, UDP and SCTP.
     #[track_caller]
     pub fn expect<'a>(&self, rows: impl IntoIterator<Item = (Client, SocketAddr, Want<'a>)>) {
-        let rows = cross(rows, Protocol::ALL).into_iter();
+        self.expect_in(&Protocol::ALL, rows);
+    }
+
+    #[track_caller]
+    pub fn expect_in<'a>(
+        &self,
+        protocols: &[Protocol],
+        rows: impl IntoIterator<Item = (Client, SocketAddr, Want<'a>)>,
+    ) {
+        let rows = cross(rows, protocols.iter().copied()).into_iter();
         let rows = rows
             .map(|((client, target, want), protocol)| (self.flow(client, target, protocol), want));
         self.check(rows.collect(), |flow, want, outcome| match want {

@@ -93,7 +93,7 @@ pub fn plug_in(bed: &Bed, scene: &Scene, pod: Pod) {
 }
 
 /// A UDP socket on a chosen port, so that a later one can pose as the same flow.
-fn udp_from(host: &Host, port: u16, target: SocketAddr) -> Datagrams {
+pub fn udp_from(host: &Host, port: u16, target: SocketAddr) -> Datagrams {
     Datagrams::over(bound(host, target, Type::DGRAM, port), target).unwrap()
 }
 
@@ -105,7 +105,7 @@ fn arrives(tap: &Tap, mark: &[u8]) {
 
 /// Fails if what `send` sends with `mark` in it reaches one of `pods`.
 #[track_caller]
-fn never_arrives(bed: &Bed, pods: &[Pod], mark: &[u8], send: impl FnOnce()) {
+pub fn never_arrives(bed: &Bed, pods: &[Pod], mark: &[u8], send: impl FnOnce()) {
     let taps = Vec::from_iter(pods.iter().map(|&pod| bed.pod(pod).tap().unwrap()));
     send();
     for (&pod, tap) in pods.iter().zip(taps) {

@@ -4,6 +4,7 @@ mod cases;
 mod changes;
 mod listeners;
 mod live;
+mod ovs;
 mod skip;
 mod strangers;
 

@@ -1,0 +1,95 @@
+//! Open vSwitch on one node: its database and its switch, with the datapath in user space.
+
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+use std::sync::Mutex;
+
+use anyhow::{Context, Result, bail};
+
+use crate::preflight::tool;
+use crate::{Host, lock, wait_for};
+
+/// As under the other wirings that have a bridge.
+pub const BRIDGE: &str = "cni0";
+
+pub struct Switch {
+    host: Host,
+    /// Its sockets, its database and its logs.
+    pub dir: PathBuf,
+    /// The database, and then the switch while it runs.
+    daemons: Mutex<Vec<Child>>,
+}
+
+impl Switch {
+    /// `host` must be the node, with `dir` as its [`Host::ovs_dir`].
+    pub(crate) fn build(host: Host, dir: &Path, mac: &str, mtu: u32) -> Result<Self> {
+        std::fs::create_dir(dir)?;
+        let switch = Self { host, dir: dir.into(), daemons: Mutex::default() };
+        // The package may be unpacked anywhere.
+        let program = tool("ovs-vsctl").context("cannot find ovs-vsctl")?.canonicalize()?;
+        let mut schemas =
+            program.ancestors().map(|it| it.join("share/openvswitch/vswitch.ovsschema"));
+        let schema = schemas.find(|file| file.exists()).context("cannot find vswitch.ovsschema")?;
+        let database = dir.join("conf.db");
+        let mut create = switch.host.command(tool("ovsdb-tool").unwrap_or_default())?;
+        if !create.arg("create").arg(&database).arg(schema).status()?.success() {
+            bail!("ovsdb-tool cannot make {}", database.display());
+        }
+        switch.spawn("ovsdb-server", &[&database.to_string_lossy(), "--remote=punix:db.sock"])?;
+        switch.wait_for_socket("db.sock")?;
+        switch.vsctl(&format!(
+            "--no-wait init -- set Open_vSwitch . other_config:n-handler-threads=1 \
+             other_config:n-revalidator-threads=1 -- add-br {BRIDGE} -- set Bridge {BRIDGE} \
+             datapath_type=netdev fail_mode=secure other_config:hwaddr=\"{mac}\" \
+             -- set Interface {BRIDGE} mtu_request={mtu}"
+        ))?;
+        switch.start()?;
+        Ok(switch)
+    }
+
+    fn spawn(&self, name: &str, arguments: &[&str]) -> Result<()> {
+        let mut daemon = self.host.command(tool(name).unwrap_or_else(|| name.into()))?;
+        daemon.args(["--pidfile", "--log-file", "-vconsole:off", "-vsyslog:off"]).args(arguments);
+        // In a group of its own, it is spared a Ctrl-C that is meant for a command in the lab.
+        std::os::unix::process::CommandExt::process_group(&mut daemon, 0);
+        daemon.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        lock(&self.daemons).push(daemon.spawn().with_context(|| format!("cannot run {name}"))?);
+        Ok(())
+    }
+
+    fn wait_for_socket(&self, name: &str) -> Result<()> {
+        let answers = || std::os::unix::net::UnixStream::connect(self.dir.join(name)).is_ok();
+        wait_for(&format!("Open vSwitch's {name}"), || Ok(answers().then_some(())))
+            .with_context(|| self.log())
+    }
+
+    pub(crate) fn vsctl(&self, words: &str) -> Result<()> {
+        self.host.run(&format!("ovs-vsctl --timeout=20 {words}")).map(drop)
+    }
+
+    /// Starts `ovs-vswitchd`, whose bridge then has no flows.
+    pub fn start(&self) -> Result<()> {
+        self.spawn("ovs-vswitchd", &["--disable-system"])?;
+        self.wait_for_socket(&format!("{BRIDGE}.mgmt"))
+    }
+
+    /// Kills `ovs-vswitchd`.
+    pub fn kill(&self) {
+        lock(&self.daemons).drain(1..).for_each(end);
+    }
+
+    pub fn log(&self) -> String {
+        let read = |name| std::fs::read_to_string(self.dir.join(name)).unwrap_or_default();
+        read("ovsdb-server.log") + &read("ovs-vswitchd.log")
+    }
+}
+
+fn end(mut daemon: Child) {
+    let _ = daemon.kill().and_then(|()| daemon.wait());
+}
+
+impl Drop for Switch {
+    fn drop(&mut self) {
+        lock(&self.daemons).drain(..).rev().for_each(end);
+    }
+}

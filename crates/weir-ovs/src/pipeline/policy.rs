@@ -1,0 +1,253 @@
+//! Policy as conjunctions of subjects, classes of peers and ports.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use weir_model::{Action as Effect, Direction, Family, Protocol, Tier};
+use weir_plan::Id;
+use weir_plan::policy::{CLOSED, ClassRule, OPEN, PortRange, RuleView, VethPolicy, family_class};
+
+use super::frame::protocol_is;
+use super::node::ip_of;
+use super::{Refusal, Sheet, Wiring};
+use crate::flow::Action::{Call, Conjunction, Goto};
+use crate::flow::Table::*;
+use crate::flow::field::*;
+use crate::flow::{Action, Flow, Match, Style, Table, all};
+use crate::numbers::{Numbers, hash};
+
+/// Rules take priorities from here down to [`ISOLATION`], two at a time.
+const FIRST_RULE: u16 = 65_000;
+const ISOLATION: u16 = 10;
+/// A member's flow has an action for each rule of its priority, and must fit in 64 KiB.
+const RULES_AT_ONE_PRIORITY: usize = 2000;
+
+/// The tables of one direction.
+struct Stage {
+    classifier: Table,
+    peer: Table,
+    /// By [`Tier`].
+    tiers: [Table; 3],
+    /// Where an allowed packet goes.
+    next: Table,
+    refusal: Refusal,
+    subject: fn(u16) -> Match,
+}
+
+impl Stage {
+    fn of(direction: Direction) -> Self {
+        match direction {
+            Direction::Egress => Self {
+                classifier: EgressClassifier,
+                peer: EgressPeer,
+                tiers: [EgressAdmin, EgressRule, EgressBaseline],
+                next: Destination,
+                refusal: Refusal::EgressPolicy,
+                subject: Match::InPort,
+            },
+            Direction::Ingress => Self {
+                classifier: IngressClassifier,
+                peer: IngressPeer,
+                tiers: [IngressAdmin, IngressRule, IngressBaseline],
+                next: SNATMark,
+                refusal: Refusal::IngressPolicy,
+                subject: |port| OUTPUT_PORT.is(port.into()).into(),
+            },
+        }
+    }
+
+    fn after(&self, tier: Tier) -> Table {
+        self.tiers.get(tier as usize + 1).copied().unwrap_or(self.next)
+    }
+
+    fn actions(&self, rule: &ClassRule) -> Vec<Action> {
+        match rule.action {
+            Effect::Allow => all![Goto(self.next)],
+            Effect::Pass => all![Goto(self.after(rule.origin.tier))],
+            Effect::Deny => self.refusal.actions(),
+        }
+    }
+}
+
+pub(super) fn lacks(view: &RuleView) -> impl Iterator<Item = String> {
+    let has_sctp = |rule: &&ClassRule| rule.ports.iter().flatten().any(|it| it.0 == Protocol::Sctp);
+    let policies = view.rules.keys().filter(has_sctp).map(|rule| {
+        format!(
+            "the ovs datapath lacks SCTP, so the SCTP ports of {} count for nothing: a pod that \
+             any policy restricts has no SCTP in that direction",
+            rule.origin.policy.to_string().escape_debug()
+        )
+    });
+    let audit = "the ovs datapath lacks audit, so policies under weir.dev/audit are neither \
+                 enforced nor reported on";
+    policies.chain(view.has_audited.then(|| audit.into()))
+}
+
+fn class_is(class: &Id) -> Bits {
+    PEER_CLASS.is(u128::from_le_bytes(*class))
+}
+
+/// A range as the fewest values under masks.
+fn masks(&(protocol, first, last): &PortRange) -> impl Iterator<Item = Vec<Match>> {
+    let (mut next, end) = (u32::from(first), u32::from(last) + 1);
+    std::iter::from_fn(move || {
+        let size = 1 << next.trailing_zeros().min(end.checked_sub(next)?.checked_ilog2()?);
+        let ports = ENDPOINT_PORT.masked(next.into(), (!(size - 1u32)).into());
+        next += size;
+        Some(all![protocol_is(protocol), ports])
+    })
+}
+
+/// Rules that follow each other and do the same need no order, and so share their members' flows.
+/// A priority is `None` once they have run out.
+fn priorities<'a>(rules: impl Iterator<Item = &'a ClassRule>) -> impl Iterator<Item = Option<u16>> {
+    let (mut priority, mut sharing, mut last) = (Some(FIRST_RULE), 0, None::<&ClassRule>);
+    rules.map(move |rule| {
+        let table = |rule: &ClassRule| (rule.direction, rule.origin.tier);
+        match last.replace(rule) {
+            Some(last) if table(last) != table(rule) => (priority, sharing) = (Some(FIRST_RULE), 0),
+            Some(last) if last.action != rule.action || sharing == RULES_AT_ONE_PRIORITY => {
+                (priority, sharing) = (priority.map(|it| it - 2).filter(|&it| it > ISOLATION), 0);
+            }
+            _ => {}
+        }
+        sharing += 1;
+        priority
+    })
+}
+
+impl Sheet {
+    pub(super) fn region(&mut self, range: IpNet, class: &Id) {
+        self.serve(format_args!("the block {range}"));
+        self.classify(10 + u16::from(range.prefix_len()), range, class);
+    }
+
+    pub(super) fn peer(&mut self, address: IpAddr, class: &Id) {
+        self.serve(format_args!("the pod at {address}"));
+        self.classify(200, address.into(), class);
+    }
+
+    fn classify(&mut self, priority: u16, range: IpNet, class: &Id) {
+        let ip = ip_of(range.addr());
+        self.add(EgressPeer, priority, all![ip, endpoint(range)], all![class_is(class)]);
+        self.add(IngressPeer, priority, all![ip, Match::Source(range)], all![class_is(class)]);
+    }
+
+    pub(super) fn policy(
+        &mut self,
+        view: &RuleView,
+        wiring: &Wiring,
+        veths: &BTreeMap<u32, VethPolicy>,
+    ) {
+        self.serve("the pipeline");
+        self.add(IngressClassifier, 220, all![FROM_NODE.on()], all![Goto(SNATMark)]);
+        for stage in Direction::ALL.map(Stage::of) {
+            self.otherwise(stage.classifier, stage.next);
+            for tier in [Tier::Admin, Tier::Network, Tier::Baseline] {
+                self.otherwise(stage.tiers[tier as usize], stage.after(tier));
+            }
+            for family in Family::ALL {
+                self.add(
+                    stage.peer,
+                    0,
+                    all![Match::Ip(family)],
+                    all![class_is(&family_class(family))],
+                );
+            }
+        }
+        let left_out = self.rules(view, wiring);
+
+        for (index, port, veth) in
+            wiring.ports.iter().filter_map(|(i, port)| Some((i, port, veths.get(i)?)))
+        {
+            self.serve(format_args!("port {}", port.name));
+            for (direction, side) in Direction::ALL.into_iter().zip([veth.egress, veth.ingress]) {
+                let stage = Stage::of(direction);
+                let (subject, refuse) = ((stage.subject)(port.number), || stage.refusal.actions());
+                if side.subject == CLOSED || left_out.contains(&(direction, *index)) {
+                    self.add(stage.classifier, 200, all![subject], refuse());
+                } else if side.subject != OPEN {
+                    let judge = all![Call(stage.peer), Goto(stage.tiers[0])];
+                    self.add(stage.classifier, 200, all![subject], judge);
+                }
+                // The tracker may not tell SCTP's ports apart, so to open one would open all.
+                if side.restricts {
+                    self.add(
+                        stage.classifier,
+                        210,
+                        all![subject, protocol_is(Protocol::Sctp)],
+                        refuse(),
+                    );
+                }
+                if view.isolated.contains(&(direction, *index)) {
+                    self.add(
+                        stage.tiers[Tier::Network as usize],
+                        ISOLATION,
+                        all![subject],
+                        refuse(),
+                    );
+                }
+            }
+        }
+    }
+
+    /// Gives the subjects of the rules for which there was no priority left.
+    fn rules(&mut self, view: &RuleView, wiring: &Wiring) -> BTreeSet<(Direction, u32)> {
+        // An id does not turn on the rule's classes or subjects, which change with every pod.
+        let mut numbers = Numbers::default();
+        let name = |rule: &ClassRule| format!("{} {:?}", describe(rule), rule.ports);
+        let hashes = Vec::from_iter(view.rules.keys().map(|rule| hash(&name(rule))));
+        hashes.iter().enumerate().for_each(|(at, &hash)| drop(numbers.set(hash, &at, true)));
+
+        // Flows with one match and priority replace each other, so such flows become one.
+        let mut shared = BTreeMap::<String, (Flow, Vec<String>)>::new();
+        let mut left_out = BTreeSet::new();
+        let rules = view.rules.iter().zip(priorities(view.rules.keys()));
+        for (at, ((rule, veths), priority)) in rules.enumerate() {
+            let Some((priority, id)) = priority.zip(numbers.get(hashes[at], &at)) else {
+                left_out.extend(veths.iter().map(|&veth| (rule.direction, veth)));
+                continue;
+            };
+            let (stage, object) = (Stage::of(rule.direction), describe(rule));
+            let table = stage.tiers[rule.origin.tier as usize];
+            let mut add = |priority, matches, actions: Vec<Action>| {
+                let flow = Flow { table, priority, matches, actions: Vec::new() };
+                let (flow, objects) =
+                    shared.entry(flow.key(Style::Numbers)).or_insert((flow, Vec::new()));
+                if !flow.actions.ends_with(&actions) {
+                    flow.actions.extend(actions);
+                }
+                objects.extend((objects.last() != Some(&object)).then(|| object.clone()));
+            };
+
+            let ports = veths.iter().filter_map(|veth| wiring.ports.get(veth));
+            let mut dimensions =
+                vec![Vec::from_iter(ports.map(|it| all![(stage.subject)(it.number)]))];
+            dimensions.extend(
+                rule.classes.iter().map(|all| all.iter().map(|id| all![class_is(id)]).collect()),
+            );
+            dimensions.extend(rule.ports.iter().map(|all| all.iter().flat_map(masks).collect()));
+            let count = dimensions.len();
+            for (which, members) in dimensions.into_iter().enumerate() {
+                for member in members {
+                    match count {
+                        // No flow can both act and be a member, so this one stands a step above.
+                        1 => add(priority + 1, member, stage.actions(rule)),
+                        _ => add(priority, member, all![Conjunction(id, which + 1, count)]),
+                    }
+                }
+            }
+            if count > 1 {
+                add(priority, all![Match::Conjunction(id)], stage.actions(rule));
+            }
+        }
+        self.flows
+            .extend(shared.into_values().map(|(flow, objects)| (flow, objects.join(", ").into())));
+        left_out
+    }
+}
+
+fn describe(rule: &ClassRule) -> String {
+    format!("{} rule {} of {}", rule.direction, rule.origin.index + 1, rule.origin.policy)
+}

@@ -1,0 +1,28 @@
+//! The Open vSwitch datapath, on a real `ovs-vswitchd`.
+
+mod cases;
+mod command;
+mod policy;
+mod restart;
+mod services;
+
+use std::net::SocketAddr;
+
+use weir_lab::{BRIDGE, Options, PodWiring};
+use weir_model::Protocol;
+
+use crate::bed::{Bed, Client, Want};
+
+pub fn switched() -> Options {
+    Options { pods: PodWiring::Ovs, ..Options::default() }
+}
+
+/// Checks each row in TCP and UDP. This datapath refuses SCTP.
+#[track_caller]
+fn expect<'a>(bed: &Bed, rows: impl IntoIterator<Item = (Client, SocketAddr, Want<'a>)>) {
+    bed.expect_in(&[Protocol::Tcp, Protocol::Udp], rows);
+}
+
+fn ofctl(bed: &Bed, node: &str, command: &str, rest: &str) -> String {
+    bed.node(node).run(&format!("ovs-ofctl -O OpenFlow15 {command} {BRIDGE} {rest}")).unwrap()
+}
