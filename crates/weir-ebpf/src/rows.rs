@@ -36,7 +36,7 @@ impl PlacedPort {
         let slots = [SET_CLUSTER, SET_LOCAL].map(|set| {
             let wanted = members(&plan, set);
             before
-                .map(|before| keep_slots(before.slots(set), wanted))
+                .map(|before| keep_slots(before.slots(set), members(&before.plan, set), wanted))
                 .filter(|slots| slots != wanted)
         });
         Self { plan, protocol: key.protocol, slots }
@@ -45,19 +45,50 @@ impl PlacedPort {
     fn slots(&self, set: u32) -> &[SocketAddr] {
         self.slots[set as usize].as_deref().unwrap_or(members(&self.plan, set))
     }
+
+    /// The backends that `members` has, by set and then those that drain. Only affinity and the check
+    /// for stale UDP flows ask whether a given backend belongs.
+    fn listed(&self) -> [&[SocketAddr]; 3] {
+        match self.plan.affinity.is_some() || self.protocol == Protocol::Udp {
+            true => [&self.plan.cluster, &self.plan.local, &self.plan.draining],
+            false => Default::default(),
+        }
+    }
+
+    fn membership(&self, backend: &SocketAddr) -> Option<u32> {
+        let [cluster, local, draining] = self.listed().map(|it| it.binary_search(backend).is_ok());
+        let sets = flag(cluster, 1 << SET_CLUSTER) | flag(local, 1 << SET_LOCAL);
+        (sets != 0 || draining).then_some(sets)
+    }
 }
 
 fn members(plan: &PortPlan, set: u32) -> &[SocketAddr] {
     if set == SET_LOCAL { &plan.local } else { &plan.cluster }
 }
 
-/// Orders the sorted `new` so that as many as can keep their index in `old`. One backend that comes
-/// or goes then costs one write, however many there are.
-fn keep_slots(old: &[SocketAddr], new: &[SocketAddr]) -> Vec<SocketAddr> {
-    let stays = |index: usize| old.get(index).filter(|backend| new.binary_search(backend).is_ok());
-    let staying: HashSet<_> = (0..new.len()).filter_map(stays).collect();
-    let mut moving = new.iter().filter(|backend| !staying.contains(backend));
-    (0..new.len()).filter_map(|index| stays(index).or_else(|| moving.next())).copied().collect()
+/// Those of `these` that are not among `others`. Both are sorted.
+fn only_in<'a>(
+    these: &'a [SocketAddr],
+    mut others: &'a [SocketAddr],
+) -> impl Iterator<Item = &'a SocketAddr> {
+    these.iter().filter(move |&this| {
+        while others.first().is_some_and(|other| other < this) {
+            others = &others[1..];
+        }
+        let is_shared = others.first() == Some(this);
+        others = &others[usize::from(is_shared)..];
+        !is_shared
+    })
+}
+
+/// Orders the sorted `new` so that as many as can keep their index in `slots`, which holds the sorted
+/// `old`. One backend that comes or goes then costs one write, however many there are.
+fn keep_slots(slots: &[SocketAddr], old: &[SocketAddr], new: &[SocketAddr]) -> Vec<SocketAddr> {
+    let gone = Vec::from_iter(only_in(old, new));
+    let stays = |backend: &&SocketAddr| gone.binary_search(backend).is_err();
+    let mut moving = slots.iter().skip(new.len()).filter(stays).chain(only_in(new, old));
+    let at = |index| slots.get(index).filter(stays).or_else(|| moving.next());
+    (0..new.len()).filter_map(at).copied().collect()
 }
 
 /// Affinity entries hold it, so every release must compute the same.
@@ -81,26 +112,24 @@ fn frontend_key(spot: Spot) -> FrontendKey {
 }
 
 impl Rows {
-    pub fn add_port(&mut self, id: Id, port: &PlacedPort) {
+    /// Leaves out the backends' entries that `twin`, the port before or after a change, has too.
+    pub fn add_port(&mut self, id: Id, port: &PlacedPort, twin: Option<&PlacedPort>) {
         let plan = &port.plan;
-        // Only affinity and the check for stale UDP flows ask whether a given backend belongs.
-        let asked_about = plan.affinity.is_some() || port.protocol == Protocol::Udp;
         for set in [SET_CLUSTER, SET_LOCAL] {
+            let shared = twin.map_or(&[][..], |twin| twin.slots(set));
             for (index, &backend) in (0..).zip(port.slots(set)) {
-                self.backends.insert(SlotKey { port: id, set, index }, backend.into());
-                if asked_about {
-                    *self
-                        .members
-                        .entry(MemberKey { port: id, backend: backend.into() })
-                        .or_default() |= 1 << set;
+                if shared.get(index as usize) != Some(&backend) {
+                    self.backends.insert(SlotKey { port: id, set, index }, backend.into());
                 }
             }
         }
-        self.members.extend(
-            plan.draining
-                .iter()
-                .map(|&backend| (MemberKey { port: id, backend: backend.into() }, 0)),
-        );
+        let theirs = twin.map(PlacedPort::listed).unwrap_or_default();
+        for (ours, theirs) in port.listed().into_iter().zip(theirs) {
+            for backend in only_in(ours, theirs).chain(only_in(theirs, ours)) {
+                let key = MemberKey { port: id, backend: (*backend).into() };
+                self.members.extend(port.membership(backend).map(|sets| (key, sets)));
+            }
+        }
 
         let sources = plan.sources.as_ref().map(|sources| self.add_list(id, sources));
         for entrance in &plan.entrances {
@@ -206,7 +235,9 @@ mod tests {
             ("one replaces another", &[3, 1, 2], &[2, 3, 9], &[3, 9, 2]),
             ("all go", &[1, 2], &[], &[]),
         ] {
-            assert_eq!(keep_slots(&list(old), &list(new)), list(want), "{case}");
+            let mut sorted = list(old);
+            sorted.sort();
+            assert_eq!(keep_slots(&list(old), &sorted, &list(new)), list(want), "{case}");
         }
     }
 }

@@ -91,24 +91,17 @@ impl Writer {
 
     /// Takes in the changes, and gives the rows of what they touch, before and after.
     fn absorb(&mut self, changes: Changes) -> (Rows, Rows) {
-        let ports: Vec<_> =
-            changes.ports.into_iter().map(|(key, plan)| (port_id(&key), key, plan)).collect();
-        let ids: Vec<Id> = ports.iter().map(|(id, ..)| *id).collect();
         let mut addresses: Vec<IpAddr> = changes.cluster_ips.keys().map(|ip| ip.address).collect();
         if let Some(node) = &changes.node {
             addresses.extend(node.addresses.keys().chain(self.node.addresses.keys()));
         }
         let with_node = changes.node.is_some() || changes.redirects.is_some();
         let touched = |writer: &Self| match writer.in_step {
-            true => writer.rows(&ids, &addresses, with_node),
+            true => writer.node_rows(&addresses, with_node),
             false => Rows::default(),
         };
 
-        let old = touched(self);
-        for (id, key, plan) in ports {
-            let before = self.ports.remove(&id);
-            self.ports.extend(plan.map(|plan| (id, PlacedPort::new(&key, plan, before.as_ref()))));
-        }
+        let mut old = touched(self);
         for (ip, live) in changes.cluster_ips {
             match live {
                 true => self.cluster_ips.insert(ip),
@@ -121,19 +114,27 @@ impl Writer {
         if let Some(redirects) = changes.redirects {
             self.redirects = redirects;
         }
-        (old, touched(self))
+        let mut new = touched(self);
+        for (key, plan) in changes.ports {
+            let id = port_id(&key);
+            let before = self.ports.remove(&id);
+            let after = plan.map(|plan| PlacedPort::new(&key, plan, before.as_ref()));
+            if self.in_step {
+                before.iter().for_each(|before| old.add_port(id, before, after.as_ref()));
+                after.iter().for_each(|after| new.add_port(id, after, before.as_ref()));
+            }
+            self.ports.extend(after.map(|after| (id, after)));
+        }
+        (old, new)
     }
 
-    fn rows<'a>(
+    /// All but the ports'.
+    fn node_rows<'a>(
         &self,
-        ports: impl IntoIterator<Item = &'a Id>,
         addresses: impl IntoIterator<Item = &'a IpAddr>,
         with_node: bool,
     ) -> Rows {
         let mut rows = Rows::default();
-        for (&id, port) in ports.into_iter().filter_map(|id| self.ports.get_key_value(id)) {
-            rows.add_port(id, port);
-        }
         for &address in addresses {
             rows.add_address(address, &self.node, &self.cluster_ips);
         }
@@ -146,11 +147,11 @@ impl Writer {
 
     /// Compares the whole plan with what the kernel holds, and writes the difference.
     fn resync(&mut self) -> Result<(), Error> {
-        let wanted = self.rows(
-            self.ports.keys(),
+        let mut wanted = self.node_rows(
             self.cluster_ips.iter().map(|ip| &ip.address).chain(self.node.addresses.keys()),
             true,
         );
+        self.ports.iter().for_each(|(&id, port)| wanted.add_port(id, port, None));
         let mut missing = self.tables.step(&self.read()?, &wanted)?;
         if missing != [0; 5] {
             // Deleting comes last, and may have made the room.

@@ -4,6 +4,7 @@ mod agreement;
 mod build;
 mod history;
 mod malformed;
+mod large;
 mod node;
 mod odd;
 mod packet;
