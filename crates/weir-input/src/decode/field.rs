@@ -322,7 +322,8 @@ impl<'a> Field<'a> {
             let value = self.child(key.written().unwrap_or_default(), Some(value)).name()?;
             Ok((name, value.unwrap_or_default()))
         };
-        entries.into_iter().map(label).collect()
+        // Collected in place, each list would be cut to a size that leaves a hole in the heap.
+        entries.iter().copied().map(label).collect()
     }
 
     /// An RFC 3339 time. One that is not is ignored with a warning, since no verdict hangs on it.

@@ -60,8 +60,8 @@ pub fn with_json<T>(bytes: &[u8], read: impl FnMut(Value<'_>) -> T) -> Result<T,
 
     let mut whole = Whole(None, read);
     match str::from_utf8(bytes) {
-        Ok(text) => json::parse(text, &mut whole)?,
-        Err(_) => json::parse(&String::from_utf8_lossy(bytes), &mut whole)?,
+        Ok(text) => json::parse_unplaced(text, &mut whole)?,
+        Err(_) => json::parse_unplaced(&String::from_utf8_lossy(bytes), &mut whole)?,
     }
     whole.0.ok_or_else(|| Fault::new(Default::default(), "it is empty"))
 }

@@ -19,8 +19,12 @@ impl Splitter {
         chunk: &[u8],
         mut item: impl FnMut(&[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut start = 0;
-        for (at, &byte) in chunk.iter().enumerate() {
+        let (mut start, mut at) = (0, 0);
+        loop {
+            if self.in_array && self.depth > 2 {
+                at += self.skip(&chunk[at..]);
+            }
+            let Some(&byte) = chunk.get(at) else { break };
             let was_in_items = self.in_array && self.depth > 1;
             if self.in_string {
                 self.in_string = self.escaped || byte != b'"';
@@ -45,11 +49,31 @@ impl Splitter {
             if !was_in_items || self.depth < 2 {
                 self.envelope.push(byte);
             }
+            at += 1;
         }
         if self.in_array && self.depth > 2 {
             self.partial.extend_from_slice(&chunk[start..]);
         }
         Ok(())
+    }
+
+    /// Passes over the inside of an item, up to a backslash or its last bracket, and gives the length
+    /// passed. Quotes and brackets take no branch, since no processor can predict them.
+    fn skip(&mut self, bytes: &[u8]) -> usize {
+        let (mut in_string, mut depth) = (self.in_string, self.depth);
+        let is_plain = |&&byte: &&u8| {
+            // The square brackets differ from the curly ones in this bit alone.
+            let brace = if in_string { 0 } else { byte | 0x20 };
+            let deeper = depth + usize::from(brace == b'{') - usize::from(brace == b'}');
+            let goes_on = deeper > 2 && byte != b'\\';
+            if goes_on {
+                (in_string, depth) = (in_string ^ (byte == b'"'), deeper);
+            }
+            goes_on
+        };
+        let length = if self.escaped { 0 } else { bytes.iter().take_while(is_plain).count() };
+        (self.in_string, self.depth) = (in_string, depth);
+        length
     }
 
     /// Valid JSON only if the whole list has come.

@@ -11,16 +11,15 @@ use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor
 use super::{Builder, Mark, Shape, Sink};
 use crate::problem::Fault;
 
+const START: Mark = Mark { line: 1, column: 1, offset: 0 };
+
 pub fn parse(text: &str, sink: &mut dyn Sink) -> Result<(), Fault> {
-    let mark = Mark { line: 1, column: 1, offset: 0 };
-    let mut reader = Reader { text, tree: Builder::new(sink), mark, fault: None };
-    let mut json = serde_json::Deserializer::from_str(text);
-    while json.end().is_err() {
-        if let Err(error) = (&mut reader).deserialize(&mut json) {
-            return Err(reader.fault.unwrap_or_else(|| syntax_error(&error, text)));
-        }
-    }
-    Ok(())
+    Reader { text, tree: Builder::new(sink), mark: START, placed: true, fault: None }.read()
+}
+
+/// Quicker, for text that is no file: its values are all placed at the start.
+pub fn parse_unplaced(text: &str, sink: &mut dyn Sink) -> Result<(), Fault> {
+    Reader { text, tree: Builder::new(sink), mark: START, placed: false, fault: None }.read()
 }
 
 struct Reader<'s, 'k> {
@@ -28,10 +27,25 @@ struct Reader<'s, 'k> {
     tree: Builder<'s, 'k>,
     /// Where the last borrowed string began.
     mark: Mark,
+    placed: bool,
     fault: Option<Fault>,
 }
 
 impl<'s> Reader<'s, '_> {
+    /// Each value gets a parser of its own. One for them all could tell that more follow only by an
+    /// error, for which it counts the lines from the start.
+    fn read(mut self) -> Result<(), Fault> {
+        let mut rest = self.text;
+        while !rest.trim_start_matches([' ', '\t', '\r', '\n']).is_empty() {
+            let mut json = serde_json::Deserializer::from_str(rest);
+            if let Err(error) = (&mut self).deserialize(&mut json) {
+                return Err(self.fault.unwrap_or_else(|| syntax_error(&error, self.text, rest)));
+            }
+            rest = rest.get(json.into_iter::<IgnoredAny>().byte_offset()..).unwrap_or_default();
+        }
+        Ok(())
+    }
+
     fn push<E: de::Error>(&mut self, shape: Shape<'s>) -> Result<(), E> {
         self.tree.push(self.mark, shape).map_err(|fault| {
             self.fault = Some(fault);
@@ -99,7 +113,9 @@ impl<'s> Visitor<'s> for &mut Reader<'s, '_> {
     }
 
     fn visit_borrowed_str<E: de::Error>(self, value: &'s str) -> Result<(), E> {
-        self.move_to(value);
+        if self.placed {
+            self.move_to(value);
+        }
         self.push(Shape::Quoted(Cow::Borrowed(value)))
     }
 
@@ -131,11 +147,13 @@ impl<'s> Visitor<'s> for &mut Reader<'s, '_> {
     }
 }
 
-fn syntax_error(error: &serde_json::Error, text: &str) -> Fault {
-    let lines_before = text.split_inclusive('\n').take(error.line().saturating_sub(1));
+/// `rest` is the end of `text` that the parser was given.
+fn syntax_error(error: &serde_json::Error, text: &str, rest: &str) -> Fault {
+    let lines_before = rest.split_inclusive('\n').take(error.line().saturating_sub(1));
     let offset = lines_before.map(str::len).sum::<usize>() + error.column().saturating_sub(1);
+    let offset = offset + text.len() - rest.len();
     let offset = text.floor_char_boundary(offset.min(text.trim_end().len()));
-    let mark = advance(text, Mark { line: 1, column: 1, offset: 0 }, offset);
+    let mark = advance(text, START, offset);
     let cause = error.to_string();
     let cause = cause.split(" at line ").next().unwrap_or_default();
     Fault::new(mark, format!("this is not valid JSON: {cause}")).help(if error.is_eof() {

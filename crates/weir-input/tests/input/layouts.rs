@@ -59,6 +59,12 @@ fn every_layout_gives_the_same_objects() {
 }
 
 #[test]
+fn a_fault_late_in_a_long_stream_of_json_has_its_own_line() {
+    let text = "{}\n".repeat(300_000) + "{} {\"a\":\n[,]}";
+    assert_eq!(error(text).place.line(), Some(300_002));
+}
+
+#[test]
 fn json_has_lines_too() {
     let text = "{\n\"apiVersion\": \"v1\", \"kind\": \"Service\", \"metadata\": {\"name\": \"a\"},\n\
                 \"spec\": {\"ports\": [\n{\"port\": 80}]}}";
