@@ -60,10 +60,8 @@ fn load(args: &Args, lab: &Lab, node: Node, size: u32) -> Result<[f64; 4]> {
     drop(file.into_inner()?);
 
     let (agent, began) = (lab.agent(&node.name())?, Instant::now());
-    agent.spawn(&AgentCommand {
-        program: args.weir()?,
-        arguments: vec!["-f".into(), path.into()],
-    })?;
+    let command = AgentCommand { program: args.weir()?, arguments: vec!["-f".into(), path.into()] };
+    agent.spawn(&command.with(["--max-frontends=131072", "--max-backends=1048576"]))?;
     agent.wait_until_ready()?;
     let seconds = began.elapsed().as_secs_f64();
     serves(agent, size * ENDPOINTS)?;

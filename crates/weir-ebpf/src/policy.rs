@@ -3,11 +3,12 @@
 //! Rules never change, so new ones can be written beforehand. Entries for peers, regions and veths
 //! are written with their old and their new value, and a last write of the generation switches all.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::hash::Hash;
 use std::net::IpAddr;
 
 use bytemuck::Pod;
+use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use weir_model::Family;
 use weir_plan::TableReport;
@@ -260,7 +261,7 @@ fn in_force<K: Pod + Eq + Hash, V: Pod + PartialEq>(
     table: &Table<K, Versions<V>>,
     now: u64,
 ) -> Result<HashMap<K, V>, Error> {
-    let mut all = HashMap::new();
+    let mut all = HashMap::default();
     each_in_force(table, now, |key, value| all.extend([(key, value)]))?;
     Ok(all)
 }

@@ -1,9 +1,9 @@
 //! Turns parts of the plan into the entries of the maps. Nothing here touches the kernel.
 
-use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use weir_model::frontends::FrontendKind;
 use weir_model::{Family, Protocol, TrafficPolicy};

@@ -1,7 +1,7 @@
 //! A map with typed keys and values, written in batches.
 
 use std::collections::HashMap;
-use std::hash::Hash;
+use std::hash::{BuildHasher, Hash};
 use std::io;
 use std::marker::PhantomData;
 
@@ -69,8 +69,8 @@ impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Table<K, V> {
             .doing(|| self.reading())
     }
 
-    pub fn read_all(&self) -> Result<HashMap<K, V>, Error> {
-        let mut all = HashMap::new();
+    pub fn read_all(&self) -> Result<foldhash::HashMap<K, V>, Error> {
+        let mut all = HashMap::default();
         self.read_each(|key, value| all.extend([(key, value)]))?;
         Ok(all)
     }
@@ -118,18 +118,26 @@ impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Table<K, V> {
     }
 
     /// Writes what is new or different in `new`, and gives the keys for which there was no room.
-    pub fn write_changed(&self, old: &HashMap<K, V>, new: &HashMap<K, V>) -> Result<Vec<K>, Error> {
+    pub fn write_changed(
+        &self,
+        old: &HashMap<K, V, impl BuildHasher>,
+        new: &HashMap<K, V, impl BuildHasher>,
+    ) -> Result<Vec<K>, Error> {
         self.write(changed(old, new))
     }
 
-    pub fn delete_gone(&self, old: &HashMap<K, V>, new: &HashMap<K, V>) -> Result<(), Error> {
+    pub fn delete_gone(
+        &self,
+        old: &HashMap<K, V, impl BuildHasher>,
+        new: &HashMap<K, V, impl BuildHasher>,
+    ) -> Result<(), Error> {
         self.delete(old.keys().filter(|key| !new.contains_key(key)).copied())
     }
 }
 
 pub fn changed<K: Copy + Eq + Hash, V: Copy + PartialEq>(
-    old: &HashMap<K, V>,
-    new: &HashMap<K, V>,
+    old: &HashMap<K, V, impl BuildHasher>,
+    new: &HashMap<K, V, impl BuildHasher>,
 ) -> impl Iterator<Item = (K, V)> {
     new.iter().filter(|(key, value)| old.get(key) != Some(value)).map(|(key, value)| (*key, *value))
 }

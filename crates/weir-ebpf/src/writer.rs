@@ -1,9 +1,9 @@
 //! Brings the Service maps from one plan to the next, in an order that no packet can tell from a
 //! single step.
 
-use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
+use foldhash::{HashMap, HashSet};
 use weir_plan::{Changes, ClusterIp, NodePlan, RedirectPlan, TableReport};
 
 use crate::error::Error;
@@ -60,8 +60,8 @@ impl Writer {
         };
         Ok(Self {
             tables,
-            ports: HashMap::new(),
-            cluster_ips: HashSet::new(),
+            ports: HashMap::default(),
+            cluster_ips: HashSet::default(),
             node: NodePlan::default(),
             redirects: Vec::new(),
             in_step: false,

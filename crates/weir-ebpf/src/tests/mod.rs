@@ -3,8 +3,8 @@
 mod agreement;
 mod build;
 mod history;
-mod malformed;
 mod large;
+mod malformed;
 mod node;
 mod odd;
 mod packet;

@@ -1,8 +1,9 @@
 //! The class and owner of every pod's address, in twelve bytes for each of IPv4.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use foldhash::HashMap;
 
 use super::tables::PodPeer;
 use crate::Id;
@@ -88,7 +89,7 @@ mod tests {
 
     #[test]
     fn it_answers_as_a_map_would_and_reuses_the_room_of_classes_that_are_gone() {
-        let (mut table, mut map) = (PeerTable::default(), HashMap::new());
+        let (mut table, mut map) = (PeerTable::default(), HashMap::default());
         for step in 0..1000u32 {
             let address = match (step * 7 % 10) as u8 {
                 host @ ..5 => IpAddr::from([10, 0, 0, host]),

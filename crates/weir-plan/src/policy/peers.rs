@@ -1,13 +1,16 @@
 //! Keeps every address in its class, looking again only at those that a change can move.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::BuildHasher;
 use std::net::IpAddr;
 use std::rc::Rc;
 
+use foldhash::HashMap;
+use foldhash::quality::FixedState;
 use ipnet::IpNet;
 use weir_model::{
-    Cluster, Family, Name, Namespaces, Operator, Peer, Pod, PodSelector, Selector, Touched,
+    Cluster, Family, Name, Namespace, Namespaces, Operator, Peer, Pod, PodSelector, Selector,
+    Touched,
 };
 
 use super::classes::{Class, Classes, Traits};
@@ -109,11 +112,7 @@ impl PeerIndex {
         names.extend(touched.pods.iter().map(|pod| &pod.namespace));
         for name in names {
             if cluster.pods_in(name).next().is_some() {
-                let namespace = cluster.namespace(name);
-                self.namespaces.insert(
-                    name.clone(),
-                    sketch(namespace.labels.iter().map(|(key, value)| (key, value))),
-                );
+                self.namespaces.insert(name.clone(), sketch_of(&cluster.namespace(name)));
             } else {
                 self.namespaces.remove(name);
             }
@@ -128,13 +127,7 @@ impl PeerIndex {
         let names: Vec<Name> = match &selector.namespaces {
             Namespaces::Named(name) => vec![name.clone()],
             Namespaces::Matching(wanted) => {
-                let needed =
-                    sketch(wanted.requirements().iter().filter_map(|each| match &each.operator {
-                        Operator::In(values) if values.len() == 1 => {
-                            Some((&each.key, values.first()?))
-                        }
-                        _ => None,
-                    }));
+                let needed = sketch_needed(&selector.namespaces);
                 let likely = self
                     .namespaces
                     .iter()
@@ -176,14 +169,15 @@ impl PeerIndex {
         owner: impl Fn(IpAddr) -> Option<&'a Pod>,
         changes: &mut PolicyChanges,
     ) {
-        let mut by_namespace = HashMap::<&Name, Vec<(Id, &Selector)>>::new();
-        let mut known = HashMap::<(Id, Traits), Id>::new();
+        let mut by_namespace = HashMap::<&Name, Vec<(Id, &Selector)>>::default();
+        let mut known = HashMap::<(Id, Traits), Id>::default();
+        let all = if dirty.is_empty() { Vec::new() } else { self.questions.selectors() };
         changes.peers.reserve_exact(dirty.len());
         for address in dirty {
             let peer = owner(address).map(|pod| {
                 let selectors = by_namespace
                     .entry(&pod.key.namespace)
-                    .or_insert_with(|| self.questions.asked_of(cluster, pod));
+                    .or_insert_with(|| asked_of(&all, &cluster.namespace(&pod.key.namespace)));
                 let traits = Traits {
                     selectors: selectors
                         .iter()
@@ -226,22 +220,47 @@ impl PeerIndex {
 }
 
 /// Two bits for each label. Most namespaces that lack a label lack one of its bits, which spares a
-/// new selector from reading the labels of them all.
-fn sketch<'a>(labels: impl Iterator<Item = (&'a Name, &'a Name)>) -> u64 {
-    let hashes = labels.map(|label| BuildHasherDefault::<DefaultHasher>::new().hash_one(label));
+/// selector from reading the labels of them all, and a namespace from asking every selector.
+fn sketch<'a>(labels: impl Iterator<Item = (&'a str, &'a Name)>) -> u64 {
+    let hashes = labels.map(|label| FixedState::default().hash_one(label));
     hashes.fold(0, |bits, hash| bits | 1 << (hash % 64) | 1 << (hash / 64 % 64))
 }
 
+fn sketch_of(namespace: &Namespace) -> u64 {
+    sketch(namespace.labels.iter().map(|(key, value)| (key.as_str(), value)))
+}
+
+/// The bits that every namespace among `wanted` has.
+fn sketch_needed(wanted: &Namespaces) -> u64 {
+    match wanted {
+        Namespaces::Named(name) => sketch([(Namespace::NAME_LABEL, name)].into_iter()),
+        Namespaces::Matching(selector) => {
+            sketch(selector.requirements().iter().filter_map(|each| match &each.operator {
+                Operator::In(values) if values.len() == 1 => Some((&*each.key, values.first()?)),
+                _ => None,
+            }))
+        }
+    }
+}
+
+/// A pod selector, its id and its [`sketch_needed`].
+type Asking<'a> = (&'a PodSelector, Id, u64);
+
 impl Questions {
-    /// The pod selectors that apply in the namespace of `pod`.
-    fn asked_of(&self, cluster: &Cluster, pod: &Pod) -> Vec<(Id, &Selector)> {
-        let namespace = cluster.namespace(&pod.key.namespace);
+    fn selectors(&self) -> Vec<Asking<'_>> {
         let selectors = self.peers.iter().filter_map(|(id, peer)| match peer.as_ref() {
-            Peer::Pods(selector) if selector.namespaces.matches(&namespace) => {
-                Some((*id, &selector.pods))
-            }
+            Peer::Pods(selector) => Some((selector, *id, sketch_needed(&selector.namespaces))),
             _ => None,
         });
         selectors.collect()
     }
+}
+
+/// The selectors that apply in `namespace`.
+fn asked_of<'a>(selectors: &[Asking<'a>], namespace: &Namespace) -> Vec<(Id, &'a Selector)> {
+    let has = sketch_of(namespace);
+    let applies = |(selector, _, needed): &&Asking| {
+        has & needed == *needed && selector.namespaces.matches(namespace)
+    };
+    selectors.iter().filter(applies).map(|(selector, id, _)| (*id, &selector.pods)).collect()
 }
