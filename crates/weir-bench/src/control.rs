@@ -132,7 +132,7 @@ impl<'a> Control<'a> {
                         self.writes(running)?;
                         running.freeze(true)?;
                     }
-                    (Proxy::Weir | Proxy::Iptables, _) => {
+                    (Proxy::Weir | Proxy::Policed | Proxy::Iptables, _) => {
                         let mut running = self.timed_start(proxy)?;
                         self.writes(&mut running)?;
                         running.remove()?;

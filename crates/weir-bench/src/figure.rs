@@ -60,7 +60,7 @@ impl Figure {
     }
 
     /// How many times better than `other` weir was, round by round.
-    fn ratios(&self, other: Proxy) -> Option<Vec<f64>> {
+    pub fn ratios(&self, other: Proxy) -> Option<Vec<f64>> {
         let rounds = self.samples.get(&Proxy::Weir)?.iter();
         let rounds = rounds.zip(self.samples.get(&other)?.iter().cycle());
         let ratio = |(ours, theirs): (&f64, &f64)| match self.kind {

@@ -117,7 +117,7 @@ fn run(args: &Args) -> Result<ExitCode> {
     for section in sections {
         let (table, misses) = match section {
             Section::Control => control::measure(args)?.judged(),
-            Section::Rates => rates::measure(args)?.judged(),
+            Section::Rates => rates::measure(args)?,
             Section::Scale => scale::measure(args)?,
             Section::Policy => policy::measure(args)?,
             Section::Ovs => ovs::measure(args)?,

@@ -23,7 +23,10 @@ pub enum Node {
 
 impl Node {
     pub fn all() -> impl Iterator<Item = Self> {
-        let pairs = Proxy::ALL.into_iter().flat_map(|proxy| [Self::Near(proxy), Self::Far(proxy)]);
+        let pairs = Proxy::ALL
+            .into_iter()
+            .chain([Proxy::Policed])
+            .flat_map(|proxy| [Self::Near(proxy), Self::Far(proxy)]);
         pairs.chain([Self::Witness])
     }
 

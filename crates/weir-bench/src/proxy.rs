@@ -26,6 +26,8 @@ pub enum Proxy {
     Iptables,
     /// No proxy at all.
     Floor,
+    /// Weir with its pods isolated. It is compared with weir alone, and so is not one of `ALL`.
+    Policed,
 }
 
 impl Proxy {
@@ -46,6 +48,7 @@ impl fmt::Display for Proxy {
             Self::Nftables => "nftables",
             Self::Iptables => "iptables",
             Self::Floor => "floor",
+            Self::Policed => "weir with policies",
         })
     }
 }
@@ -78,7 +81,7 @@ impl<'a> Running<'a> {
         let mut this = Self { proxy, node, agent, folder, kube_proxy: None };
         let kubeconfig = bed.server.kubeconfig();
         match proxy {
-            Proxy::Weir => {
+            Proxy::Weir | Proxy::Policed => {
                 let command = AgentCommand { program: bed.weir.clone(), arguments: Vec::new() };
                 let command = command.with(["--cluster-cidr", POD_RANGE, "--kubeconfig"]);
                 agent.spawn(&command.with([kubeconfig]))?;
@@ -150,7 +153,7 @@ impl<'a> Running<'a> {
     /// kube-proxy writes its rules in one transaction, so if one Service answers then all do. Weir
     /// writes them one by one, and must also say that it is done.
     pub fn wait_until_whole(&self) -> Result<()> {
-        if self.proxy == Proxy::Weir { self.agent.wait_until_ready() } else { Ok(()) }
+        if self.kube_proxy.is_none() { self.agent.wait_until_ready() } else { Ok(()) }
     }
 
     pub fn wait_until_idle(&mut self) -> Result<()> {
@@ -183,7 +186,7 @@ impl<'a> Running<'a> {
         }
         let mut command;
         match self.proxy {
-            Proxy::Weir => {
+            Proxy::Weir | Proxy::Policed => {
                 self.agent.stop()?;
                 command = self.agent.weir("cleanup")?;
                 command.arg("--pin-dir").arg(&self.agent.pin_dir);

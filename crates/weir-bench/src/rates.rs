@@ -8,22 +8,27 @@ use serde_json::{Value, json};
 use weir_lab::Host;
 
 use crate::Args;
-use crate::figure::{Figure, Kind, Table, Target};
+use crate::figure::{Figure, Kind, Table, Target, median, number, quantile};
 use crate::load::Load;
 use crate::objects::{Node, Pod, Service};
 use crate::proxy::{Proxy, Running};
-use crate::testbed::{Testbed, check_interrupt};
+use crate::testbed::{Deadline, Testbed, check_interrupt};
 
-const PROXIES: [Proxy; 3] = [Proxy::Weir, Proxy::Nftables, Proxy::Iptables];
+const PROXIES: [Proxy; 4] = [Proxy::Weir, Proxy::Nftables, Proxy::Iptables, Proxy::Policed];
 
-const ROWS: [(&str, Load, Frontend); 6] = [
-    ("TCP connects/s, pod to cluster IP", Load::Connects, Frontend::ClusterIp),
-    ("TCP round trips/s", Load::RoundTrips, Frontend::ClusterIp),
-    ("small UDP packets/s", Load::Datagrams, Frontend::ClusterIp),
-    ("TCP connects/s, outside to node port", Load::Connects, Frontend::NodePort),
-    ("TCP connects/s, outside to load balancer", Load::Connects, Frontend::Balancer),
-    ("bulk TCP, Gbit/s", Load::Bulk, Frontend::ClusterIp),
+/// With how many times the best of kube-proxy each must reach. From another node, that is once.
+const ROWS: [(&str, Load, Frontend, f64); 6] = [
+    ("TCP connects/s, pod to cluster IP", Load::Connects, Frontend::ClusterIp, 1.25),
+    ("TCP round trips/s", Load::RoundTrips, Frontend::ClusterIp, 1.2),
+    ("small UDP packets/s", Load::Datagrams, Frontend::ClusterIp, 1.25),
+    ("TCP connects/s, outside to node port", Load::Connects, Frontend::NodePort, 1.2),
+    ("TCP connects/s, outside to load balancer", Load::Connects, Frontend::Balancer, 1.2),
+    ("bulk TCP, Gbit/s", Load::Bulk, Frontend::ClusterIp, 1.0),
 ];
+
+const POLICIES: u32 = 1000;
+/// The share of its own rate that weir must keep under them.
+const KEPT: f64 = 0.95;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Frontend {
@@ -40,22 +45,34 @@ struct Path {
     load: Load,
     frontend: Frontend,
     far: bool,
+    target: Target,
 }
 
-pub fn measure(args: &Args) -> Result<Table> {
+/// The tables, and why they fail the run.
+pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
     let (services, rounds) = (args.services.unwrap_or(1000), args.rounds.unwrap_or(9));
     let rows = [false, true].into_iter().flat_map(|far| ROWS.map(|row| (row, far)));
-    let paths = Vec::from_iter(rows.zip(0..).map(|(((name, load, frontend), far), index)| Path {
-        index,
-        name,
-        load,
-        frontend,
-        far,
-    }));
+    let paths =
+        Vec::from_iter(rows.zip(0..).map(|(((name, load, frontend, times), far), index)| Path {
+            index,
+            name,
+            load,
+            frontend,
+            far,
+            target: Target::Times(if far { 1.0 } else { times }),
+        }));
     let bed = Testbed::new(args, services, (paths.len() * PROXIES.len()) as u32)?;
     for path in &paths {
         for object in PROXIES.iter().flat_map(|&proxy| path.objects(proxy, args.ranges)) {
             bed.server.apply(&object)?;
+        }
+    }
+
+    for proxy in [Proxy::Weir, Proxy::Policed] {
+        for pod in [Node::Near(proxy), Node::Far(proxy)].into_iter().flat_map(Node::pods) {
+            let mut pod = pod.object();
+            pod["metadata"]["labels"] = json!({"policed": (proxy == Proxy::Policed).to_string()});
+            bed.server.apply(&pod)?;
         }
     }
 
@@ -69,13 +86,18 @@ pub fn measure(args: &Args) -> Result<Table> {
         running.push(proxy);
     }
 
-    let mut figures = Vec::from_iter(
-        paths.iter().map(|path| Figure::new(path.title(), Kind::Rate).target(Target::Times(1.0))),
-    );
+    isolate(&bed, &mut running)?;
+
+    let figure = |path: &Path| Figure::new(path.title(), Kind::Rate).target(path.target);
+    let mut figures = Vec::from_iter(paths.iter().map(figure));
     for round in 0..rounds {
         eprintln!("rates: round {} of {rounds}", round + 1);
+        // Next to weir, on either side in turn.
+        let mut turns = Vec::from(Proxy::turns(round));
+        let weir = turns.iter().position(|&proxy| proxy == Proxy::Weir).unwrap_or(0);
+        turns.insert(weir + round as usize % 2, Proxy::Policed);
         for (path, figure) in paths.iter().zip(&mut figures) {
-            for proxy in Proxy::turns(round) {
+            for &proxy in &turns {
                 check_interrupt()?;
                 let rate = path.rate(&bed, proxy, Duration::from_millis(args.millis));
                 figure.add(proxy, rate.with_context(|| format!("{proxy}: {}", path.title()))?);
@@ -87,7 +109,78 @@ pub fn measure(args: &Args) -> Result<Table> {
          is better. The floor goes straight to the pod, through nodes with no proxy.",
         args.ranges, args.millis
     );
-    Ok(Table { caption, figures })
+    let (policed, more_misses) = under_policies(&paths, &figures);
+    let (table, misses) = Table { caption, figures }.judged();
+    Ok((format!("{table}\n{policed}"), [misses, more_misses].concat()))
+}
+
+/// Puts the policies in force, which shows in that the witness can no longer be reached.
+fn isolate(bed: &Testbed, running: &mut [Running]) -> Result<()> {
+    eprintln!("rates: creating {POLICIES} policies");
+    bed.server.create_all((0..POLICIES).map(policy))?;
+    for proxy in running {
+        let deadline = Deadline::new("the policies");
+        proxy.wait_until_idle()?;
+        while proxy.proxy == Proxy::Policed
+            && bed.witness_answers(proxy.node, Node::Witness.pods()[0])?
+        {
+            proxy.check(&deadline)?;
+        }
+    }
+    Ok(())
+}
+
+/// Each selects the policed pods, and has peers and a port of its own. One allows what is measured.
+fn policy(index: u32) -> Value {
+    let block = |cidr: &str| json!({"ipBlock": {"cidr": cidr}});
+    let pods = |labels: Value| json!({"podSelector": {"matchLabels": labels}});
+    let policed = json!({"policed": "true"});
+    let (peers, ports) = if index == POLICIES / 2 {
+        let ports = ["TCP", "UDP"].map(|it| json!({"protocol": it, "port": 8000, "endPort": 8099}));
+        // The outside's calls to a pod on another node come from the first node.
+        (
+            json!([pods(policed.clone()), block("192.168.77.0/24"), block("172.18.0.0/24")]),
+            json!(ports),
+        )
+    } else {
+        let own = block(&format!("100.{}.{}.0/25", 64 + index / 256, index % 256));
+        (
+            json!([pods(json!({"app": format!("app-{index}")})), own]),
+            json!([{"port": 10_000 + 2 * index}]),
+        )
+    };
+    json!({
+        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
+        "metadata": {"name": format!("policy-{index}")},
+        "spec": {
+            "podSelector": {"matchLabels": policed},
+            "ingress": [{"from": peers, "ports": ports}], "egress": [{"to": peers, "ports": ports}],
+        },
+    })
+}
+
+fn under_policies(paths: &[Path], figures: &[Figure]) -> (String, Vec<String>) {
+    let mut table = format!(
+        "The same with {POLICIES} policies that isolate both pods, as a share of weir's rate without them.\n\n\
+         | figure | without | with | share | spread | target |\n| --- | ---: | ---: | ---: | ---: | --- |\n"
+    );
+    let mut misses = Vec::new();
+    for (path, figure) in paths.iter().zip(figures) {
+        let shares =
+            Vec::from_iter(figure.ratios(Proxy::Policed).into_iter().flatten().map(f64::recip));
+        let [without, with] = [Proxy::Weir, Proxy::Policed]
+            .map(|it| figure.value(it).map(number).unwrap_or_default());
+        let [low, share, high] = [0.0, 0.5, 1.0].map(|at| number(quantile(&shares, at)));
+        let (title, is_met) = (path.title(), median(&shares) >= KEPT);
+        let missed = if is_met { "" } else { ", missed" };
+        table += &format!(
+            "| {title} | {without} | {with} | **{share}** | {low} to {high} | {KEPT}{missed} |\n"
+        );
+        misses.extend(
+            (!is_met).then(|| format!("{title}, with policies: {share}, and the target is {KEPT}")),
+        );
+    }
+    (table, misses)
 }
 
 impl Path {
@@ -102,7 +195,8 @@ impl Path {
 
     /// Each path has a port of its own, so that it never meets another's connections in TIME_WAIT.
     fn service(self, proxy: Proxy) -> Service {
-        let index = self.index * PROXIES.len() as u16 + proxy as u16;
+        let place = PROXIES.iter().position(|&it| it == proxy).unwrap_or(0);
+        let index = self.index * PROXIES.len() as u16 + place as u16;
         let protocol = if self.load == Load::Datagrams { "UDP" } else { "TCP" };
         Service { index: index.into(), protocol, port: 8000 + self.index }
     }
