@@ -92,6 +92,39 @@ static __always_inline struct flow *flow_arriving(const struct tuple *t, struct 
 	return flow && arrives_as(flow, m, t) ? flow : NULL;
 }
 
+/* The inner tuple that packets of some hash had when last they arrived on this CPU. */
+struct hint {
+	struct tuple inner;
+	__u32 hash;
+};
+
+#define HINT_BITS 8
+
+MAP(hints, PERCPU_ARRAY, __u32, struct hint, 1 << HINT_BITS, 0);
+
+/* The same in one lookup, where a translated flow would take three. A hint is only ever tried. */
+static __always_inline struct flow *flow_arriving_again(const struct tuple *t, struct match *m)
+{
+	__u32 hash = ((t->src.word[3] * 0x85ebca6b) ^ t->dst.word[3] ^ ports_of(t)) * 0x9e3779b1;
+	struct hint *hint = lookup_number(&hints, hash >> (32 - HINT_BITS));
+	struct flow *flow;
+
+	if (!hint)
+		return NULL;
+	if (hint->hash == hash && hint->inner.protocol == t->protocol) {
+		m->inner = hint->inner;
+		flow = flow_inside(m);
+		if (flow && arrives_as(flow, m, t))
+			return flow;
+	}
+	flow = flow_arriving(t, m);
+	if (flow && flow->translated) {
+		hint->inner = m->inner;
+		hint->hash = hash;
+	}
+	return flow;
+}
+
 static __always_inline void adopt_flow(const struct tuple *inner, struct tuple *key)
 {
 	sort_ends(key, inner);
@@ -131,20 +164,21 @@ static __always_inline void leaves_as(struct tuple *t, const struct flow *flow,
 		*t = flow->server;
 }
 
-/* Deletes an alias, unless another flow has taken it over. */
+/* Deletes an alias of the flow of `inner`, unless another flow has taken it over. */
 static __always_inline void forget_alias(void *map, const struct tuple *outer,
-					 const struct tuple *key)
+					 const struct tuple *inner)
 {
-	struct tuple *inner = bpf_map_lookup_elem(map, outer);
+	struct tuple *its = bpf_map_lookup_elem(map, outer);
 
-	if (inner && (same_tuple(inner, key) || is_reverse(inner, key)))
+	if (its && (same_tuple(its, inner) || is_reverse(its, inner)))
 		bpf_map_delete_elem(map, outer);
 }
 
 /* Deletes the flow that has this inner tuple, in either direction. */
 VERIFIED_ONCE int retire(const struct tuple *inner)
 {
-	struct tuple key, answer;
+	bool moving = is_set(MOVING);
+	struct tuple key;
 
 	if (!inner)
 		return 0;
@@ -154,16 +188,18 @@ VERIFIED_ONCE int retire(const struct tuple *inner)
 
 	if (!flow)
 		return 0;
-	reverse(&answer, &flow->server);
-	if (is_set(MOVING)) {
-		bpf_map_delete_elem(&former_flows, &key);
-		forget_alias(&former_aliases, &flow->client, &key);
-		forget_alias(&former_aliases, &answer, &key);
-	}
 	if (flow->translated || !same_tuple(&flow->client, &flow->server)) {
-		forget_alias(&aliases, &flow->client, &key);
-		forget_alias(&aliases, &answer, &key);
+		reverse(&key, &flow->server);
+		if (moving) {
+			forget_alias(&former_aliases, &flow->client, inner);
+			forget_alias(&former_aliases, &key, inner);
+		}
+		forget_alias(&aliases, &flow->client, inner);
+		forget_alias(&aliases, &key, inner);
+		sort_ends(&key, inner);
 	}
+	if (moving)
+		bpf_map_delete_elem(&former_flows, &key);
 	return bpf_map_delete_elem(&flows, &key);
 }
 

@@ -87,6 +87,15 @@ struct packet {
 	__u8 leaving;
 	/* A later fragment whose first did not take the short cut. */
 	__u8 through_stack;
+	/* It starts with a `struct plain`. */
+	__u8 plain;
+};
+
+/* What nearly every packet has after its Ethernet header: IPv4 with no options, then TCP or UDP. It
+ * is read and written in place, since each call of a helper costs more than all of that. */
+struct plain {
+	struct iphdr ip;
+	struct tcp_header l4;
 };
 
 enum parsed {
@@ -102,19 +111,36 @@ static __always_inline bool is_syn(const struct packet *p)
 	return (p->tcp_flags & (TCP_SYN | TCP_ACK | TCP_RST)) == TCP_SYN;
 }
 
+/* The bytes from `at` on, if `size` of them lie in the packet's first buffer. */
+static __always_inline void *in_place(const struct __sk_buff *skb, __u32 at, __u32 size)
+{
+	void *start = (void *)(long)skb->data + at;
+	return start + size <= (void *)(long)skb->data_end ? start : NULL;
+}
+
+static __always_inline struct plain *plain_headers(const struct __sk_buff *skb)
+{
+	return in_place(skb, ETH_HLEN, sizeof(struct plain));
+}
+
+static __always_inline void take_v4(struct header *h, const struct iphdr *ip)
+{
+	set_v4(&h->tuple.src, ip->saddr);
+	set_v4(&h->tuple.dst, ip->daddr);
+	h->tuple.protocol = ip->protocol;
+	h->l4 = h->l3 + 4 * ip->ihl;
+	h->size = bpf_ntohs(ip->tot_len);
+	h->ttl = ip->ttl;
+	h->fragment_id = ip->id;
+}
+
 static __always_inline enum parsed parse_v4(struct __sk_buff *skb, struct header *h)
 {
 	struct iphdr ip;
 
 	if (bpf_skb_load_bytes(skb, h->l3, &ip, sizeof(ip)) || ip.ihl < 5)
 		return MALFORMED;
-	set_v4(&h->tuple.src, ip.saddr);
-	set_v4(&h->tuple.dst, ip.daddr);
-	h->tuple.protocol = ip.protocol;
-	h->l4 = h->l3 + 4 * ip.ihl;
-	h->size = bpf_ntohs(ip.tot_len);
-	h->ttl = ip.ttl;
-	h->fragment_id = ip.id;
+	take_v4(h, &ip);
 	if (ip.frag_off & bpf_htons(0x3fff))
 		h->piece = ip.frag_off & bpf_htons(0x1fff) ? LATER_FRAGMENT : FIRST_FRAGMENT;
 	return PARSED;
@@ -276,27 +302,44 @@ VERIFIED_ONCE int follow_fragment(struct packet *p)
 	return PARSED;
 }
 
+/* Of anything but TCP, only the ports are read. */
+static __always_inline void take_transport(struct packet *p, const struct tcp_header *l4, bool tcp)
+{
+	p->ip.tuple.sport = l4->sport;
+	p->ip.tuple.dport = l4->dport;
+	p->l4_size = 8;
+	if (tcp) {
+		p->seq = bpf_ntohl(l4->seq);
+		p->ack = bpf_ntohl(l4->ack);
+		p->tcp_flags = l4->flags;
+		p->l4_size = 4 * (l4->words >> 4);
+	}
+}
+
 static __always_inline enum parsed parse_transport(struct __sk_buff *skb, struct packet *p)
 {
-	struct tcp_header l4;
+	struct tcp_header l4 = {};
+	bool tcp = p->ip.tuple.protocol == IPPROTO_TCP;
 
-	if (p->ip.tuple.protocol == IPPROTO_TCP) {
-		if (bpf_skb_load_bytes(skb, p->ip.l4, &l4, sizeof(l4)))
-			return MALFORMED;
-		p->seq = bpf_ntohl(l4.seq);
-		p->ack = bpf_ntohl(l4.ack);
-		p->tcp_flags = l4.flags;
-		p->l4_size = 4 * (l4.words >> 4);
-	} else if (has_ports(p->ip.tuple.protocol)) {
-		if (bpf_skb_load_bytes(skb, p->ip.l4, &l4, 8))
-			return MALFORMED;
-		p->l4_size = 8;
-	} else {
+	if (!has_ports(p->ip.tuple.protocol))
 		return is_icmp(&p->ip) ? parse_icmp(skb, p) : PARSED;
-	}
-	p->ip.tuple.sport = l4.sport;
-	p->ip.tuple.dport = l4.dport;
+	if (bpf_skb_load_bytes(skb, p->ip.l4, &l4, tcp ? sizeof(l4) : 8))
+		return MALFORMED;
+	take_transport(p, &l4, tcp);
 	return PARSED;
+}
+
+static __always_inline bool parse_plain(struct __sk_buff *skb, struct packet *p)
+{
+	struct plain *h = plain_headers(skb);
+
+	if (!h || p->ip.v6 || p->ip.l3 != ETH_HLEN || h->ip.ihl != 5 ||
+	    (h->ip.frag_off & bpf_htons(0x3fff)) ||
+	    (h->ip.protocol != IPPROTO_TCP && h->ip.protocol != IPPROTO_UDP))
+		return false;
+	take_v4(&p->ip, &h->ip);
+	take_transport(p, &h->l4, h->ip.protocol == IPPROTO_TCP);
+	return p->plain = true;
 }
 
 /* Fills in a packet of which `ip.l3` and `leaving` are set. */
@@ -308,6 +351,8 @@ VERIFIED_ONCE int parse(struct __sk_buff *skb, struct packet *p)
 	if (!p->ip.v6 && skb->protocol != bpf_htons(ETH_P_IP))
 		return NOT_IP;
 	p->now = bpf_ktime_get_coarse_ns();
+	if (parse_plain(skb, p))
+		return PARSED;
 	if (parse_header(skb, &p->ip) != PARSED)
 		return MALFORMED;
 	/* Else the flags could be read from the frame's padding, and the true ones follow later. */

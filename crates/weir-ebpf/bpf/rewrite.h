@@ -13,11 +13,6 @@ static __always_inline __u32 check_offset(__u32 protocol)
 	return protocol == IPPROTO_TCP ? offsetof(struct tcp_header, check) : UDP_CHECK_OFFSET;
 }
 
-static __always_inline __u32 ports_of(const struct tuple *t)
-{
-	return *(const __u32 *)&t->sport;
-}
-
 /* The change in the sum of both addresses. The prefix of mapped ones cancels out. */
 static __always_inline __u32 address_change(const struct tuple *from, const struct tuple *to)
 {
@@ -111,6 +106,26 @@ VERIFIED_ONCE int rewrite_error(struct __sk_buff *skb, const struct packet *p,
 			: 0;
 }
 
+/* Balances a change in the sum of an IPv4 header. */
+static __always_inline void balance(struct iphdr *ip, __u32 change)
+{
+	ip->check = ~fold((__u16)~ip->check + change);
+}
+
+/* Gives the change in the sum of the addresses. */
+static __always_inline __u32 store_plain(struct plain *h, const struct tuple *to)
+{
+	__u32 change = fold(~h->ip.saddr) + fold(~h->ip.daddr) + fold(to->src.word[3]) +
+		       fold(to->dst.word[3]);
+
+	h->ip.saddr = to->src.word[3];
+	h->ip.daddr = to->dst.word[3];
+	balance(&h->ip, change);
+	h->l4.sport = to->sport;
+	h->l4.dport = to->dport;
+	return change;
+}
+
 /* Zero on success. */
 VERIFIED_ONCE int rewrite(struct __sk_buff *skb, const struct packet *p, const struct tuple *to)
 {
@@ -124,28 +139,46 @@ VERIFIED_ONCE int rewrite(struct __sk_buff *skb, const struct packet *p, const s
 	if (p->quoted_l3)
 		return rewrite_error(skb, p, to);
 
-	__u32 change = address_change(from, to), at = p->ip.l4 + check_offset(to->protocol);
+	struct plain *h = p->plain ? plain_headers(skb) : NULL;
+	__u32 change;
+
+	if (h) {
+		change = store_plain(h, to);
+	} else {
+		change = address_change(from, to);
+		if (store_addresses(skb, p->ip.l3, p->ip.v6, to, change))
+			return -1;
+		if (p->ip.piece == LATER_FRAGMENT)
+			return 0;
+		if (bpf_skb_store_bytes(skb, p->ip.l4, &to->sport, 2 * sizeof(__be16), 0))
+			return -1;
+		if (to->protocol == IPPROTO_SCTP)
+			return ports_of(from) != ports_of(to) &&
+			       update_sctp_check(skb, &p->ip, ports_of(from) ^ ports_of(to));
+	}
+
+	__u32 at = p->ip.l4 + check_offset(to->protocol);
 	/* UDP's zero means "no checksum", and must stay so. */
 	__u64 udp = to->protocol == IPPROTO_UDP ? BPF_F_MARK_MANGLED_0 : 0;
 
-	if (store_addresses(skb, p->ip.l3, p->ip.v6, to, change))
-		return -1;
-	if (p->ip.piece == LATER_FRAGMENT)
-		return 0;
-	if (bpf_skb_store_bytes(skb, p->ip.l4, &to->sport, 2 * sizeof(__be16), 0))
-		return -1;
-	if (to->protocol == IPPROTO_SCTP)
-		return ports_of(from) != ports_of(to) &&
-		       update_sctp_check(skb, &p->ip, ports_of(from) ^ ports_of(to));
+	/* Only the helper knows how much of this sum is left to the device. */
 	return bpf_l4_csum_replace(skb, at, 0, change, udp | BPF_F_PSEUDO_HDR) ||
-	       bpf_l4_csum_replace(skb, at, ports_of(from), ports_of(to), udp | sizeof(__u32));
+	       (ports_of(from) != ports_of(to) &&
+		bpf_l4_csum_replace(skb, at, ports_of(from), ports_of(to), udp | sizeof(__u32)));
 }
 
 /* What a router does to a packet that it forwards. */
-static __always_inline int lower_ttl(struct __sk_buff *skb, const struct header *h)
+static __always_inline int lower_ttl(struct __sk_buff *skb, const struct packet *p)
 {
+	const struct header *h = &p->ip;
+	struct plain *plain = p->plain ? plain_headers(skb) : NULL;
 	__u8 ttl = h->ttl - 1;
 
+	if (plain) {
+		plain->ip.ttl = ttl;
+		balance(&plain->ip, (__u16)~bpf_htons(1 << 8));
+		return 0;
+	}
 	if (h->v6)
 		return bpf_skb_store_bytes(skb, h->l3 + offsetof(struct ipv6hdr, hop_limit), &ttl,
 					   1, BPF_F_RECOMPUTE_CSUM);

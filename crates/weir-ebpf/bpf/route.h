@@ -95,9 +95,13 @@ static __always_inline int to_neighbour(struct __sk_buff *skb, __u32 l3, struct 
 static __always_inline int to_pod(struct __sk_buff *skb, __u32 l3, const struct device *veth,
 				  __u32 ifindex)
 {
-	if (need_ethernet(skb, l3) || bpf_skb_store_bytes(skb, 0, veth->peer_mac, 2 * ETH_ALEN, 0))
+	__u32 *macs = need_ethernet(skb, l3) ? NULL : in_place(skb, 0, 2 * ETH_ALEN);
+
+	if (!macs)
 		return TC_ACT_SHOT;
-	bpf_skb_change_type(skb, PACKET_HOST);
+	__builtin_memcpy(macs, (const __u32 *)veth->peer_mac, 2 * ETH_ALEN);
+	if (skb->pkt_type != PACKET_HOST)
+		bpf_skb_change_type(skb, PACKET_HOST);
 	return bpf_redirect_peer(ifindex, 0);
 }
 

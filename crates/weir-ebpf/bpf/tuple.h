@@ -51,6 +51,11 @@ static __always_inline void reverse(struct tuple *to, const struct tuple *from)
 	to->protocol = from->protocol;
 }
 
+static __always_inline __u32 ports_of(const struct tuple *t)
+{
+	return *(const __u32 *)&t->sport;
+}
+
 static __always_inline bool has_ports(__u32 protocol)
 {
 	return protocol == IPPROTO_TCP || protocol == IPPROTO_UDP || protocol == IPPROTO_SCTP;

@@ -76,7 +76,7 @@ VERIFIED_ONCE int cut_short(struct __sk_buff *skb, struct packet *p, struct flow
 
 	bool routed = flow->translated || !in->bridged || !out->bridged;
 
-	if (rewrite(skb, p, &to) || (routed && lower_ttl(skb, &p->ip)))
+	if (rewrite(skb, p, &to) || (routed && lower_ttl(skb, p)))
 		return drop(DROP_MALFORMED);
 	return out->role == ROLE_POD ? to_pod(skb, p->ip.l3, out, hop.ifindex)
 				     : to_neighbour(skb, p->ip.l3, &hop);
@@ -178,7 +178,7 @@ VERIFIED_ONCE int leave(struct __sk_buff *skb, const struct packet *p, struct fl
 static __always_inline struct flow *find_flow(const struct packet *p, struct match *m, bool leaving)
 {
 	if (!leaving)
-		return flow_arriving(&p->ip.tuple, m);
+		return flow_arriving_again(&p->ip.tuple, m);
 	m->inner = p->ip.tuple;
 	return flow_inside(m);
 }

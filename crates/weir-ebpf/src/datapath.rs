@@ -46,6 +46,8 @@ pub struct Ebpf {
     pub(crate) devices: Devices,
     pub(crate) flows: Flows,
     links: Links,
+    /// Whether `Hook::Deliver` is wanted. It costs every packet to every socket, and only redirects need it.
+    checks_delivery: bool,
     served: Vec<Device>,
     /// What went wrong at the last attempt to write the plan, to attach, and to sweep.
     policy_error: Option<Error>,
@@ -101,6 +103,7 @@ impl Ebpf {
             devices: Devices::new(&maps)?,
             flows: Flows::new(&maps)?,
             links: Links::new(pins.links(), options.tcx && preflight::has_tcx(), node_cookie)?,
+            checks_delivery: false,
             served: Vec::new(),
             policy_error: None,
             services_error: None,
@@ -147,6 +150,18 @@ impl Ebpf {
             || changes.node.is_some()
             || changes.redirects.is_some()
             || self.services_error.is_some();
+        if !self.checks_delivery && changes.redirects.as_ref().is_some_and(|all| !all.is_empty()) {
+            self.checks_delivery = true;
+            if let Some((_, cgroup)) = self.cgroup
+                && let Err(error) = self
+                    .maps
+                    .program(Hook::Deliver)
+                    .and_then(|program| self.links.attach(cgroup, Hook::Deliver, program))
+                    .doing(|| "attach to the cgroup".into())
+            {
+                self.attach_error = Some(error);
+            }
+        }
         if retry || self.policy_error.is_none() || policy != PolicyChanges::default() {
             self.policy_error = self.policy.apply(policy).err();
         }
@@ -180,7 +195,8 @@ impl Ebpf {
         let on_cgroup = self
             .cgroup
             .iter()
-            .flat_map(|(_, target)| SOCKET_HOOKS.map(|hook| (*target, hook, "the cgroup")));
+            .flat_map(|(_, target)| SOCKET_HOOKS.map(|hook| (*target, hook, "the cgroup")))
+            .filter(|&(_, hook, _)| hook != Hook::Deliver || self.checks_delivery);
         let wanted: Vec<_> = on_devices.chain(on_cgroup).collect();
 
         let mut outcome = Ok(());
