@@ -192,7 +192,9 @@ impl PolicyWriter {
         let (mut steps, mut present) = (Vec::new(), Vec::new());
         each_in_force(&self.peers, now, |key, before| {
             let after = peer_row(self.plan.peers.get(IpAddr::from(key).to_canonical()));
-            steps.extend((before != after).then_some((key, before, after)));
+            // An empty entry is one that an agent was killed before it could delete.
+            let is_right = before == after && after != Peer::default();
+            steps.extend((!is_right).then_some((key, before, after)));
             present.push(key);
         })?;
         present.sort_unstable();

@@ -190,3 +190,18 @@ fn each_new_flow_is_reported_with_what_audited_policies_would_do() {
         assert_eq!(node.datapath.report().counters.audited.values().sum::<u64>(), differing);
     });
 }
+
+#[test]
+fn a_restart_deletes_the_peers_that_a_killed_agent_left_empty() {
+    use crate::layout::{Addr, Peer, Versions};
+    sealed(|options| {
+        let mut node = Node::start(options, Cluster::default(), Settings::default());
+        let peers = node.datapath.maps.table::<Addr, Versions<Peer>>("peers").unwrap();
+        let (some, none) = (Peer { class: [1; 16], owner: 1 }, Peer::default());
+        let switched = Versions { before: some, after: none, since: 0 };
+        let never_switched = Versions { before: none, after: some, since: u64::MAX };
+        peers.write([([1; 16], switched), ([2; 16], never_switched)]).unwrap();
+        node.restart(Cluster::default(), Settings::default());
+        assert_eq!(peers.read_all().unwrap().len(), 0);
+    });
+}

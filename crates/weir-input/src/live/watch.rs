@@ -131,7 +131,9 @@ impl Watcher {
             (Vec::new(), BTreeSet::new(), BTreeMap::new());
         let (api, selection) = (self.api.clone(), self.selection.clone());
         let listed = api.list(&selection, not_before.as_deref(), |mut item| {
-            if let Some((object, stands_in)) = self.version_to_hold(&mut item) {
+            // The pod that last had its name may have gone meanwhile, and another have its address.
+            let is_doubtful = item.is_bad && selection.resource.kind == Kind::Pod;
+            if !is_doubtful && let Some((object, stands_in)) = self.version_to_hold(&mut item) {
                 salvaged.extend(stands_in.then(|| item.key.clone()));
                 objects.push(object);
             }
@@ -181,7 +183,7 @@ impl Watcher {
         let held = self.version_to_hold(&mut item);
         self.report(&item.key, item.problems, events);
         let Some((object, stands_in)) = held else { return self.delete(item.key, events) };
-        let is_news = self.delivered.get(&item.key) != Some(&object);
+        let is_news = !item.is_bad || self.delivered.get(&item.key) != Some(&object);
         match stands_in {
             true => self.salvaged.insert(item.key),
             false => self.salvaged.remove(&item.key),

@@ -71,3 +71,19 @@ async fn only_a_whole_list_can_delete() {
     };
     receiver.until("the whole list", recovered).await;
 }
+
+#[tokio::test]
+async fn a_second_list_holds_no_second_copy_of_what_has_not_changed() {
+    use weir_model::{Kind, Object, Update};
+    let answers = vec![(200, list(&["a"])), watch_error(410), (200, list(&["a", "b"]))];
+    let mut receiver = Receiver::synced(serve(answers)).await;
+    receiver.until("the relist", |it| it.port("b").is_some()).await;
+    let firsts = receiver.events.iter().filter_map(|event| match event {
+        weir_input::Event::Update(Update::Replace(Kind::Service, objects)) => objects.first(),
+        _ => None,
+    });
+    let [Object::Service(before), Object::Service(after)] = Vec::from_iter(firsts)[..] else {
+        panic!("{:?}", receiver.events)
+    };
+    assert!(std::sync::Arc::ptr_eq(before, after));
+}
