@@ -15,7 +15,7 @@ fn forget_path_mtus(hosts: &[Host]) {
     }
 }
 
-pub fn both_ends_discover_a_small_uplink(options: Options, flags: &[&str]) {
+fn both_ends_discover_a_small_uplink(options: Options, flags: &[&str]) {
     let web = Service::new(1, &[WEB_B]);
     let bed = Bed::with(
         &Options { uplink_mtu: Some(1400), no_offloads: true, ..options },

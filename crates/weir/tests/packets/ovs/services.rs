@@ -178,7 +178,19 @@ fn fragments_cross_a_service_but_cannot_open_a_flow() {
     eventually("the count", || counted(&bed, A, "dropped", "fragment") == flows.len() as u64);
 }
 
+/// Not in IPv6, where Open vSwitch 3.1 garbles the packet that the error quotes.
 #[test]
-fn a_small_uplink_is_discovered() {
-    crate::icmp::both_ends_discover_a_small_uplink(switched(), &[]);
+fn a_small_uplink_is_discovered_in_ipv4() {
+    let web = Service::new(1, &[WEB_B]);
+    let bed = Bed::with(
+        &Options { uplink_mtu: Some(1400), no_offloads: true, ..switched() },
+        &[],
+        &[&web],
+    );
+    for target in [web.cluster_ip(Family::V4), web.node_port(A, Family::V4)] {
+        for pod in [CLIENT_A, WEB_B] {
+            bed.pod(pod).run("ip route flush cache").unwrap();
+        }
+        bed.pod(CLIENT_A).connect(target).unwrap().echo(100_000).unwrap();
+    }
 }
