@@ -10,7 +10,7 @@ use super::{Element, Frame, MADE_BY_NODE, MADE_BY_SPARED, REJECTOR, STEER};
 /// Packet marks, which last from the output hook to the gateway.
 const OWN: u32 = 0x2_0000;
 const SPARED: u32 = 0x4_0000;
-/// Connection marks: which direction is steered. So a connection outlives its Service.
+/// Connection marks: which direction is steered. So a TCP connection outlives its Service.
 const REQUESTS: u32 = 0x1_0000;
 const ANSWERS: u32 = 0x2_0000;
 
@@ -97,12 +97,12 @@ pub fn table(gateway: &str, frame: &Frame, cgroups: &BTreeMap<u64, String>) -> S
         redirects += &format!("{wanted} goto take\n");
     }
 
-    // A UDP flow moves to a frontend that came after it. Others stay as they began.
+    // A UDP flow follows its frontend as that comes and goes. Others stay as they began.
     let opening = |chain| {
         format!(
             "meta l4proto != udp ct state new jump {chain}
             meta l4proto udp ct direction original jump {chain}
-            ct direction original ct mark & {REQUESTS:#x} != 0 meta mark set meta mark | {STEER:#x}
+            meta l4proto != udp ct direction original ct mark & {REQUESTS:#x} != 0 meta mark set meta mark | {STEER:#x}
             ct direction reply ct mark & {ANSWERS:#x} != 0 meta mark set meta mark | {STEER:#x}"
         )
     };
@@ -111,11 +111,12 @@ pub fn table(gateway: &str, frame: &Frame, cgroups: &BTreeMap<u64, String>) -> S
         + &format!(
             "table inet weir {{
             {sets}
-            chain take {{ ct mark set ct mark | {REQUESTS:#x}; }}
+            chain take {{ ct mark set ct mark | {REQUESTS:#x} meta mark set meta mark | {STEER:#x}; }}
             chain services {{\n{services}}}
             chain redirects {{\n{redirects}goto services\n}}
             chain prerouting {{
                 type filter hook prerouting priority mangle;
+                ip6 saddr fe80::/10 return
                 iifname \"{gateway}\" ct direction original ct mark set ct mark | {ANSWERS:#x}
                 iifname {{ \"{gateway}\", \"lo\" }} return
                 {routed}

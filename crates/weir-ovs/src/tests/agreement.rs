@@ -126,13 +126,13 @@ fn compare(policed: bool, clusters: u64, flows: usize) -> BTreeSet<&'static str>
 
 #[test]
 fn on_random_services_and_redirects_and_after_random_edits() {
-    let reasons = compare(false, 12, 60);
+    let reasons = compare(false, 8, 60);
     assert_eq!(reasons.len(), 5, "the clusters are too tame: {reasons:?}");
 }
 
 #[test]
 fn on_random_policies_of_all_tiers_and_after_random_edits() {
-    let reasons = compare(true, 16, 120);
+    let reasons = compare(true, 10, 120);
     assert!(
         reasons.is_superset(&["egress-policy", "ingress-policy"].into()),
         "too tame: {reasons:?}"

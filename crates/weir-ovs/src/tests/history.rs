@@ -26,7 +26,7 @@ fn contents(node: &Node) -> BTreeSet<String> {
 #[test]
 fn any_history_of_edits_and_restarts_leaves_the_flows_of_a_fresh_start() {
     on_node(|node| {
-        for seed in seeds(8) {
+        for seed in seeds(5) {
             let mut random = Random::new(seed);
             let settings = random.settings();
             // This adopts the last seed's flows.

@@ -52,7 +52,8 @@ fn a_client_with_a_learned_entry_is_dropped_once_its_range_is_withdrawn() {
     let [office_client, cafe_client] = [office(1), cafe(1)].map(|ips| Client::Outside(ips, A));
     let is_learned = |family| {
         let entries = ofctl(&bed, A, "dump-flows", "table=10");
-        entries.contains(&format!("_src={} ", cafe(1).ip(family)))
+        let client = format!("_src={} ", cafe(1).ip(family));
+        entries.lines().any(|entry| entry.contains(&client) && entry.contains("idle_timeout=600,"))
     };
     let open = Family::ALL.map(|family| {
         let connection = bed.outside(cafe(1).ip(family), A).connect(web.balancer(family)).unwrap();
@@ -160,6 +161,8 @@ fn a_udp_flow_moves_when_its_backend_goes_and_only_then() {
     all_land_on(&WEB_A2.reported());
     bed.update(&[&web.backends(&[])]);
     assert!(flows.iter().all(|flow| flow.ask().is_err_and(|error| is_refusal(&error))));
+    bed.update(&[]);
+    all_land_on("outside");
 }
 
 #[test]
