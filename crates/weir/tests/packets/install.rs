@@ -1,6 +1,7 @@
 //! What weir puts on a node that has nothing, and that `weir cleanup` takes all of it away again.
 
 use std::fs;
+use std::process::Stdio;
 
 use weir_lab::Options;
 use weir_model::Family;
@@ -44,7 +45,7 @@ fn the_bpffs_and_the_plugin_come_and_go() {
     assert!(version.contains("supportedVersions"));
     let flags = format!("agent --node-name {A} --cgroup-root {cgroup} {places} -f");
     let mut agent = node.command(WEIR).unwrap();
-    agent.args(flags.split(' ')).arg(bed.file()).stderr(std::process::Stdio::null());
+    agent.args(flags.split(' ')).arg(bed.file()).stderr(Stdio::null());
     let mut agent = agent.spawn().unwrap();
     let chained = || fs::read_to_string(dir.join("conf/00-weir.conflist")).unwrap_or_default();
     eventually("the agent", || {
@@ -69,4 +70,41 @@ fn the_bpffs_and_the_plugin_come_and_go() {
     assert!(node.run(&cleanup).unwrap().contains("Unmounted"));
     assert_eq!(state(), before);
     served(Want::Untouched);
+}
+
+/// Makes the view that a pod has under cgroup v2: its own cgroup as the root of a namespace, and the
+/// node's, `$1`, as a volume in `$2`. Nothing starts unless the machine's root cgroup is out of reach.
+const AS_IN_A_POD: &str = r#"
+set -e
+node=$1 dir=$2; shift 2
+mkdir -p "$node/container" "$dir/own" "$dir/volume"
+echo 0 >"$node/container/cgroup.procs"
+machine=$(findmnt -n -t cgroup2 -o TARGET)
+mount --bind "$node" "$dir/volume"
+umount -l $machine
+[ "$(grep -c cgroup2 /proc/mounts)" = 1 ]
+exec unshare --cgroup sh -c 'mount -t cgroup2 none "$0/own" && exec "$@"' "$dir" "$@"
+"#;
+
+#[test]
+fn in_a_container_the_agent_finds_the_nodes_cgroup() {
+    let web = Service::new(1, &[WEB_A]);
+    let bed = Bed::without_agents(&Options::default(), &list(&PODS, &[&web]));
+    let (node, places) = (bed.node(A), bed.agent(A));
+    let mut agent = node.command("unshare").unwrap();
+    agent.args(["--mount", "--propagation=private", "sh", "-c", AS_IN_A_POD, "sh"]);
+    agent.arg(&places.cgroup).arg(bed.lab.dir()).args([WEIR, "agent", "--node-name", A, "-f"]);
+    agent
+        .arg(bed.file())
+        .arg("--pin-dir")
+        .arg(&places.pin_dir)
+        .arg("--run-dir")
+        .arg(&places.run_dir);
+    let mut agent = agent.stderr(Stdio::null()).spawn().unwrap();
+    places.wait_until_ready().unwrap();
+
+    bed.pod(CLIENT_A).connect(web.cluster_ip(Family::V4)).unwrap();
+    assert_eq!(bed.metric(A, "weir_sockets_translated_total"), 1.0);
+    agent.kill().unwrap();
+    agent.wait().unwrap();
 }
