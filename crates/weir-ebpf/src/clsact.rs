@@ -91,7 +91,7 @@ impl Tc {
         Ok(self
             .filters(index, hook)?
             .iter()
-            .any(|it| !it.is_ours() && !(it.is_bpf && it.handle == 0)))
+            .any(|it| !(it.is_bpf && [0, HANDLE].contains(&it.handle))))
     }
 
     fn change_qdisc(&self, request: u16, flags: u16, index: u32) -> io::Result<()> {

@@ -198,10 +198,14 @@ impl Maps {
     /// Once no old program is attached: takes what is left in the former maps, and lets go of them.
     pub fn finish_moving(&mut self) -> Result<(), Error> {
         self.formers.iter().try_for_each(|former| self.carry(former))?;
-        for Former { found: Found { path, .. }, .. } in self.formers.drain(..) {
+        for Former { found, adopted, .. } in self.formers.drain(..) {
+            let path = &found.path;
+            if adopted {
+                found.empty().doing(|| format!("empty {}", path.display()))?;
+            }
             // Two pins of one map may have stepped aside to one name.
             if path.exists() {
-                fs::remove_file(&path).doing(|| format!("remove {}", path.display()))?;
+                fs::remove_file(path).doing(|| format!("remove {}", path.display()))?;
             }
         }
         for folder in self.older.drain(..) {

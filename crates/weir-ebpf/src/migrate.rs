@@ -88,6 +88,12 @@ impl Found {
         Ok(())
     }
 
+    /// A program that has looked in it holds on to it, and so would to its entries.
+    pub fn empty(&self) -> io::Result<()> {
+        // An entry that cannot be deleted has gone already.
+        self.map.read_all(|key, _| drop(self.map.change(key, None)))
+    }
+
     /// Adds the entries that `to`, the map `name`, lacks or has an earlier state of. Some may not fit.
     pub fn carry(&self, name: &str, to: &RawMap) -> io::Result<()> {
         let mut outcome = Ok(());

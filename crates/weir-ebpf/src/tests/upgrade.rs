@@ -126,6 +126,8 @@ fn connections_and_affinity_outlive_a_change_of_every_size() {
         assert!(
             node.datapath.report().maps.iter().any(|map| map.name == "flows" && map.limit == 512)
         );
+        let former = node.datapath.maps.table::<Tuple, Flow>("former_flows").unwrap();
+        assert_eq!(former.read_all().unwrap().len(), 0);
         assert_eq!(pinned(&options.pin_dir), before);
     });
 }
