@@ -41,6 +41,8 @@ enum setting {
 	HAS_REDIRECTS = 1 << 10,
 	/* The agent has yet to carry some flows over from the maps of an earlier one. */
 	MOVING = 1 << 11,
+	/* `weir_deliver` is attached. */
+	CHECKS_DELIVERY = 1 << 12,
 };
 
 struct settings {

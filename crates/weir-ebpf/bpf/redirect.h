@@ -56,7 +56,7 @@ static __always_inline bool assign_and_check(struct __sk_buff *skb, struct bpf_s
 	/* Before Linux 6.6 no socket that shares its port can be tied. `weir_deliver` checks those.
 	 */
 	if (error == -ESOCKTNOSUPPORT)
-		return true;
+		return is_set(CHECKS_DELIVERY);
 #pragma nounroll
 	for (int level = 1; !error && level <= CGROUP_LEVELS; level++) {
 		__u64 cgroup = bpf_skb_ancestor_cgroup_id(skb, level);

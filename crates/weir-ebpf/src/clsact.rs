@@ -104,7 +104,8 @@ impl Tc {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 match self.devices()?.contains(&index) {
                     true => Ok(()),
-                    false => Err(io::Error::other(
+                    false => Err(io::Error::new(
+                        io::ErrorKind::AlreadyExists,
                         "its `ingress` qdisc leaves no room for a clsact, and this kernel lacks tcx; remove that qdisc, or use Linux 6.6 or later",
                     )),
                 }

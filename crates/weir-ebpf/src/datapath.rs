@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
@@ -10,7 +11,7 @@ use std::time::Instant;
 use aya::maps::{MapData, RingBuf};
 use weir_model::{Family, Protocol};
 use weir_plan::policy::PolicyChanges;
-use weir_plan::{Changes, Datapath, Device, Fault, Observed, Report};
+use weir_plan::{Changes, Datapath, Device, Fault, Observed, Report, Role};
 
 use crate::devices::{self, Devices};
 use crate::error::{Doing, Error};
@@ -47,7 +48,11 @@ pub struct Ebpf {
     pub(crate) flows: Flows,
     links: Links,
     /// Whether `Hook::Deliver` is wanted. It costs every packet to every socket, and only redirects need it.
+    wants_delivery: bool,
+    /// Whether it is attached.
     checks_delivery: bool,
+    /// The pods' veths that have no room for the hooks, and why.
+    unserved: BTreeMap<u32, String>,
     served: Vec<Device>,
     /// What went wrong at the last attempt to write the plan, to attach, and to sweep.
     policy_error: Option<Error>,
@@ -103,7 +108,9 @@ impl Ebpf {
             devices: Devices::new(&maps)?,
             flows: Flows::new(&maps)?,
             links: Links::new(pins.links(), options.tcx && preflight::has_tcx(), node_cookie)?,
+            wants_delivery: false,
             checks_delivery: false,
+            unserved: BTreeMap::new(),
             served: Vec::new(),
             policy_error: None,
             services_error: None,
@@ -133,6 +140,7 @@ impl Ebpf {
             | flag(options.policing == Policing::Audit, AUDIT_ONLY)
             | flag(self.watched, MONITORED)
             | flag(self.maps.is_moving(), MOVING)
+            | flag(self.checks_delivery, CHECKS_DELIVERY)
             | flag(self.writer.has_redirects(), HAS_REDIRECTS)
             | flag(node.masquerade_all, MASQUERADE_ALL)
             | flag(pods_known(Family::V4), PODS_KNOWN_V4)
@@ -150,17 +158,9 @@ impl Ebpf {
             || changes.node.is_some()
             || changes.redirects.is_some()
             || self.services_error.is_some();
-        if !self.checks_delivery && changes.redirects.as_ref().is_some_and(|all| !all.is_empty()) {
-            self.checks_delivery = true;
-            if let Some((_, cgroup)) = self.cgroup
-                && let Err(error) = self
-                    .maps
-                    .program(Hook::Deliver)
-                    .and_then(|program| self.links.attach(cgroup, Hook::Deliver, program))
-                    .doing(|| "attach to the cgroup".into())
-            {
-                self.attach_error = Some(error);
-            }
+        self.wants_delivery |= changes.redirects.as_ref().is_some_and(|all| !all.is_empty());
+        if let Err(error) = self.check_delivery() {
+            self.attach_error = Some(error);
         }
         if retry || self.policy_error.is_none() || policy != PolicyChanges::default() {
             self.policy_error = self.policy.apply(policy).err();
@@ -172,12 +172,28 @@ impl Ebpf {
         self.next_resync = self.next_resync.max(Instant::now() + 10 * started.elapsed());
     }
 
+    fn check_delivery(&mut self) -> Result<(), Error> {
+        if let Some((_, cgroup)) = self.cgroup
+            && self.wants_delivery
+            && !self.checks_delivery
+        {
+            self.maps
+                .program(Hook::Deliver)
+                .and_then(|program| self.links.attach(cgroup, Hook::Deliver, program))
+                .doing(|| "attach to the cgroup".into())?;
+            self.checks_delivery = true;
+        }
+        Ok(())
+    }
+
     fn write_errors(&self) -> impl Iterator<Item = &Error> {
         [&self.policy_error, &self.services_error, &self.settings_error].into_iter().flatten()
     }
 
     fn attach(&mut self) -> Result<(), Error> {
         self.links.look()?;
+        let before = (self.maps.is_moving(), self.checks_delivery);
+        let mut outcome = self.check_delivery();
         let short_cut = |device: &Device, links: &Links| {
             self.options.short_cut && !devices::is_watched(device, links)
         };
@@ -199,7 +215,10 @@ impl Ebpf {
             .filter(|&(_, hook, _)| hook != Hook::Deliver || self.checks_delivery);
         let wanted: Vec<_> = on_devices.chain(on_cgroup).collect();
 
-        let mut outcome = Ok(());
+        self.unserved.clear();
+        let is_pod = |index| {
+            self.served.iter().any(|it| it.index == index && matches!(it.role, Role::Pod { .. }))
+        };
         for &(target, hook, name) in &wanted {
             match self
                 .maps
@@ -208,15 +227,22 @@ impl Ebpf {
             {
                 // The device has gone since it was listed.
                 Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
+                Err(error)
+                    if error.kind() == ErrorKind::AlreadyExists
+                        && let Target::Device { index } = target
+                        && is_pod(index) =>
+                {
+                    self.unserved.insert(index, format!("cannot attach to {name}: {error}"));
+                }
                 result => outcome = outcome.and(result.doing(|| format!("attach to {name}"))),
             }
         }
         self.links.keep_only(wanted.iter().map(|&(target, hook, _)| (target, hook)))?;
         // Only now does counting a device's programs tell whether any is someone else's.
         self.devices.write(&self.served, |device| short_cut(device, &self.links))?;
-        let was_moving = self.maps.is_moving();
+
         self.maps.finish_moving()?;
-        if was_moving {
+        if before != (self.maps.is_moving(), self.checks_delivery) {
             self.settings_error = self.write_settings(false).err();
         }
         outcome
@@ -259,6 +285,14 @@ impl Datapath for Ebpf {
             Some(Fault { may_leave_open, ..error.as_ref()?.fault() })
         });
         self.write_errors().map(Error::fault).chain(others).collect()
+    }
+
+    fn refusals(&self) -> Vec<String> {
+        self.unserved.values().cloned().collect()
+    }
+
+    fn why_unserved(&self, veth: u32) -> Option<String> {
+        self.unserved.get(&veth).cloned()
     }
 
     fn veth_addresses(&self) -> BTreeMap<u32, Vec<IpAddr>> {

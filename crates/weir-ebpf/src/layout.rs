@@ -103,6 +103,7 @@ constants! {
     MONITORED: u32 = 1 << 9;
     HAS_REDIRECTS: u32 = 1 << 10;
     MOVING: u32 = 1 << 11;
+    CHECKS_DELIVERY: u32 = 1 << 12;
 
     CHECK_SOURCE: u32 = 1 << 0;
     RESTRICTS_EGRESS: u32 = 1 << 1;

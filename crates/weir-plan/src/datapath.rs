@@ -56,6 +56,11 @@ pub trait Datapath {
         Vec::new()
     }
 
+    /// Why it cannot serve this one pod's veth, if so. That is among its refusals, and harms no other pod.
+    fn why_unserved(&self, _veth: u32) -> Option<String> {
+        None
+    }
+
     /// Why it cannot [`watch`](Self::watch), if it cannot.
     fn why_blind(&self) -> Option<&'static str> {
         None

@@ -81,6 +81,9 @@ fn advance(agent: &mut Agent, sandbox: &Sandbox) -> Result<Progress> {
             sandbox.interfaces
         )));
     };
+    if let Some(why) = agent.datapath.why_unserved(veth) {
+        return Ok(Refused(why));
+    }
     let attachment = Attachment {
         container: sandbox.container.clone(),
         pod: Key::new(&pod.namespace, &pod.name),

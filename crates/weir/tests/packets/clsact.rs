@@ -105,14 +105,13 @@ fn others_filters_stay_and_cleanup_leaves_the_node_as_it_was() {
 }
 
 #[test]
-fn an_ingress_qdisc_is_left_alone_and_reported() {
+fn a_pod_with_an_ingress_qdisc_is_reported_and_harms_no_other() {
     let web = Service::new(1, &[WEB_A]);
-    let bed = Bed::with(&Options::default(), CLSACT, &[&web]);
+    let bed = Bed::without_agents(&Options::default(), &list(&PODS, &[&web]));
     let veth = bed.lab.veth(&key(WEB_A2)).unwrap();
-    bed.agent(A).stop().unwrap();
-    tc(&bed, &format!("qdisc del dev {veth} clsact"));
     tc(&bed, &format!("qdisc add dev {veth} ingress"));
-    bed.agent(A).spawn(&bed.agent_command(CLSACT)).unwrap();
+    // This waits for /healthz.
+    bed.lab.start_agents(&bed.agent_command(CLSACT)).unwrap();
     let problem = format!("cannot attach to {veth}: its `ingress` qdisc");
     eventually("the problem", || bed.agent(A).log().contains(&problem));
     assert_eq!(filters(&bed, &veth), "");

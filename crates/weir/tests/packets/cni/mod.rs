@@ -294,3 +294,19 @@ fn a_pod_waits_for_the_other_nodes_pods_that_its_policy_needs() {
     sandbox.add();
     assert_guarded(&sandbox, &callers);
 }
+
+#[test]
+fn without_tcx_only_the_pod_with_an_ingress_qdisc_is_refused() {
+    let bed = bed(&[]);
+    publish(&bed, &[base(&[]), vec![pod("shaped", "guarded"), pod("next", "guarded")]].concat());
+    let shaped = Sandbox::wired(&bed, "ptp", "shaped", 130);
+    let veth = shaped.result["interfaces"][0]["name"].as_str().unwrap();
+    bed.node(A).run(&format!("tc qdisc add dev {veth} ingress")).unwrap();
+    spawn_agent(&bed, &["--no-tcx"]);
+    let refusal = shaped.weir("ADD").unwrap_err().to_string();
+    assert!(refusal.contains("`ingress` qdisc"), "{refusal}");
+
+    let next = Sandbox::wired(&bed, "ptp", "next", 131);
+    next.add();
+    assert_guarded(&next, &callers(&bed, &next));
+}
