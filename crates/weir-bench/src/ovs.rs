@@ -23,12 +23,7 @@ pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
     let (count, node) = (args.services.unwrap_or(SERVICES), Node::Witness);
     let lab = build_lab(node)?;
     let agent = lab.agent(&node.name())?;
-    let filler = |index| {
-        objects::filler(index, args.endpoints).map(|mut object| {
-            object["metadata"]["resourceVersion"] = "1".into();
-            object
-        })
-    };
+    let filler = |index| objects::filler(index, args.endpoints);
     let empty = |kind| (kind, replay::list(std::iter::empty()));
     let mut lists = BTreeMap::from(["namespaces", "networkpolicies"].map(empty));
     let all = |which: usize| replay::list((0..count).map(|index| filler(index)[which].take()));
@@ -55,8 +50,9 @@ pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
         let spent = || machine::metric(agent, SYNCS).unwrap_or(0.0);
         let one = |number| {
             check_interrupt()?;
-            let before = spent();
-            replay.send(kind, verb, &object(number))?;
+            let (before, mut object) = (spent(), object(number));
+            object["metadata"]["resourceVersion"] = "1".into();
+            replay.send(kind, verb, &object)?;
             // A scrape makes work for the switch, and must not fall within the change.
             std::thread::sleep(std::time::Duration::from_millis(300));
             let after = wait_for("the sync", || Ok(Some(spent()).filter(|&now| now > before)))?;

@@ -46,6 +46,10 @@ pub struct Ovs {
     in_step_with: Option<(u64, i64, i64)>,
     /// The last pod that each address was known to be.
     owners: HashMap<IpAddr, u32>,
+    /// At this size, those that have neither a pod nor a connection are forgotten.
+    most_owners: usize,
+    /// Addresses that the cluster has given to another pod. They may be many, so they wait for a tick.
+    reused: BTreeSet<IpAddr>,
     /// The addresses that have changed hands since the last sweep.
     vacated: BTreeSet<IpAddr>,
     must_sweep: bool,
@@ -72,6 +76,8 @@ impl Ovs {
             homes,
             in_step_with: None,
             owners: HashMap::new(),
+            most_owners: 0,
+            reused: BTreeSet::new(),
             vacated: BTreeSet::new(),
             must_sweep: true,
             stale_udp_flows: BTreeMap::new(),
@@ -157,6 +163,9 @@ impl Ovs {
         for (family, count) in stale.udp_flows {
             *self.stale_udp_flows.entry(family.to_string()).or_default() += count;
         }
+        self.owners
+            .retain(|ip, _| self.pipeline.peers.contains_key(ip) || stale.parties.contains(ip));
+        self.most_owners = 2 * self.owners.len() + 1000;
         self.must_sweep = false;
         self.vacated.clear();
         Ok(())
@@ -210,7 +219,7 @@ impl Datapath for Ovs {
             changes.policy.peers.iter().filter_map(|(ip, it)| Some((*ip, (*it)?)))
         {
             if self.owners.insert(address, peer.owner).is_some_and(|last| last != peer.owner) {
-                self.vacated.insert(address);
+                self.reused.insert(address);
             }
         }
         // The devices follow at once, and belong in the same bundle.
@@ -238,6 +247,8 @@ impl Datapath for Ovs {
 
     fn maintain(&mut self) {
         self.ticks = (self.ticks + 1) % AUDIT_EVERY;
+        self.vacated.append(&mut self.reused);
+        self.must_sweep |= self.owners.len() > self.most_owners;
         let due = self.ticks == 0 && self.error.is_none();
         let audited = if due { self.audit() } else { Ok(()) };
         // No event tells of a port that was added after its veth.

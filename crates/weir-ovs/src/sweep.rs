@@ -1,6 +1,6 @@
 //! Finds the connections that must end: stale UDP flows, and those of an address's last holder.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
 use weir_model::{Family, Protocol};
@@ -45,6 +45,8 @@ pub type Flush = [String; 2];
 pub struct Stale {
     pub flushes: BTreeSet<Flush>,
     pub udp_flows: BTreeMap<Family, u64>,
+    /// Both ends of every connection, stale or not.
+    pub parties: HashSet<IpAddr>,
 }
 
 fn address(end: &str, ip: IpAddr) -> String {
@@ -60,6 +62,7 @@ pub fn stale(dump: &str, pipeline: &Pipeline, vacated: &BTreeSet<IpAddr>) -> Sta
     let (homes, mut stale) = (pipeline.wiring.homes(), Stale::default());
 
     for it in dump.lines().filter_map(Connection::parse) {
+        stale.parties.extend([it.client, it.server.ip()]);
         let (client, server) = (address("src", it.client), address("src", it.server.ip()));
         if vacated.contains(&it.client) {
             stale.flushes.insert([client, String::new()]);

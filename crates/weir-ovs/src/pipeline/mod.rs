@@ -95,7 +95,7 @@ pub struct Pipeline {
     pub veths: BTreeMap<u32, VethPolicy>,
     cluster_ips: BTreeSet<ClusterIp>,
     view: RuleView,
-    peers: HashMap<IpAddr, Id>,
+    pub peers: HashMap<IpAddr, Id>,
     regions: BTreeMap<IpNet, Id>,
     /// Of the parts that have groups.
     numbers: Numbers<Part>,

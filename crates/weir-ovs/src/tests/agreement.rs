@@ -107,7 +107,7 @@ fn compare(policed: bool, clusters: u64, flows: usize) -> BTreeSet<&'static str>
                     {
                         match fate {
                             Fate::Refused(_, why) if flow.protocol != Protocol::Sctp => {
-                                drop(reasons.insert(why))
+                                reasons.insert(why);
                             }
                             Fate::Lands { at, .. } if to_redirect && at != flow.target => {
                                 redirected += 1

@@ -46,7 +46,7 @@ pub fn on_node(test: impl FnOnce(&mut Node) + Send) {
     let objects = pods.iter().cloned().map(Into::into);
     let cluster = objects.chain([any.node(NAME).unwrap().clone().into()]).collect();
     let lab = Lab::new(cluster, &weir_lab::Options { pods: PodWiring::Ovs, ..Default::default() });
-    let lab = lab.unwrap();
+    let lab = lab.expect("these tests need root and Open vSwitch; run ./dev test");
 
     let inside = || {
         let device = |name: String, role| Device {
