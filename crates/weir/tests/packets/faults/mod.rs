@@ -7,6 +7,7 @@ mod pressure;
 mod rig;
 mod traffic;
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
@@ -29,12 +30,15 @@ fn sized<T>(short: T, full: T) -> T {
 #[test]
 fn no_fault_breaks_a_connection_lets_a_denied_packet_by_or_leaves_a_trace() {
     let mut rig = Rig::new(|_| {});
-    start_the_old_version(&rig);
+    if let Some(older) = std::env::var_os("WEIR_OLD_BINARY") {
+        start_from(&rig, older.into());
+    }
     let traffic = Traffic::new(rig.bed());
     traffic.hold(sized(160, 1000));
     type Fault = fn(&mut Rig, &Traffic);
-    let faults: [(&str, Fault); 7] = [
+    let faults: [(&str, Fault); 8] = [
         ("an upgrade", upgrade),
+        ("new maps", new_maps),
         ("SIGKILLs", kills),
         ("a compaction", compaction),
         ("new veths", new_veths),
@@ -56,16 +60,13 @@ fn no_fault_breaks_a_connection_lets_a_denied_packet_by_or_leaves_a_trace() {
     });
 }
 
-/// `WEIR_OLD_BINARY`, or else this one, with a flow table of another size.
-fn start_the_old_version(rig: &Rig) {
+fn start_from(rig: &Rig, program: PathBuf) {
     for agent in rig.bed().lab.agents() {
         agent.stop().unwrap();
         let cleanup = agent.weir("cleanup").unwrap().arg("--pin-dir").arg(&agent.pin_dir).output();
         assert!(cleanup.unwrap().status.success());
     }
-    let command = rig.command(2 * FLOWS);
-    let program = std::env::var_os("WEIR_OLD_BINARY").map_or(command.program.clone(), Into::into);
-    rig.bed().lab.start_agents(&AgentCommand { program, ..command }).unwrap();
+    rig.bed().lab.start_agents(&AgentCommand { program, ..rig.command(FLOWS) }).unwrap();
 }
 
 fn signal(agent: &Agent, signal: Signal) {
@@ -75,6 +76,7 @@ fn signal(agent: &Agent, signal: Signal) {
 /// Keeps the objects changing until the agent has been killed at the `nth` of those calls.
 #[track_caller]
 fn kill_at(rig: &Rig, agent: &Agent, commands: &[u64], nth: usize) {
+    eprintln!("  killing the agent of {} at call {nth} of {commands:?}", agent.node);
     let (pid, began) = (agent.pid().unwrap(), Instant::now());
     let killed = std::thread::scope(|scope| {
         let tracer = scope.spawn(|| kernel::kill_at(pid, commands, nth));
@@ -93,29 +95,50 @@ fn kill_at(rig: &Rig, agent: &Agent, commands: &[u64], nth: usize) {
     assert!(killed, "the agent of {} did not come to call {nth} of {commands:?}", agent.node);
 }
 
-/// The first tries are killed on their way, as a crash would end them.
-fn upgrade(rig: &mut Rig, traffic: &Traffic) {
-    let early = [(MAP_WRITES, 1), (ATTACHING, 1), (ATTACHING, 2), (ATTACHING, 4)];
-    let late = [(ATTACHING, 6), (ATTACHING, 11), (MAP_WRITES, 40), (MAP_WRITES, 500)];
-    let all = [early, late].concat();
-    for (node, short) in [(A, &late[..1]), (B, &[])] {
-        let (agent, points) = (rig.bed().agent(node), sized(short, &all));
-        assert!(agent.stop().unwrap().success());
-        if node == B {
-            // Its maps pass for those of an older layout.
-            let pins = agent.pin_dir.display();
-            agent.host.run(&format!("mv {pins}/maps-v1 {pins}/maps-v0")).unwrap();
-        }
-        for &(commands, nth) in points {
-            agent.spawn(&rig.command(FLOWS)).unwrap();
-            kill_at(rig, agent, commands, nth);
-            traffic.hold(16);
-            traffic.goes_on();
-        }
-        agent.spawn(&rig.command(FLOWS)).unwrap();
-        agent.wait_until_ready().unwrap();
+/// Starts the agent with `flows`, after tries that are killed at each of `points`.
+fn replace(rig: &Rig, traffic: &Traffic, node: &str, flows: usize, points: &[(&[u64], usize)]) {
+    let agent = rig.bed().agent(node);
+    for &(commands, nth) in points {
+        agent.spawn(&rig.command(flows)).unwrap();
+        kill_at(rig, agent, commands, nth);
+        traffic.hold(16);
         traffic.goes_on();
     }
+    agent.spawn(&rig.command(flows)).unwrap();
+    agent.wait_until_ready().unwrap();
+    traffic.goes_on();
+}
+
+/// From the first write to the last flow that is carried over.
+const ON_THE_WAY: [(&[u64], usize); 8] = [
+    (MAP_WRITES, 1),
+    (ATTACHING, 1),
+    (ATTACHING, 2),
+    (ATTACHING, 4),
+    (ATTACHING, 6),
+    (ATTACHING, 11),
+    (MAP_WRITES, 40),
+    (MAP_WRITES, 100),
+];
+
+fn upgrade(rig: &mut Rig, traffic: &Traffic) {
+    for node in [A, B] {
+        assert!(rig.bed().agent(node).stop().unwrap().success());
+        replace(rig, traffic, node, FLOWS, sized(&[], &ON_THE_WAY));
+    }
+}
+
+/// What an upgrade does when a release changes the maps.
+fn new_maps(rig: &mut Rig, traffic: &Traffic) {
+    let (a, b) = (rig.bed().agent(A), rig.bed().agent(B));
+    for (flows, short) in [(2 * FLOWS, &[][..]), (FLOWS, &ON_THE_WAY[4..5])] {
+        a.stop().unwrap();
+        replace(rig, traffic, A, flows, sized(short, &ON_THE_WAY));
+    }
+    b.stop().unwrap();
+    // They now pass for those of an older layout.
+    b.host.run(&format!("mv {0}/maps-v1 {0}/maps-v0", b.pin_dir.display())).unwrap();
+    replace(rig, traffic, B, FLOWS, sized(&[], &ON_THE_WAY));
 }
 
 /// Each comes between two writes to the kernel: of an update, of a start, or of the programs' swap.

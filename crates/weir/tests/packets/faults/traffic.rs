@@ -143,22 +143,25 @@ impl Traffic {
         let open = |(host, target): &Way| host.udp(*target).unwrap();
         let streams = self.allowed.each_ref().map(|ways| Vec::from_iter(ways.iter().map(open)));
         let firsts = Vec::from_iter(streams[0].iter().map(|it| it.ask().unwrap()));
-        let ask = |udp: &Datagrams| {
-            let lost = |error| panic!("{udp:?} to {:?}: {error:#}", udp.socket.peer_addr());
+        let ask = |what: &str, udp: &Datagrams| {
+            let lost = |error| panic!("{what}, {udp:?} to {:?}: {error:#}", udp.socket.peer_addr());
             udp.ask().unwrap_or_else(lost)
         };
         let tasks: [&(dyn Fn(usize) -> usize + Sync); 4] = [
             &|round| self.echo_held(round),
             &|_| {
                 // The same backend, from the same address and port.
-                streams[0].iter().zip(&firsts).for_each(|(it, first)| assert_eq!(ask(it), *first));
+                streams[0]
+                    .iter()
+                    .zip(&firsts)
+                    .for_each(|(it, first)| assert_eq!(ask("a stream", it), *first));
                 firsts.len()
             },
             &|round| {
                 let Ok(_open) = self.gate.try_lock() else { return 0 };
-                streams[1].iter().for_each(|it| drop(ask(it)));
+                streams[1].iter().for_each(|it| drop(ask("a moving stream", it)));
                 let way @ (host, target) = self.allowed.iter().flatten().nth(round % 16).unwrap();
-                ask(&open(way));
+                ask("a new flow", &open(way));
                 host.connect(*target).unwrap();
                 2
             },
