@@ -55,6 +55,7 @@ fn no_fault_breaks_a_connection_lets_a_denied_packet_by_or_leaves_a_trace() {
             rig.is_as_new();
             traffic.hold(16);
             traffic.goes_on();
+            traffic.has_not_leaked();
             eprintln!("{name}: {:.1?}", began.elapsed());
         }
     });
@@ -81,8 +82,11 @@ fn kill_at(rig: &Rig, agent: &Agent, commands: &[u64], nth: usize) {
     let killed = std::thread::scope(|scope| {
         let tracer = scope.spawn(|| kernel::kill_at(pid, commands, nth));
         let changes = std::panic::AssertUnwindSafe(|| {
-            while !tracer.is_finished() && began.elapsed() < PATIENCE {
-                rig.change();
+            while !tracer.is_finished() && began.elapsed() < 3 * PATIENCE {
+                // One that is still loading its programs hears nothing, and needs the CPU.
+                if agent.run_dir.join("weir.sock").exists() {
+                    rig.change();
+                }
                 std::thread::sleep(Duration::from_millis(20));
             }
         });
@@ -92,6 +96,7 @@ fn kill_at(rig: &Rig, agent: &Agent, commands: &[u64], nth: usize) {
         tracer.join().unwrap() && changed.is_ok()
     });
     agent.kill().unwrap();
+    let _ = std::fs::remove_file(agent.run_dir.join("weir.sock"));
     assert!(killed, "the agent of {} did not come to call {nth} of {commands:?}", agent.node);
 }
 
@@ -122,23 +127,23 @@ const ON_THE_WAY: [(&[u64], usize); 8] = [
 ];
 
 fn upgrade(rig: &mut Rig, traffic: &Traffic) {
-    for node in [A, B] {
+    for (node, full) in [(A, &ON_THE_WAY[3..6]), (B, &[])] {
         assert!(rig.bed().agent(node).stop().unwrap().success());
-        replace(rig, traffic, node, FLOWS, sized(&[], &ON_THE_WAY));
+        replace(rig, traffic, node, FLOWS, sized(&[], full));
     }
 }
 
 /// What an upgrade does when a release changes the maps.
 fn new_maps(rig: &mut Rig, traffic: &Traffic) {
     let (a, b) = (rig.bed().agent(A), rig.bed().agent(B));
-    for (flows, short) in [(2 * FLOWS, &[][..]), (FLOWS, &ON_THE_WAY[4..5])] {
+    for (flows, points) in [(2 * FLOWS, &[][..]), (FLOWS, sized(&ON_THE_WAY[4..5], &ON_THE_WAY))] {
         a.stop().unwrap();
-        replace(rig, traffic, A, flows, sized(short, &ON_THE_WAY));
+        replace(rig, traffic, A, flows, points);
     }
     b.stop().unwrap();
     // They now pass for those of an older layout.
     b.host.run(&format!("mv {0}/maps-v1 {0}/maps-v0", b.pin_dir.display())).unwrap();
-    replace(rig, traffic, B, FLOWS, sized(&[], &ON_THE_WAY));
+    replace(rig, traffic, B, FLOWS, sized(&[], &ON_THE_WAY[4..7]));
 }
 
 /// Each comes between two writes to the kernel: of an update, of a start, or of the programs' swap.

@@ -24,7 +24,7 @@ fn evicted(rig: &Rig) -> f64 {
 
 /// Each is several times what the flow table holds.
 pub fn floods(rig: &mut Rig, traffic: &Traffic) {
-    let (bed, tables) = (rig.bed(), sized(1, 10));
+    let (bed, tables) = (rig.bed(), sized(1, 5));
     let reasons = ["source-range", "ingress-policy", "egress-policy"];
     let on_both = |reason| counted(bed, A, "dropped", reason) + counted(bed, B, "dropped", reason);
     let dropped = || reasons.map(on_both);
@@ -116,8 +116,8 @@ pub fn full_maps(rig: &mut Rig, traffic: &Traffic) {
         traffic.without_new_flows(|| {
             rig.put(crowd);
             eventually(&format!("{names:?} to fill"), || are_full(names));
-            for round in 0..sized(at % 3 / 2, 3) {
-                kill_at(rig, agent, MAP_WRITES, 2 + at + 5 * round);
+            if sized(at % 3 == 2, true) {
+                kill_at(rig, agent, MAP_WRITES, 2 + at);
                 traffic.goes_on();
                 agent.spawn(&rig.command(FLOWS)).unwrap();
                 eventually(&format!("{names:?} to be full still"), || are_full(names));

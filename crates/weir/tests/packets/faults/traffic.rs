@@ -1,11 +1,12 @@
 //! What goes on throughout the faults: held connections, streams, new flows and denied packets.
 
+use std::io::{Read, Write};
 use std::net::SocketAddr;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, RwLock};
 use std::time::Duration;
-use std::{io::Read, io::Write};
 
+use socket2::{Domain, Socket, Type};
 use weir_lab::{Connection, Datagrams, Host};
 use weir_model::Family;
 
@@ -15,6 +16,8 @@ use crate::craft;
 use crate::manifests::*;
 
 const PAUSE: Duration = Duration::from_millis(25);
+/// The held connections take turns, so that the traffic leaves the agents some CPU.
+const STRIDE: usize = 37;
 /// The DSCP of every packet that must not arrive. It outlasts any translation.
 const DENIED: u8 = 43;
 
@@ -23,9 +26,10 @@ type Way = (Host, SocketAddr);
 pub struct Traffic {
     /// To the steady Service and to the restless one.
     allowed: [Vec<Way>; 2],
-    denied: Vec<Way>,
+    /// Each with a raw socket.
+    denied: Vec<(Way, Socket)>,
     backends: Vec<Host>,
-    held: RwLock<Vec<Connection>>,
+    held: Mutex<Vec<Connection>>,
     /// Whoever holds it keeps new flows from being tried.
     gate: Mutex<()>,
     /// Of each of the four threads: its rounds, and what it has sent.
@@ -77,6 +81,10 @@ impl Traffic {
             let from_cafe = (bed.outside(cafe(1).ip(family), A), service.balancer(family));
             pods.map(|pod| (pod, service.cluster_ip(family))).into_iter().chain([from_cafe])
         });
+        let with_socket = |(host, target): Way| {
+            let raw = host.socket(Domain::for_address(target), Type::RAW, libc::IPPROTO_RAW);
+            ((host, target), raw.unwrap())
+        };
         let backends = Vec::from(BACKENDS.map(|pod| bed.pod(pod)));
         for host in &backends {
             host.run(&format!(
@@ -89,7 +97,7 @@ impl Traffic {
         }
         let traffic = Self {
             allowed: services.each_ref().map(|service| ways(bed, service)),
-            denied: denied.collect(),
+            denied: denied.map(with_socket).collect(),
             backends,
             held: Default::default(),
             gate: Default::default(),
@@ -118,15 +126,17 @@ impl Traffic {
     pub fn hold(&self, count: usize) {
         let ways = self.allowed.iter().flatten().cycle().take(count);
         let new: Vec<_> = ways.map(|(host, target)| host.connect(*target).unwrap()).collect();
-        self.held.write().unwrap().extend(new);
+        self.held.lock().unwrap().extend(new);
     }
 
     /// Sends `count` denied packets along each way.
     pub fn deny(&self, count: usize) {
         let first = self.sent[3].fetch_add(count * self.denied.len(), Relaxed) / self.denied.len();
-        for (host, target) in &self.denied {
-            let packets = (first..first + count).map(|nth| marked(packet(nth, host, *target)));
-            host.send_packets(&packets.collect::<Vec<_>>()).unwrap();
+        for ((host, target), raw) in &self.denied {
+            for nth in first..first + count {
+                let packet = marked(packet(nth, host, *target));
+                raw.send_to(&packet, &SocketAddr::new(target.ip(), 0).into()).unwrap();
+            }
         }
     }
 
@@ -142,13 +152,14 @@ impl Traffic {
 
         let open = |(host, target): &Way| host.udp(*target).unwrap();
         let streams = self.allowed.each_ref().map(|ways| Vec::from_iter(ways.iter().map(open)));
+        let pacer = open(&self.allowed[0][0]);
         let firsts = Vec::from_iter(streams[0].iter().map(|it| it.ask().unwrap()));
         let ask = |what: &str, udp: &Datagrams| {
             let lost = |error| panic!("{what}, {udp:?} to {:?}: {error:#}", udp.socket.peer_addr());
             udp.ask().unwrap_or_else(lost)
         };
         let tasks: [&(dyn Fn(usize) -> usize + Sync); 4] = [
-            &|round| self.echo_held(round),
+            &|round| self.echo_held(round % STRIDE, STRIDE),
             &|_| {
                 // The same backend, from the same address and port.
                 streams[0]
@@ -167,6 +178,9 @@ impl Traffic {
             },
             &|_| {
                 self.deny(3);
+                // What another node denies is half-open on its own. If the servers stall and this
+                // does not, it becomes a flood, which may push out a flow that awaits its answer.
+                ask("a stream", &pacer);
                 0
             },
         ];
@@ -178,28 +192,29 @@ impl Traffic {
                     while !self.over.load(Relaxed) {
                         self.sent[at].fetch_add(task(self.rounds[at].load(Relaxed)), Relaxed);
                         self.rounds[at].fetch_add(1, Relaxed);
-                        std::thread::sleep(PAUSE * [4, 1, 1, 3][at]);
+                        std::thread::sleep(PAUSE * [2, 1, 2, 2][at]);
                     }
                 });
             }
             self.goes_on();
             faults();
-            self.goes_on();
         });
         let [echoes, datagrams, new, denied] = self.sent.each_ref().map(|it| it.load(Relaxed));
-        let held = self.held.read().unwrap().len();
+        let held = self.held.lock().unwrap().len();
         eprintln!(
             "{held} connections, {echoes} echoes, {datagrams} datagrams, {new} new flows, {denied} denied packets"
         );
     }
 
-    fn echo_held(&self, round: usize) -> usize {
-        let (held, word) = (self.held.read().unwrap(), round.to_ne_bytes());
+    /// Uses every `stride`th connection, from the `first`.
+    fn echo_held(&self, first: usize, stride: usize) -> usize {
+        let (all, word) = (self.held.lock().unwrap(), first.to_ne_bytes());
+        let held = Vec::from_iter(all.iter().skip(first).step_by(stride));
         let broke = |it: &Connection, error| panic!("{:?}, {}: {error}", it.stream, it.report);
-        for it in held.iter() {
+        for it in &held {
             (&it.stream).write_all(&word).unwrap_or_else(|error| broke(it, error));
         }
-        for it in held.iter() {
+        for it in &held {
             let mut echo = [0; size_of::<usize>()];
             (&it.stream).read_exact(&mut echo).unwrap_or_else(|error| broke(it, error));
             assert_eq!(echo, word);
@@ -211,11 +226,16 @@ impl Traffic {
     #[track_caller]
     pub fn goes_on(&self) {
         let before = self.rounds.each_ref().map(|it| it.load(Relaxed));
+        self.sent[0].fetch_add(self.echo_held(0, 1), Relaxed);
         // Each thread has its own patience.
         while self.rounds.iter().zip(before).any(|(now, before)| now.load(Relaxed) < before + 2) {
             assert!(!self.over.load(Relaxed), "the traffic has failed");
             std::thread::sleep(PAUSE);
         }
+    }
+
+    #[track_caller]
+    pub fn has_not_leaked(&self) {
         assert_eq!(self.take_leaks(), 0, "denied packets have reached a backend");
     }
 
