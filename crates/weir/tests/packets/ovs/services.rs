@@ -12,7 +12,7 @@ use crate::manifests::*;
 use crate::policy::counted;
 
 #[test]
-fn each_client_reaches_each_frontend_beside_a_cnis_netfilter_rules() {
+fn each_client_reaches_each_backend_beside_a_cnis_netfilter_rules() {
     let web = Service::new(1, &[WEB_A, CLIENT_A, WEB_B, HOST_A, HOST_B]);
     let (local, empty) = (Service::new(2, &[WEB_A, HOST_A]).external_local(), Service::new(3, &[]));
     let options = Options {
@@ -25,7 +25,10 @@ fn each_client_reaches_each_frontend_beside_a_cnis_netfilter_rules() {
     let bed = Bed::with(&options, &[], &[&web, &local, &empty]);
     for (client, family) in cross(clients(), Family::ALL) {
         let all = Want::Lands(&[WEB_A, CLIENT_A, WEB_B, HOST_A, HOST_B]);
-        expect(&bed, web.frontends(A, family).map(|target| (client, target, all)));
+        expect(
+            &bed,
+            [web.cluster_ip(family), web.node_port(A, family)].map(|target| (client, target, all)),
+        );
         expect(&bed, empty.frontends(A, family).map(|target| (client, target, Want::Reject)));
     }
     for family in Family::ALL {
