@@ -24,9 +24,17 @@ struct Usage {
 
 fn usage(agent: &Agent) -> Usage {
     let process = format!("/proc/{}", agent.pid().unwrap());
+    // Those to the API server come and go with its client's pool, so they only have a bound.
+    let sockets = std::fs::read_to_string(format!("{process}/net/tcp")).unwrap();
+    let rows = sockets.lines().map(|line| Vec::from_iter(line.split_whitespace()));
+    let to_server = rows.filter(|row| row[2].ends_with(":192B") && row[9] != "0");
+    let pooled = Vec::from_iter(to_server.map(|row| format!("socket:[{}]", row[9])));
+    assert!(pooled.len() < 30, "{sockets}");
+    let held = std::fs::read_dir(format!("{process}/fd")).unwrap().flatten();
+    let held = held.filter_map(|it| std::fs::read_link(it.path()).ok());
     Usage {
         kibibytes: kernel::figure(format!("{process}/status"), "RssAnon").unwrap(),
-        descriptors: std::fs::read_dir(format!("{process}/fd")).unwrap().count(),
+        descriptors: held.filter(|it| !pooled.contains(&it.display().to_string())).count(),
     }
 }
 
