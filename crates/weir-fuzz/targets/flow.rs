@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = weir_fuzz::flow(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    weir_fuzz::flow(bytes);
+});
