@@ -212,6 +212,12 @@ VERIFIED_ONCE int parse_header(struct __sk_buff *skb, struct header *h)
 	return h->v6 ? parse_v6(skb, h) : parse_v4(skb, h);
 }
 
+/* Whether the packet reaches up to `end`. A frame may go on past it, with padding. */
+static __always_inline bool reaches(const struct header *h, __u32 end)
+{
+	return end <= h->l3 + h->size;
+}
+
 static __always_inline bool is_icmp(const struct header *h)
 {
 	return h->tuple.protocol == (h->v6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP);
@@ -251,6 +257,7 @@ VERIFIED_ONCE int parse_icmp(struct __sk_buff *skb, struct packet *p)
 	quoted.v6 = p->ip.v6;
 	if (parse_header(skb, &quoted) != PARSED || quoted.piece == LATER_FRAGMENT ||
 	    !same_addr(&quoted.tuple.src, &p->ip.tuple.dst) ||
+	    !reaches(&p->ip, quoted.l4 + sizeof(icmp)) ||
 	    bpf_skb_load_bytes(skb, quoted.l4, &icmp, sizeof(icmp)))
 		return PARSED;
 	if (has_ports(quoted.tuple.protocol))
@@ -357,9 +364,9 @@ VERIFIED_ONCE int parse(struct __sk_buff *skb, struct packet *p)
 		return MALFORMED;
 	/* Else the flags could be read from the frame's padding, and the true ones follow later. */
 	if (p->ip.piece == FIRST_FRAGMENT &&
-	    p->ip.size <
-		    p->ip.l4 - p->ip.l3 +
-			    (p->ip.tuple.protocol == IPPROTO_TCP ? sizeof(struct tcp_header) : 8))
+	    !reaches(&p->ip,
+		     p->ip.l4 +
+			     (p->ip.tuple.protocol == IPPROTO_TCP ? sizeof(struct tcp_header) : 8)))
 		return MALFORMED;
 	if (p->ip.piece != LATER_FRAGMENT && parse_transport(skb, p) != PARSED)
 		return MALFORMED;

@@ -65,8 +65,8 @@ static __always_inline int rewrite_quote(struct __sk_buff *skb, const struct pac
 	if (patch_quote(skb, p, p->quoted_l4, &to->sport, 2 * sizeof(__be16), ports))
 		return -1;
 	/* The quote may end before its checksum, or have none. */
-	if (to->protocol == IPPROTO_SCTP || bpf_skb_load_bytes(skb, at, &check, sizeof(check)) ||
-	    !check)
+	if (to->protocol == IPPROTO_SCTP || !reaches(&p->ip, at + sizeof(check)) ||
+	    bpf_skb_load_bytes(skb, at, &check, sizeof(check)) || !check)
 		return 0;
 
 	__u16 change = ~fold(fold(addresses) + ports);

@@ -6,12 +6,12 @@ use std::net::{IpAddr, SocketAddr};
 use etherparse::{IpNumber, IpSlice};
 use weir_model::*;
 
-use super::node::{Fate, NAME, NODE_IP, Node, both, ip, local_pod_ip, sealed};
+use super::node::{Fate, NAME, NODE_IP, Node, Side, both, ip, local_pod_ip, sealed};
 use super::odd::{DENIED, guarded};
 use super::packet::{Ends, Turn};
 use super::random::Random;
 use super::seeds;
-use super::service::{ALLOWED, BALANCER};
+use super::service::{ALLOWED, BALANCER, call};
 use crate::layout::{Flow, Tuple};
 
 const ETHERNET: usize = 14;
@@ -152,6 +152,36 @@ fn damage(frame: &[u8]) -> Option<[u64; 2]> {
         _ => return None,
     };
     Some([packet.ipv4().map_or(0, |it| residue(it.header().slice())), transport])
+}
+
+#[test]
+fn the_padding_after_an_icmp_error_is_no_part_of_its_quote() {
+    sealed(|options| {
+        let mut node = Node::start(options, cluster(), Settings::default());
+        for family in Family::ALL {
+            let ends = call(family, ALLOWED, 40_000, Protocol::Tcp);
+            assert!(matches!(node.connect(Side::Network, ends), Fate::Delivered(_)));
+            let answer = ends.reversed().frame(Turn::Answer);
+            let (header, length_at, protocol_at, protocol, kind) =
+                if family == Family::V4 { (20, 2, 9, 1, 3) } else { (40, 4, 6, 58, 1) };
+            let mut whole = ends.frame(Turn::Later)[..ETHERNET + header].to_vec();
+            whole[ETHERNET + protocol_at] = protocol;
+            whole.extend([kind, 3, 0x12, 0x34, 0, 0, 0, 0].iter().chain(&answer[ETHERNET..]));
+
+            for quoted in 0..=answer.len() - ETHERNET {
+                let (mut sent, end) = (whole.clone(), ETHERNET + header + 8 + quoted);
+                let length = (8 + quoted + if family == Family::V4 { header } else { 0 }) as u16;
+                sent[ETHERNET + length_at..][..2].copy_from_slice(&length.to_be_bytes());
+                let got = node.carry(Side::Network, &sent, |it| node.side_of(addresses(it)[1]));
+                let got = got.filter(|it| addresses(it)[1] != ends.to.ip());
+                assert_eq!(got.is_some(), quoted >= header + 8, "{family:?}, {quoted}");
+                if let Some(got) = got {
+                    assert_eq!(damage(&got).unwrap(), damage(&sent).unwrap(), "{quoted}");
+                    assert_eq!(got[end..], sent[end..], "{family:?}, {quoted}");
+                }
+            }
+        }
+    });
 }
 
 #[test]
