@@ -51,12 +51,21 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     weir_lab::wait_for(what, || Ok(holds().then_some(()))).unwrap();
 }
 
+/// A closed socket keeps its port for as long as a child that another test has forked holds a copy.
+#[track_caller]
+pub fn bind_when_free(socket: &Socket, address: SocketAddr) {
+    eventually(&format!("{address} to be free"), || match socket.bind(&address.into()) {
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => false,
+        bound => bound.map(|()| true).unwrap(),
+    });
+}
+
 /// A socket of `host` for `target`, on a chosen port.
 pub fn bound(host: &Host, target: SocketAddr, kind: Type, port: u16) -> Socket {
     let socket = host.socket(Domain::for_address(target), kind, 0).unwrap();
     let own = host.address(Family::of(target.ip())).unwrap();
     socket.set_reuse_address(true).unwrap();
-    socket.bind(&SocketAddr::new(own, port).into()).unwrap();
+    bind_when_free(&socket, SocketAddr::new(own, port));
     socket
 }
 

@@ -8,10 +8,11 @@ use std::process::{Child, Stdio};
 
 use nix::sched::{CloneFlags, setns, unshare};
 use serde_json::{Value, json};
+use socket2::{Domain, Socket, Type};
 use weir_lab::Datagrams;
 use weir_model::Family;
 
-use crate::bed::{Bed, WEIR};
+use crate::bed::{Bed, WEIR, bind_when_free};
 use crate::manifests::{A, Dual};
 
 const PLUGINS: &str = "/usr/lib/cni";
@@ -123,7 +124,10 @@ impl<'a> Sandbox<'a> {
     pub fn bind(&self, family: Family, port: u16) -> UdpSocket {
         on_a_thread(|| {
             setns(&self.netns, CloneFlags::CLONE_NEWNET).unwrap();
-            UdpSocket::bind(self.ips.at(family, port)).unwrap()
+            let address = self.ips.at(family, port);
+            let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None).unwrap();
+            bind_when_free(&socket, address);
+            socket.into()
         })
     }
 

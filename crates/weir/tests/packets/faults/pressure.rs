@@ -9,7 +9,7 @@ use weir_model::Family;
 
 use super::kernel::{self, MAP_WRITES};
 use super::rig::*;
-use super::traffic::{Traffic, packet};
+use super::traffic::{Denial, Traffic, packet};
 use super::{kill_at, sized};
 use crate::bed::{MOMENT, eventually};
 use crate::craft;
@@ -29,7 +29,8 @@ pub fn floods(rig: &mut Rig, traffic: &Traffic) {
     let on_both = |reason| counted(bed, A, "dropped", reason) + counted(bed, B, "dropped", reason);
     let dropped = || reasons.map(on_both);
     let before = dropped();
-    (0..tables).for_each(|_| traffic.deny(FLOWS / 2));
+    traffic.deny(&[Denial::AtOnce], tables * FLOWS / 2);
+    traffic.without_new_flows(|| traffic.deny(&[Denial::AtBackend], tables * FLOWS / 2));
     for (before, now) in before.into_iter().zip(dropped()) {
         assert!((now - before) as usize >= 2 * tables * FLOWS);
     }

@@ -23,11 +23,19 @@ const DENIED: u8 = 43;
 
 type Way = (Host, SocketAddr);
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Denial {
+    /// By source ranges or egress policy, on the first node.
+    AtOnce,
+    /// By ingress policy. If the backend is on another node, the first has a half-open flow.
+    AtBackend,
+}
+
 pub struct Traffic {
     /// To the steady Service and to the restless one.
     allowed: [Vec<Way>; 2],
     /// Each with a raw socket.
-    denied: Vec<(Way, Socket)>,
+    denied: Vec<(Denial, Way, Socket)>,
     backends: Vec<Host>,
     held: Mutex<Vec<Connection>>,
     /// Whoever holds it keeps new flows from being tried.
@@ -77,13 +85,14 @@ impl Traffic {
     pub fn new(bed: &Bed) -> Self {
         let services = [steady(), restless(0)];
         let denied = cross(&services, Family::ALL).into_iter().flat_map(|(service, family)| {
-            let pods = [JAILED, STRANGERS[0], STRANGERS[1]].map(|pod| bed.pod(pod));
+            let from = |pod| (bed.pod(pod), service.cluster_ip(family));
             let from_cafe = (bed.outside(cafe(1).ip(family), A), service.balancer(family));
-            pods.map(|pod| (pod, service.cluster_ip(family))).into_iter().chain([from_cafe])
+            let at_once = [from(JAILED), from_cafe].map(|way| (Denial::AtOnce, way));
+            at_once.into_iter().chain(STRANGERS.map(|pod| (Denial::AtBackend, from(pod))))
         });
-        let with_socket = |(host, target): Way| {
+        let with_socket = |(denial, (host, target)): (Denial, Way)| {
             let raw = host.socket(Domain::for_address(target), Type::RAW, libc::IPPROTO_RAW);
-            ((host, target), raw.unwrap())
+            (denial, (host, target), raw.unwrap())
         };
         let backends = Vec::from(BACKENDS.map(|pod| bed.pod(pod)));
         for host in &backends {
@@ -129,10 +138,11 @@ impl Traffic {
         self.held.lock().unwrap().extend(new);
     }
 
-    /// Sends `count` denied packets along each way.
-    pub fn deny(&self, count: usize) {
-        let first = self.sent[3].fetch_add(count * self.denied.len(), Relaxed) / self.denied.len();
-        for ((host, target), raw) in &self.denied {
+    /// Sends `count` denied packets along each way of those kinds.
+    pub fn deny(&self, kinds: &[Denial], count: usize) {
+        let ways = Vec::from_iter(self.denied.iter().filter(|it| kinds.contains(&it.0)));
+        let first = self.sent[3].fetch_add(count * ways.len(), Relaxed) / ways.len();
+        for (_, (host, target), raw) in ways {
             for nth in first..first + count {
                 let packet = marked(packet(nth, host, *target));
                 raw.send_to(&packet, &SocketAddr::new(target.ip(), 0).into()).unwrap();
@@ -177,9 +187,9 @@ impl Traffic {
                 2
             },
             &|_| {
-                self.deny(3);
-                // What another node denies is half-open on its own. If the servers stall and this
-                // does not, it becomes a flood, which may push out a flow that awaits its answer.
+                self.deny(&[Denial::AtOnce, Denial::AtBackend], 3);
+                // If the servers stall and this does not, it becomes a flood of half-open flows,
+                // which may push out one that awaits its answer.
                 ask("a stream", &pacer);
                 0
             },

@@ -8,7 +8,7 @@ use socket2::{Domain, Socket, Type};
 use weir_lab::{Connection, Datagrams, PATIENCE, Report, Stragglers};
 
 use super::*;
-use crate::bed::bound;
+use crate::bed::{bind_when_free, bound};
 
 #[test]
 fn a_stranger_on_the_port_gets_nothing() {
@@ -38,7 +38,7 @@ impl Stranger {
             let socket = socket.unwrap();
             socket.set_reuse_address(protocol == Protocol::Tcp).unwrap();
             socket.set_reuse_port(share_port).unwrap();
-            socket.bind(&address.into()).unwrap();
+            bind_when_free(&socket, address);
             if protocol == Protocol::Tcp {
                 socket.listen(1024).unwrap();
             }
