@@ -262,7 +262,6 @@ impl Agent {
         let pods = self
             .planner
             .pods()
-            .iter()
             .chain(&touched.pods)
             .filter(|_| !ports.is_empty())
             .filter_map(on_host);

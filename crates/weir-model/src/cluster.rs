@@ -47,7 +47,8 @@ impl Touched {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cluster {
     nodes: BTreeMap<Key, Arc<Node>>,
-    pods: BTreeSet<ByKey<Pod>>,
+    /// By namespace, so that a search need not visit other namespaces' pods. No set is empty.
+    pods: BTreeMap<Name, BTreeSet<ByKey<Pod>>>,
     /// Each address that a selectable pod claims.
     claims: Index<IpAddr, Pod>,
     services: BTreeSet<ByKey<Service>>,
@@ -131,7 +132,7 @@ impl Cluster {
                     touched.addresses.extend(&pod.0.ips);
                     let claimed = pod.0.ips.iter().filter(|_| pod.0.is_selectable());
                     self.claims.extend(claimed.map(|&ip| (ip, Some(pod.clone()))));
-                    self.pods.insert(pod);
+                    self.pods.entry(key.namespace.clone()).or_default().insert(pod);
                     if touched.pods.last() != Some(&key) {
                         touched.pods.push(key);
                     }
@@ -177,7 +178,11 @@ impl Cluster {
             Kind::Node => touched.nodes |= self.nodes.remove(key).is_some(),
             Kind::ServiceCidr => touched.service_cidrs |= self.service_cidrs.remove(key).is_some(),
             Kind::Pod => {
-                if let Some(pod) = self.pods.take(key) {
+                let Some(neighbours) = self.pods.get_mut(&key.namespace) else { return };
+                if let Some(pod) = neighbours.take(key) {
+                    if neighbours.is_empty() {
+                        self.pods.remove(&key.namespace);
+                    }
                     for &ip in &pod.0.ips {
                         self.claims.remove(&(ip, Some(pod.clone())));
                         touched.addresses.push(ip);
@@ -241,7 +246,7 @@ impl Cluster {
     /// The updates that turn any cluster into this one: a whole list of each kind.
     pub fn into_updates(self) -> Vec<Update> {
         let objects = (self.nodes.into_values().map(Object::Node))
-            .chain(self.pods.into_iter().map(|pod| Object::Pod(pod.0)))
+            .chain(self.pods.into_values().flatten().map(|pod| Object::Pod(pod.0)))
             .chain(self.services.into_iter().map(|service| Object::Service(service.0)))
             .chain(self.slices.into_iter().map(|slice| Object::EndpointSlice(slice.0)))
             .chain(self.service_cidrs.into_values().map(Object::ServiceCidr))
@@ -270,18 +275,16 @@ impl Cluster {
 
     /// By key.
     pub fn pods(&self) -> impl Iterator<Item = &Pod> {
-        self.pods.iter().map(|pod| &*pod.0)
+        self.pods.values().flatten().map(|pod| &*pod.0)
     }
 
     pub fn pod(&self, key: &Key) -> Option<&Pod> {
-        self.pods.get(key).map(|pod| &*pod.0)
+        self.pods.get(&key.namespace)?.get(key).map(|pod| &*pod.0)
     }
 
     /// By name.
     pub fn pods_in<'a>(&'a self, namespace: &str) -> impl Iterator<Item = &'a Pod> + use<'a> {
-        let first = Key::new(namespace, "");
-        let from_there = self.pods.range::<Key, _>(&first..).map(|pod| &*pod.0);
-        from_there.take_while(move |pod| pod.key.namespace == first.namespace)
+        self.pods.get(namespace).into_iter().flatten().map(|pod| &*pod.0)
     }
 
     /// By name. After [`complete`](crate::complete) the implied ones are among them.

@@ -7,7 +7,7 @@ use weir_model::redirect::{Resolution, Site, resolve};
 use weir_model::{Cluster, Key, Name, Settings, Touched};
 
 use crate::policy::{PolicyOptions, PolicyPlanner};
-use crate::veths::{Occupant, Tenancy, Veths};
+use crate::veths::{Occupant, Residence, Tenancy, Veths};
 use crate::{
     Attachment, Changes, Device, NodeFacts, RedirectPlan, Role, ServicePlanner, redirects,
 };
@@ -19,7 +19,7 @@ pub struct Planner {
     policy: Option<PolicyPlanner>,
     settings: Settings,
     /// This node's pods, and those of them that have a network of their own.
-    pods: BTreeSet<Key>,
+    pods: BTreeMap<Key, Residence>,
     local: BTreeSet<Key>,
     facts: NodeFacts,
     veths: Veths,
@@ -41,7 +41,7 @@ impl Planner {
         Self {
             services: ServicePlanner::new(node_name.clone(), settings.clone()),
             settings,
-            pods: BTreeSet::new(),
+            pods: BTreeMap::new(),
             resolution: Resolution::default(),
             redirects: Vec::new(),
             policy: policy.map(PolicyPlanner::new),
@@ -74,9 +74,11 @@ impl Planner {
         // Another node's pod can win or lose an address that a veth has.
         let contested =
             |tenancy: &Tenancy| tenancy.addresses.iter().any(|ip| touched.addresses.contains(ip));
-        let kept = self.tenancies.take().filter(|kept| {
-            !moved && (touched.addresses.is_empty() || !kept.values().any(contested))
-        });
+        let all_ours = touched.pods.iter().all(|key| self.pods.contains_key(key));
+        let kept = self
+            .tenancies
+            .take()
+            .filter(|kept| !moved && (all_ours || !kept.values().any(contested)));
         moved = kept.is_none();
         let tenancies = kept.unwrap_or_else(|| self.settle(cluster, &mut changes));
 
@@ -103,7 +105,7 @@ impl Planner {
         let ownership = &self.facts.ownership;
         let site = Site {
             node: &self.node_name,
-            pods: &Vec::from_iter(self.pods.iter().filter_map(|key| cluster.pod(key))),
+            pods: &Vec::from_iter(self.pods.keys().filter_map(|key| cluster.pod(key))),
             addresses: &self.facts.addresses,
             all_pods,
             proof: &|pod, address, protocol| ownership.prove(pod, address, protocol),
@@ -118,17 +120,16 @@ impl Planner {
         self.resolution = resolution;
     }
 
-    /// Says whether any of them was touched.
+    /// Says whether any of them has come, gone or changed its [`Residence`].
     fn note_local_pods(&mut self, cluster: &Cluster, touched: &Touched) -> bool {
         let mut any = false;
         for key in &touched.pods {
-            any |= self.pods.remove(key) | self.local.remove(key);
-            if let Some(pod) =
-                cluster.pod(key).filter(|pod| pod.node.as_ref() == Some(&self.node_name))
-            {
-                any |= self.pods.insert(key.clone());
-                self.local.extend(pod.is_selectable().then(|| key.clone()));
-            }
+            let pod = cluster.pod(key).filter(|pod| pod.node.as_ref() == Some(&self.node_name));
+            let (before, now) = (self.pods.remove(key), pod.map(Residence::of));
+            any |= before != now;
+            self.pods.extend(now.map(|now| (key.clone(), now)));
+            self.local.remove(key);
+            self.local.extend(pod.filter(|pod| pod.is_selectable()).map(|pod| pod.key.clone()));
         }
         any
     }
@@ -183,8 +184,8 @@ impl Planner {
     }
 
     /// This node's pods, as of the last update.
-    pub fn pods(&self) -> &BTreeSet<Key> {
-        &self.pods
+    pub fn pods(&self) -> impl Iterator<Item = &Key> {
+        self.pods.keys()
     }
 
     pub fn services(&self) -> &ServicePlanner {

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use foldhash::HashMap;
 use ipnet::IpNet;
-use weir_model::{Cluster, Family, Key, Pod, Uid};
+use weir_model::{Cluster, Family, Key, Pod, Timestamp, Uid};
 
 use crate::{Device, Role};
 
@@ -20,9 +21,11 @@ pub struct Attachment {
 impl Attachment {
     /// Its pod, unless the cluster has none of that name yet, or only an earlier one.
     pub fn find<'a>(&self, cluster: &'a Cluster) -> Option<&'a Pod> {
-        cluster
-            .pod(&self.pod)
-            .filter(|pod| self.uid.zip(pod.uid).is_none_or(|(ours, its)| ours == its))
+        self.among(|key| cluster.pod(key))
+    }
+
+    fn among<'a>(&self, pods: impl Fn(&Key) -> Option<&'a Pod>) -> Option<&'a Pod> {
+        pods(&self.pod).filter(|pod| self.uid.zip(pod.uid).is_none_or(|(ours, its)| ours == its))
     }
 }
 
@@ -43,6 +46,23 @@ pub(crate) enum Occupant {
 pub(crate) struct Tenancy {
     pub occupant: Occupant,
     pub addresses: Vec<IpAddr>,
+}
+
+/// All that decides whether a pod has a veth and an address. Most changes to a pod leave it alone.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Residence {
+    uid: Option<Uid>,
+    created: Option<Timestamp>,
+    ips: Vec<IpAddr>,
+    terminating: bool,
+    selectable: bool,
+}
+
+impl Residence {
+    pub fn of(pod: &Pod) -> Self {
+        let Pod { uid, created, terminating, .. } = *pod;
+        Self { uid, created, ips: pod.ips.clone(), terminating, selectable: pod.is_selectable() }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -72,20 +92,24 @@ impl Veths {
     ) -> BTreeMap<u32, Tenancy> {
         self.note_addresses(devices);
         self.attachments.retain(|index, _| self.first_addresses.contains_key(index));
-        self.homes.retain(|(key, uid), _| cluster.pod(key).is_some_and(|pod| pod.uid == *uid));
-
         self.lived_in.retain(|index| self.first_addresses.contains_key(index));
 
-        let attached: BTreeSet<&Key> =
-            self.attachments.values().filter_map(|it| Some(&it.find(cluster)?.key)).collect();
-        // After a reboot, or in a new sandbox, a pod is still listed under an address that it has lost.
         let present: BTreeSet<&IpAddr> = self.first_addresses.values().flatten().collect();
+        // In a large cluster a search by name is slow, while one node's addresses lie side by side.
+        let housed = present.iter().filter_map(|&&ip| cluster.pod_at(ip));
+        let housed: HashMap<&Key, &Pod> = housed.map(|pod| (&pod.key, pod)).collect();
+        let named = |key: &Key| housed.get(key).copied().or_else(|| cluster.pod(key));
+        self.homes.retain(|(key, uid), _| named(key).is_some_and(|pod| pod.uid == *uid));
+
+        let attached: BTreeSet<&Key> =
+            self.attachments.values().filter_map(|it| Some(&it.among(named)?.key)).collect();
+        // After a reboot, or in a new sandbox, a pod is still listed under an address that it has lost.
         let is_homeless = |pod: &Pod| {
             pod.ips.is_empty()
                 || (!pod.terminating && !pod.ips.iter().any(|ip| present.contains(ip)))
         };
         let lacks_address =
-            |key: &&Key| !attached.contains(key) && cluster.pod(key).is_some_and(is_homeless);
+            |key: &&Key| !attached.contains(key) && named(key).is_some_and(is_homeless);
         let waiting: Vec<Key> = local.iter().filter(lacks_address).cloned().collect();
 
         let mut tenancies = BTreeMap::new();
@@ -100,7 +124,7 @@ impl Veths {
                 .find(|pod| local.contains(&pod.key));
             let found = match (self.attachments.get(&index), by_address) {
                 (Some(attachment), _) => {
-                    let pod = attachment.find(cluster).filter(|pod| local.contains(&pod.key));
+                    let pod = attachment.among(named).filter(|pod| local.contains(&pod.key));
                     tenancy(
                         pod.map_or(Occupant::Unheard, |pod| Occupant::Pod(pod.key.clone())),
                         &attachment.addresses,

@@ -33,7 +33,7 @@ pub struct PeerIndex {
     regions: BTreeMap<IpNet, Id>,
     pods: PeerTable,
     /// Every namespace that has pods, with the [`sketch`] of its labels.
-    namespaces: BTreeMap<Name, u64>,
+    namespaces: HashMap<Name, u64>,
 }
 
 impl PeerIndex {
@@ -47,7 +47,7 @@ impl PeerIndex {
             questions: Questions::default(),
             regions: BTreeMap::new(),
             pods: PeerTable::default(),
-            namespaces: BTreeMap::new(),
+            namespaces: HashMap::default(),
         }
     }
 
@@ -208,14 +208,16 @@ impl PeerIndex {
                 };
                 PodPeer { class, owner: pod.kubelet_uid().short() }
             });
+            changes.peers.push((address, peer));
+        }
+        // Nearly every one misses the cache, and in a short loop those waits overlap.
+        changes.peers.retain(|&(address, peer)| {
             let before = self.pods.set(address, peer);
             if let Some(before) = before {
                 self.classes.release(before.class);
             }
-            if before != peer {
-                changes.peers.push((address, peer));
-            }
-        }
+            before != peer
+        });
     }
 }
 
