@@ -49,12 +49,12 @@ struct Args {
     #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=10_000))]
     ranges: u32,
 
-    /// How many turns each proxy takes [default: 5 for control and analysis, 9 for rates]
+    /// How many turns each proxy takes [default: 5 for control and analysis, 31 for rates]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100))]
     rounds: Option<u32>,
 
     /// How long one turn at a packet rate lasts
-    #[arg(long, value_name = "N", default_value_t = 300, value_parser = value_parser!(u64).range(10..=10_000))]
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u64).range(10..=10_000))]
     millis: u64,
 
     /// Where to draw the control figures against the number of Services

@@ -148,7 +148,8 @@ impl Stopwatch<'_> {
                 "a change to {} never reached the kernel",
                 member.key()
             );
-            std::thread::yield_now();
+            // Spinning would slow the agent, where two cores are threads of one.
+            std::thread::sleep(Duration::from_micros(50));
         }
         Ok(began.elapsed().as_secs_f64() * 1000.0)
     }

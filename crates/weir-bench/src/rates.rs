@@ -50,7 +50,7 @@ struct Path {
 
 /// The tables, and why they fail the run.
 pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
-    let (services, rounds) = (args.services.unwrap_or(1000), args.rounds.unwrap_or(9));
+    let (services, rounds) = (args.services.unwrap_or(1000), args.rounds.unwrap_or(31));
     let rows = [false, true].into_iter().flat_map(|far| ROWS.map(|row| (row, far)));
     let paths =
         Vec::from_iter(rows.zip(0..).map(|(((name, load, frontend, times), far), index)| Path {
