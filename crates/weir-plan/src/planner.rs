@@ -72,13 +72,12 @@ impl Planner {
             moved = true;
         }
         // Another node's pod can win or lose an address that a veth has.
-        let contested =
-            |tenancy: &Tenancy| tenancy.addresses.iter().any(|ip| touched.addresses.contains(ip));
+        let contested = |tenancies: &BTreeMap<u32, Tenancy>| {
+            let held = tenancies.values().flat_map(|tenancy| &tenancy.addresses);
+            held.chain(self.veths.addresses()).any(|ip| touched.addresses.contains(ip))
+        };
         let all_ours = touched.pods.iter().all(|key| self.pods.contains_key(key));
-        let kept = self
-            .tenancies
-            .take()
-            .filter(|kept| !moved && (all_ours || !kept.values().any(contested)));
+        let kept = self.tenancies.take().filter(|kept| !moved && (all_ours || !contested(kept)));
         moved = kept.is_none();
         let tenancies = kept.unwrap_or_else(|| self.settle(cluster, &mut changes));
 
@@ -190,5 +189,55 @@ impl Planner {
 
     pub fn services(&self) -> &ServicePlanner {
         &self.services
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weir_model::{Kind, Pod, Uid, Update};
+
+    use super::*;
+    use crate::veths::tests::veth;
+
+    #[test]
+    fn veths_that_are_not_settled_again_would_have_come_out_the_same() {
+        const IPS: [&str; 3] = ["10.244.1.1", "10.244.1.2", "10.244.1.3"];
+        let devices = vec![veth(1, &IPS[..1]), veth(2, &IPS[1..2])];
+        let facts = NodeFacts { devices, ..NodeFacts::default() };
+        let new = || {
+            let policy = Some(PolicyOptions::default());
+            Planner::new("here".into(), Settings::default(), policy, BTreeMap::new())
+        };
+        let (mut lazy, mut eager, mut cluster) = (new(), new(), Cluster::default());
+        let mut random = fastrand::Rng::with_seed(1);
+        for step in 0..8000 {
+            let key = Key::new("a", format!("pod-{}", random.u8(..3)));
+            let blank = || Pod { key: key.clone(), node: Some("here".into()), ..Pod::default() };
+            let (mut pod, field) =
+                (cluster.pod(&key).cloned().unwrap_or_else(blank), random.u8(..10));
+            match field {
+                0 => pod.uid = Some(Uid::of(&random.u8(..2).to_string())),
+                1 => pod.created = Some(random.i64(0..3)),
+                2 => pod.terminating = random.bool(),
+                3 => pod.finished = random.u8(..4) == 0,
+                4 => pod.host_network = random.u8(..4) == 0,
+                5 => pod.node = Some(["here", "there"][random.usize(..2)].into()),
+                6 => pod.ready = random.bool(),
+                _ => {
+                    pod.ips =
+                        IPS.iter().filter(|_| random.bool()).flat_map(|ip| ip.parse()).collect()
+                }
+            }
+            let update = match random.u8(..30) {
+                0 => Update::Delete(Kind::Pod, key),
+                _ => Update::Put(pod.into()),
+            };
+            let mut touched = Touched::default();
+            cluster.apply(update, &mut touched);
+            eager.tenancies = None;
+            let changes = eager.update(&cluster, touched.clone(), &facts, true);
+            assert_eq!(lazy.update(&cluster, touched, &facts, true), changes, "step {step}");
+            assert_eq!(lazy.tenancies, eager.tenancies, "step {step}");
+        }
     }
 }

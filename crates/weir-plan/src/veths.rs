@@ -155,6 +155,11 @@ impl Veths {
         tenancies
     }
 
+    /// The addresses by which the veths' pods are found.
+    pub fn addresses(&self) -> impl Iterator<Item = &IpAddr> {
+        self.first_addresses.values().flatten()
+    }
+
     fn note_addresses(&mut self, devices: &[Device]) {
         let mut before = std::mem::take(&mut self.first_addresses);
         for device in devices {
@@ -178,10 +183,10 @@ fn is_foreign(addresses: &[IpAddr], pod_ranges: &[IpNet]) -> bool {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
 
-    fn veth(index: u32, addresses: &[&str]) -> Device {
+    pub fn veth(index: u32, addresses: &[&str]) -> Device {
         let role = Role::Pod {
             addresses: addresses.iter().map(|ip| ip.parse().unwrap()).collect(),
             mac: [0; 6],
