@@ -29,6 +29,8 @@ use crate::sctp;
 
 /// The port of the world's servers, to which its firewall hands all others.
 pub const ANY_PORT: u16 = 1;
+/// Where in the world a probe sends its control packets.
+pub const CONTROL_PORT: u16 = 7;
 const MAX_DATAGRAM: usize = 65_507;
 
 /// The one thread on which a lab's servers run.
@@ -253,6 +255,10 @@ async fn serve_datagrams(
             _ => Some(report.line().iter().chain(request).take(MAX_DATAGRAM).copied().collect()),
         };
         let Some(answer) = answer else { continue };
+        // A run of control packets would else keep this task going, ahead of the tries before them.
+        if transparent && local.port() == CONTROL_PORT {
+            tokio::task::yield_now().await;
+        }
         // An answer that cannot be sent is a lost packet, which is for the client to notice.
         let _ = if transparent && protocol == Protocol::Udp {
             send_as(local, peer, &answer)

@@ -17,6 +17,7 @@ use self::inits::Inits;
 use self::sockets::Sockets;
 use crate::host::{any_address, domain};
 use crate::layout::Own;
+use crate::server::CONTROL_PORT;
 use crate::{Datagrams, Host, PATIENCE, Report, metadata};
 
 /// The most tries in flight at once for one flow.
@@ -235,7 +236,7 @@ impl Prober<'_> {
     /// A round trip to the world. It crosses the client's node and the thread of all servers, so once it
     /// is back, a busy machine is no longer a reason for the silence of what was sent before it.
     fn control(&mut self) {
-        let world = SocketAddr::new(Own::World.address(Family::of(self.target.ip())), 7);
+        let world = SocketAddr::new(Own::World.address(Family::of(self.target.ip())), CONTROL_PORT);
         for node in self.switched {
             let _ = cross_bridge(node, world);
         }
