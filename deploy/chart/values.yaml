@@ -51,11 +51,11 @@ mountBpffs: true
 cleanupOnUninstall: true
 
 healthz:
-  # IP[:PORT]. Empty for 0.0.0.0:10256, or for nowhere with services=pods.
+  # IP[:PORT]. Empty for 0.0.0.0:10256, or for nowhere with services=pods or off.
   bindAddress: ""
 
 metrics:
-  # IP[:PORT]. Empty for 127.0.0.1:10249, or for nowhere with services=pods.
+  # IP[:PORT]. Empty for 127.0.0.1:10249, or for nowhere with services=pods or off.
   # With a ServiceMonitor, empty is the node's IP and 10249.
   bindAddress: ""
   serviceMonitor:

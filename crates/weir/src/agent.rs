@@ -64,14 +64,14 @@ pub struct Args {
     #[command(flatten)]
     state: StateArgs,
 
-    /// Where /healthz and /livez listen; empty for nowhere, which is the default with `--services pods`
+    /// Where /healthz and /livez listen; empty for nowhere, which is the default with `--services pods` or `off`
     #[arg(long, value_name = "IP[:PORT]", default_value = "0.0.0.0:10256", value_parser = bind_address::<10256>)]
-    #[arg(default_value_if("services", "pods", ""))]
+    #[arg(default_value_if("services", "pods", ""), default_value_if("services", "off", ""))]
     healthz_bind_address: BindAddress,
 
-    /// Where /metrics listens; empty for nowhere, which is the default with `--services pods`
+    /// Where /metrics listens; empty for nowhere, which is the default with `--services pods` or `off`
     #[arg(long, value_name = "IP[:PORT]", default_value = "127.0.0.1:10249", value_parser = bind_address::<10249>)]
-    #[arg(default_value_if("services", "pods", ""))]
+    #[arg(default_value_if("services", "pods", ""), default_value_if("services", "off", ""))]
     metrics_bind_address: BindAddress,
 
     #[command(flatten)]

@@ -45,6 +45,10 @@ fn with_services_off_policy_is_enforced_and_nothing_is_translated() {
     reach(&bed, &[(by(CLIENT_B), WEB_A, Allow), (by(CLIENT_A), WEB_A, Drop)]);
     let rows = crate::bed::clients().map(|client| (client, Want::Untouched));
     through(&bed, |family| web.cluster_ip(family), &rows);
+    // They are the other proxy's.
+    for port in [10249, 10256] {
+        bed.node(A).enter(|| Ok(std::net::TcpListener::bind(("127.0.0.1", port))?)).unwrap();
+    }
 }
 
 fn start_without_health_port(bed: &Bed, command: &AgentCommand) {
