@@ -201,7 +201,16 @@ fn malformed_packets_win_nothing_harm_no_connection_and_leave_nothing() {
         }
 
         let mut met = BTreeMap::<&str, u32>::new();
+        let go_on = |node: &mut Node| {
+            for (ends, fate) in &held {
+                assert_eq!(node.send(node.side_of(ends.from.ip()), *ends, Turn::Later), *fate);
+            }
+        };
         for seed in seeds(60_000) {
+            // A long run outlasts a silent UDP flow.
+            if seed % 10_000 == 0 {
+                go_on(&mut node);
+            }
             let mut random = Random::new(seed);
             let family = random.family();
             let at = |address| ip(family, address);
@@ -240,9 +249,7 @@ fn malformed_packets_win_nothing_harm_no_connection_and_leave_nothing() {
         }
         assert!(met.len() == 4 && met.values().all(|&count| count > 500), "{met:?}");
 
-        for (ends, fate) in held {
-            assert_eq!(node.send(node.side_of(ends.from.ip()), ends, Turn::Later), fate);
-        }
+        go_on(&mut node);
         node.forget_flows();
         let maps = &node.datapath.maps;
         assert_eq!(maps.table::<Tuple, Flow>("flows").unwrap().read_all().unwrap().len(), 0);

@@ -32,7 +32,8 @@ impl Held {
         std::thread::scope(|scope| {
             let tries = self.0.iter().map(|(name, it)| (name, scope.spawn(|| it.echo(3000))));
             let tries = Vec::from_iter(tries).into_iter();
-            tries.filter_map(|(name, it)| it.join().unwrap().err().map(|_| &**name)).collect()
+            let errors = tries.filter_map(|(name, it)| Some((&**name, it.join().unwrap().err()?)));
+            errors.inspect(|(name, error)| eprintln!("{name}: {error:#}")).map(|it| it.0).collect()
         })
     }
 }
