@@ -72,7 +72,8 @@ MAP(packet_path, PROG_ARRAY, __u32, __u32, 1, 0);
 
 /* Written by the programs. */
 MAP(flows, HASH, struct tuple, struct flow, 1, BPF_F_NO_PREALLOC);
-/* A tuple as it arrives, to its flow's inner tuple in the same direction, where the two differ. */
+/* A tuple as it arrives, to its flow's inner tuple in the same direction, where the two differ. The
+ * agent adds reservations: see ports.h. */
 MAP(aliases, HASH, struct tuple, struct tuple, 1, BPF_F_NO_PREALLOC);
 /* While MOVING, the two maps that those replace. */
 MAP(former_flows, HASH, struct tuple, struct flow, 1, BPF_F_NO_PREALLOC);

@@ -80,6 +80,29 @@ VERIFIED_ONCE int is_tracked(const struct tuple *t)
 	return t && flow_arriving(t, &m);
 }
 
+/* False if the answers to a drafted flow would be taken for those of another connection. */
+VERIFIED_ONCE int keep_answers_apart(struct flow *flow, __u64 now)
+{
+	struct tuple answer;
+
+	if (!flow)
+		return false;
+	reverse(&answer, &flow->server);
+	if (is_set(MOVING))
+		adopt(&answer);
+
+	struct tuple *alias = bpf_map_lookup_elem(&aliases, &answer);
+
+	if (!alias || !is_reservation(alias))
+		return !alias || answers_are_free(&flow->server, now, true);
+	if (flow->midstream || same_tuple(alias, &flow->client))
+		return true;
+	/* At a local server's veth the older one has this very tuple, and its flow would hide an alias.
+	 * So that case is left to netfilter, which knows them both. */
+	flow->short_cut &= flow->translated || !flow->server_device;
+	return !flow->translated && flow->server_device;
+}
+
 VERIFIED_ONCE int try_inner(struct __sk_buff *skb, __u64 now)
 {
 	struct flow *flow = drafted();
@@ -92,7 +115,7 @@ VERIFIED_ONCE int try_inner(struct __sk_buff *skb, __u64 now)
 	/* Such a tuple would not tell its two directions apart. */
 	if (flow->translated && is_reverse(inner, inner))
 		return RETRY;
-	if (!inner_is_free(inner, now) || !answers_are_free(inner, now, true))
+	if (!inner_is_free(inner, now) || !keep_answers_apart(flow, now))
 		return RETRY;
 	/* A direct connection from the outside to the node is in no table but the node's own. */
 	if (flow->translated && inner->protocol == IPPROTO_TCP &&
@@ -151,7 +174,8 @@ static __always_inline int open_arriving(struct __sk_buff *skb, const struct pac
 
 /* Whether the answers to a flow that weir does not translate could be taken for something else: for
  * answers to its own SNAT, or for new datagrams to a frontend. Masquerading picks ports of both
- * kinds. */
+ * kinds. What the node sends in midstream is mostly its servers' answers, which a flood could draw.
+ * Its own connections were either seen to begin, or have a reservation. */
 static __always_inline bool must_be_noted(const struct packet *p, const struct flow *flow,
 					  const struct settings *all)
 {
@@ -159,9 +183,9 @@ static __always_inline bool must_be_noted(const struct packet *p, const struct f
 
 	if (!has_ports(flow->client.protocol) || (flow->midstream && flow->from_node))
 		return false;
-	if (in_snat_range(all, flow->client.sport))
-		return true;
 	reverse(&answer, &flow->client);
+	if (in_snat_range(all, flow->client.sport))
+		return !flow->midstream || !answers_netfilter(&answer);
 	return flow->client.protocol != IPPROTO_TCP &&
 	       is_frontend(&answer, CLIENT_UPLINK, LAYER_SERVICES);
 }

@@ -47,6 +47,22 @@ static __always_inline bool gives_way(const struct flow *flow, const struct matc
 	return true;
 }
 
+/* The agent gives such an alias to the answers of a connection that is older than the programs. It
+ * is the tuple that the client sends, and leads to no flow. */
+static __always_inline bool is_reservation(const struct tuple *alias)
+{
+	return !alias->protocol;
+}
+
+/* Whether `t` answers such a connection, and netfilter is going to give it another tuple. */
+static __always_inline bool answers_netfilter(const struct tuple *t)
+{
+	struct tuple key = *t;
+	struct tuple *alias = bpf_map_lookup_elem(&aliases, &key);
+
+	return alias && is_reservation(alias) && !is_reverse(alias, t);
+}
+
 /* Whether no flow would take the answers to `t` for its own. */
 VERIFIED_ONCE int answers_are_free(const struct tuple *t, __u64 now, __u32 closed_too)
 {
@@ -101,6 +117,8 @@ VERIFIED_ONCE int claim_source(struct flow *flow, const struct tuple *inner,
 	struct tuple *claimed = bpf_map_lookup_elem(&aliases, &s->outer_answer);
 	bool ours = claimed && same_tuple(claimed, &s->inner_answer);
 
+	if (claimed && is_reservation(claimed))
+		return RETRY;
 	if (!ours && !answers_are_free(wanted, now, closed_too))
 		return RETRY;
 	/* First the flow, or another would take the new alias for one that was left behind. */

@@ -24,6 +24,7 @@ use crate::options::{Options, Policing};
 use crate::pins::{self, PinDir};
 use crate::policy::PolicyWriter;
 use crate::preflight;
+use crate::reserved::Reserved;
 use crate::sys::{self, Hook};
 use crate::table::Table;
 use crate::writer::Writer;
@@ -46,6 +47,7 @@ pub struct Ebpf {
     watched: bool,
     pub(crate) devices: Devices,
     pub(crate) flows: Flows,
+    pub(crate) reserved: Reserved,
     links: Links,
     /// Whether `Hook::Deliver` is wanted. It costs every packet to every socket, and only redirects need it.
     wants_delivery: bool,
@@ -107,6 +109,7 @@ impl Ebpf {
             watched: false,
             devices: Devices::new(&maps)?,
             flows: Flows::new(&maps)?,
+            reserved: Reserved::new(&maps, ports)?,
             links: Links::new(pins.links(), options.tcx && preflight::has_tcx(), node_cookie)?,
             wants_delivery: false,
             checks_delivery: false,
@@ -271,6 +274,7 @@ impl Datapath for Ebpf {
 
     fn maintain(&mut self) {
         self.sweep_error = self.flows.sweep().err();
+        self.reserved.maintain();
         if self.write_errors().next().is_some() && self.next_resync <= Instant::now() {
             self.write(Changes::default(), true);
         }

@@ -20,6 +20,7 @@ mod pins;
 mod policy;
 mod preflight;
 mod probe;
+mod reserved;
 mod rows;
 #[allow(unsafe_code)]
 mod sys;

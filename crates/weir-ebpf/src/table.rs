@@ -32,7 +32,7 @@ impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Table<K, V> {
         Ok(Self { name, map, types: PhantomData })
     }
 
-    fn limit(&self) -> u32 {
+    pub fn limit(&self) -> u32 {
         self.map.limit
     }
 
@@ -79,6 +79,10 @@ impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Table<K, V> {
         format!("read the map `{}`", self.name)
     }
 
+    fn writing(&self) -> String {
+        format!("write the map `{}`", self.name)
+    }
+
     /// Writes the entries in order, and gives the keys for which there was no room.
     pub fn write(&self, entries: impl IntoIterator<Item = (K, V)>) -> Result<Vec<K>, Error> {
         let (mut entries, mut left_out) = (entries.into_iter().peekable(), Vec::new());
@@ -87,6 +91,16 @@ impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Table<K, V> {
             left_out.extend(self.change(&keys, Some(&values), &[libc::E2BIG, libc::ENOSPC])?);
         }
         Ok(left_out)
+    }
+
+    /// Leaves alone an entry that is there, and a map that is full.
+    pub fn add(&self, key: &K, value: &V) -> Result<(), Error> {
+        match self.map.put(bytes_of(key), bytes_of(value), false) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EEXIST | libc::E2BIG)) => {
+                Ok(())
+            }
+            outcome => outcome.doing(|| self.writing()),
+        }
     }
 
     pub fn delete(&self, keys: impl IntoIterator<Item = K>) -> Result<(), Error> {
@@ -109,9 +123,7 @@ impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Table<K, V> {
                     skipped.push(keys[start + index]);
                     start += index + 1;
                 }
-                Err((_, error)) => {
-                    return Err(error).doing(|| format!("write the map `{}`", self.name));
-                }
+                Err((_, error)) => return Err(error).doing(|| self.writing()),
             }
         }
         Ok(skipped)

@@ -45,15 +45,23 @@ impl Netlink {
     ) -> io::Result<Vec<Message>> {
         // A list that changed while it was read may lack what was there all along.
         for _ in 0..INTERRUPTIONS {
-            if let (messages, false) = self.ask(kind, NLM_F_DUMP, header, &encode(numbers))? {
+            let mut messages = Vec::new();
+            if !self.ask(kind, NLM_F_DUMP, header, &encode(numbers), |it| messages.push(it))? {
                 return Ok(messages);
             }
         }
         Err(io::ErrorKind::Interrupted.into())
     }
 
+    /// For a list that is too long to hold, and never stands still.
+    pub fn each(&self, kind: u16, header: &[u8], visit: impl FnMut(Message)) -> io::Result<()> {
+        self.ask(kind, NLM_F_DUMP, header, &[], visit).map(drop)
+    }
+
     pub fn get(&self, kind: u16, header: &[u8], numbers: &[(u16, u32)]) -> io::Result<Message> {
-        self.ask(kind, 0, header, &encode(numbers))?.0.pop().ok_or(io::ErrorKind::NotFound.into())
+        let mut answer = None;
+        self.ask(kind, 0, header, &encode(numbers), |message| answer = Some(message))?;
+        answer.ok_or(io::ErrorKind::NotFound.into())
     }
 
     /// `attributes` are made by [`attribute`].
@@ -64,16 +72,18 @@ impl Netlink {
         header: &[u8],
         attributes: &[u8],
     ) -> io::Result<()> {
-        self.ask(kind, NLM_F_ACK | flags, header, attributes).map(drop)
+        self.ask(kind, NLM_F_ACK | flags, header, attributes, drop).map(drop)
     }
 
+    /// Says whether a list changed while it was read.
     fn ask(
         &self,
         kind: u16,
         flags: u16,
         header: &[u8],
         attributes: &[u8],
-    ) -> io::Result<(Vec<Message>, bool)> {
+        mut visit: impl FnMut(Message),
+    ) -> io::Result<bool> {
         let mut request = [&[0; HEADER], header, attributes].concat();
         let length = request.len() as u32;
         let mut buffer = NetlinkBuffer::new(&mut request);
@@ -82,7 +92,7 @@ impl Netlink {
         buffer.set_flags(NLM_F_REQUEST | flags);
         self.0.send(&request, 0)?;
 
-        let (mut messages, mut interrupted) = (Vec::new(), false);
+        let mut interrupted = false;
         loop {
             let (datagram, _) = self.0.recv_from_full()?;
             let mut rest = datagram.as_slice();
@@ -92,13 +102,13 @@ impl Netlink {
                 interrupted |= answer.flags() & NLM_F_DUMP_INTR != 0;
                 if [NLMSG_DONE, NLMSG_ERROR].contains(&answer.message_type()) {
                     return match message.number_at(0).cast_signed() {
-                        0 => Ok((messages, interrupted)),
+                        0 => Ok(interrupted),
                         code => Err(io::Error::from_raw_os_error(code.saturating_neg())),
                     };
                 }
-                messages.push(message);
+                visit(message);
                 if flags == 0 {
-                    return Ok((messages, false));
+                    return Ok(false);
                 }
                 rest =
                     rest.get((answer.length() as usize).next_multiple_of(4)..).unwrap_or_default();

@@ -23,6 +23,7 @@ mod migration;
 mod monitor;
 mod node_ports;
 mod odd_packets;
+mod older;
 mod ovs;
 mod policy;
 mod redirect;

@@ -17,6 +17,11 @@ const KEEP_NAT: &str = "nft add table inet keep-nat ; \
     add chain inet keep-nat c { type nat hook postrouting priority 100 ; } ; \
     add rule inet keep-nat c ct state new";
 
+/// Gives what kube-proxy masquerades the very ports that weir will want first.
+const FIRST_PORTS: &str = "nft add table inet unlucky ; \
+    add chain inet unlucky c { type nat hook postrouting priority 90 ; } ; \
+    add rule inet unlucky c meta l4proto tcp meta mark & 0x4000 != 0 masquerade to :1024-1026";
+
 struct Move {
     live: Live,
     web: Service,
@@ -134,7 +139,9 @@ fn there_and_back(mode: &'static str, masquerade: bool) {
     let bed = &it.live.bed;
 
     let proxies = it.start_kube_proxies();
+    bed.node(A).run(FIRST_PORTS).unwrap();
     let (first, streams) = (it.hold(), it.streams());
+    bed.node(A).run("nft delete table inet unlucky").unwrap();
     it.all_is_well(&[&first], &streams);
     let weak = "setpriv --inh-caps=-all --bounding-set=-all,+net_admin";
     says(&doctor(bed, weak, &[])["proxies"], "warning", "kube-proxy");

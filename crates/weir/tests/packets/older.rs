@@ -1,0 +1,104 @@
+//! Connections that are older than weir, and new ones that would look the same on the wire.
+
+use socket2::{Domain, Type};
+use weir_lab::{Connection, Options};
+use weir_model::Family;
+
+use crate::bed::{Bed, Client, NO_SOCKETS, SLOW, Want, bound, cross};
+use crate::manifests::*;
+use crate::policy::scene::{Scene, no_ingress};
+
+#[test]
+fn snat_takes_no_port_of_a_silent_one() {
+    let (near, far) = (Service::new(1, &[WEB_A]), Service::new(2, &[WEB_B]));
+    let bed = Bed::without_agents(&Options::default(), &list(&PODS, &[&near, &far]));
+    let chain = "add chain inet t c { type nat hook postrouting priority 0 ; }";
+    let rule = "add rule inet t c tcp sport != 1024 masquerade to :1025-1026";
+    bed.node(A).run(&format!("nft add table inet t ; {chain} ; {rule}")).unwrap();
+    let mut old = Vec::new();
+    for (pod, family) in cross([WEB_A, WEB_B], Family::ALL) {
+        let backend = pod.ips().at(family, BACKEND_PORT);
+        let socket = bed.node(A).socket(Domain::for_address(backend), Type::STREAM, 0).unwrap();
+        let own = if pod.node == A { gateway(A) } else { node_ip(A) };
+        socket.set_reuse_address(true).unwrap();
+        socket.bind(&own.at(family, 1024).into()).unwrap();
+        old.push(Connection::over(socket, backend).unwrap());
+        old.extend([bed.node(A), bed.pod(CLIENT_A)].map(|it| it.connect(backend).unwrap()));
+    }
+    assert!(old.iter().all(|it| it.report.peer.port() <= 1026), "{old:?}");
+
+    bed.lab.start_agents(&bed.agent_command(&[])).unwrap();
+    for (service, family) in cross([&near, &far], Family::ALL) {
+        for _ in 0..3 {
+            let outside = bed.outside(office(1).ip(family), A);
+            let new = outside.connect(service.balancer(family)).unwrap();
+            assert!(old.iter().all(|it| it.report != new.report), "{}", new.report);
+        }
+    }
+    old.iter().for_each(|connection| connection.echo(3000).unwrap());
+}
+
+/// Netfilter has translated the old ones, as kube-proxy's rules would.
+fn one_client_port_serves_old_and_new(flags: &[&str]) {
+    let (near, far) = (Service::new(1, &[WEB_A]), Service::new(2, &[WEB_B]));
+    let scene = Scene::new(&[&near, &far]).with([no_ingress(CLIENT_A)]);
+    let bed = Bed::without_agents(&Options::default(), &scene);
+    let paths = cross([(&near, WEB_A), (&far, WEB_B)], Family::ALL);
+    let nft = |words: String| bed.node(A).run(&format!("nft {words}")).unwrap();
+    nft("add table inet t".into());
+    for hook in ["prerouting", "output"] {
+        nft(format!("add chain inet t {hook} {{ type nat hook {hook} priority 0 ; }}"));
+        for &((service, pod), family) in &paths {
+            let ip = if family == Family::V4 { "ip" } else { "ip6" };
+            let (from, to) = (service.external_ip(family).ip(), pod.ips().at(family, BACKEND_PORT));
+            nft(format!(
+                "add rule inet t {hook} {ip} daddr {from} tcp dport {PORT} dnat {ip} to {to}"
+            ));
+        }
+    }
+    let clients = [Client::Pod(CLIENT_A), Client::Pod(WEB_A2), Client::Node(A)];
+    let rows = cross(clients, paths);
+    let open = |client, target, port| {
+        let socket = bound(&bed.host(client, target), target, Type::STREAM, port);
+        Connection::over(socket, target)
+            .unwrap_or_else(|error| panic!("{client:?} from {port} to {target}: {error:#}"))
+    };
+    let old = |port| {
+        let rows = rows.iter();
+        Vec::from_iter(
+            rows.map(|&(client, ((it, _), family))| open(client, it.external_ip(family), port)),
+        )
+    };
+    // In pairs, above and among the ports that SNAT uses.
+    let (silent, heard) =
+        ([40_000, 40_001, 4000, 4001].map(old), [40_002, 40_003, 4002, 4003].map(old));
+
+    bed.lab.start_agents(&bed.agent_command(flags)).unwrap();
+    heard.iter().flatten().for_each(|connection| connection.echo(3000).unwrap());
+    let isolated = CLIENT_A.ips().at(Family::V4, BACKEND_PORT);
+    bed.expect([(Client::Pod(WEB_B), isolated, Want::Drop)]);
+    let mut new = Vec::new();
+    for (&(client, ((service, pod), family)), port) in cross(&rows, [40_000, 40_002, 4000, 4002]) {
+        new.push(open(client, service.cluster_ip(family), port));
+        new.push(open(client, pod.ips().at(family, BACKEND_PORT), port + 1));
+    }
+    for _twice in 0..2 {
+        let all = silent.iter().chain(&heard).flatten().chain(&new);
+        all.for_each(|connection| connection.echo(3000).unwrap());
+    }
+}
+
+#[test]
+fn a_new_one_from_the_same_port_is_kept_apart() {
+    one_client_port_serves_old_and_new(&[]);
+}
+
+#[test]
+fn a_new_one_from_the_same_port_is_kept_apart_without_socket_translation() {
+    one_client_port_serves_old_and_new(NO_SOCKETS);
+}
+
+#[test]
+fn a_new_one_from_the_same_port_is_kept_apart_with_no_fast_path() {
+    one_client_port_serves_old_and_new(SLOW);
+}
