@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
-use serde_json::json;
 
-use crate::figure::{Figure, Kind, Table, Target, median, quantile};
-use crate::objects::{self, Node, Pod};
+use crate::churn::Churn;
+use crate::figure::{Figure, Kind, Table, Target, median};
+use crate::objects::{Node, Pod};
 use crate::proxy::{Proxy, Running};
 use crate::testbed::Testbed;
 use crate::{Args, machine, plot};
@@ -16,9 +16,6 @@ const SIZES: [u32; 4] = [10, 1000, HEADLINE, 30_000];
 const HEADLINE: u32 = 10_000;
 /// How much slower a write may be at the largest size than at the smallest.
 const FLAT: f64 = 1.5;
-
-const CHURN: Duration = Duration::from_secs(10);
-const CHURN_RATE: u32 = 500;
 
 /// A turn's figure is the median of this many slice writes, or of as many as begin in this time.
 const WRITES: usize = 5;
@@ -33,6 +30,7 @@ pub fn measure(args: &Args) -> Result<Table> {
     let sizes = args.services.map_or(SIZES.to_vec(), |size| vec![size]);
     let bed = Testbed::new(args, 1, 0)?;
     let mut all: Vec<(u32, Figures)> = Vec::new();
+    let mut turn = 0;
     for size in sizes {
         let fillers = all.last().map_or(0, |(before, _)| before - 1);
         bed.fill(fillers..size - 1, args.endpoints)?;
@@ -40,9 +38,15 @@ pub fn measure(args: &Args) -> Result<Table> {
         let figures = Figures::new(size, smallest);
         let mut control = Control { bed: &bed, backends: Node::Witness.pods(), figures };
         bed.point_witness(control.backends[0])?;
-        control.rounds(size, args.rounds.unwrap_or(if size == HEADLINE { 5 } else { 3 }))?;
-        for proxy in [Proxy::Floor, Proxy::Weir, Proxy::Iptables] {
-            control.churn(proxy, size - 1, args.endpoints)?;
+        let rounds = args.rounds.unwrap_or(if size == HEADLINE { 5 } else { 3 });
+        control.rounds(size, rounds)?;
+        let turns = (0..rounds).flat_map(Proxy::turns).filter(|&it| it != Proxy::Nftables);
+        for proxy in turns {
+            turn += 1;
+            control.churn(
+                proxy,
+                &Churn { bed: &bed, fillers: size - 1, endpoints: args.endpoints, turn },
+            )?;
         }
         all.push((size, control.figures));
     }
@@ -66,8 +70,9 @@ pub fn measure(args: &Args) -> Result<Table> {
          lists, and for the write.",
         args.endpoints
     );
-    let rows =
-        |(_, it): (u32, Figures)| [it.start, it.memory, it.maps, it.write, it.busy_write, it.churn];
+    let rows = |(_, it): (u32, Figures)| {
+        [it.start, it.memory, it.maps, it.write, it.busy_write].into_iter().chain(it.churn)
+    };
     Ok(Table { caption, figures: all.into_iter().flat_map(rows).collect() })
 }
 
@@ -82,7 +87,7 @@ struct Figures {
     maps: Figure,
     write: Figure,
     busy_write: Figure,
-    churn: Figure,
+    churn: [Figure; 4],
 }
 
 impl Figures {
@@ -102,7 +107,13 @@ impl Figures {
             maps: figure("eBPF maps in the kernel, MiB", Kind::Aside),
             write,
             busy_write: cost(BUSY_WRITE, Target::Under(50.0)),
-            churn: figure("that churn, writes/s", Kind::Aside),
+            churn: [
+                "of that, until a bare watch hears of the write, ms",
+                "of that, from then on, ms",
+                "that churn, writes/s",
+                "the proxy's CPU time meanwhile, % of a core",
+            ]
+            .map(|name| figure(name, Kind::Aside)),
         }
     }
 }
@@ -190,28 +201,20 @@ impl<'a> Control<'a> {
         Ok(())
     }
 
-    /// Times the witness's writes, one after the other, while the fillers' slices change too.
-    fn churn(&mut self, proxy: Proxy, fillers: u32, endpoints: u32) -> Result<()> {
+    fn churn(&mut self, proxy: Proxy, churn: &Churn) -> Result<()> {
         eprintln!("control: {proxy} under churn");
         let mut running = (proxy != Proxy::Floor).then(|| self.start(proxy)).transpose()?;
-        // Each write gives a slice an endpoint that it has never had.
-        let first = 1_000_000 * proxy as u32;
-        let patches = (0..CHURN_RATE * CHURN.as_secs() as u32).map(|serial| {
-            let [_, mut slice] = objects::filler(serial % fillers, endpoints);
-            slice["endpoints"][0] = objects::elsewhere(4_000_000 + first + serial);
-            let patch = json!({"endpoints": slice["endpoints"]});
-            (slice, patch)
-        });
-        let (server, mut millis) = (&self.bed.server, Vec::new());
-        let rate = std::thread::scope(|scope| {
-            let writer = scope.spawn(|| server.patch_steadily(patches, CHURN_RATE, CHURN));
-            while !writer.is_finished() {
-                millis.push(self.write(running.as_mut().map(|(running, _)| running))?);
-            }
-            writer.join().map_err(|_| anyhow!("the churn panicked"))?
-        })?;
-        self.figures.busy_write.add(proxy, quantile(&millis, 0.99));
-        self.figures.churn.add(proxy, rate);
+        let it = churn.run(running.as_mut().map(|(running, _)| running), &mut self.backends)?;
+        self.figures.busy_write.add(proxy, it.answered);
+        let values = [
+            Some(it.heard),
+            running.as_ref().map(|_| it.rest),
+            Some(it.writes_per_second),
+            running.as_ref().map(|_| it.busy),
+        ];
+        for (figure, value) in self.figures.churn.iter_mut().zip(values) {
+            value.into_iter().for_each(|value| figure.add(proxy, value));
+        }
         running.map_or(Ok(()), |(running, _)| running.remove())
     }
 

@@ -6,6 +6,7 @@
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod analysis;
+mod churn;
 mod control;
 mod figure;
 mod load;
@@ -56,6 +57,10 @@ struct Args {
     /// How long one turn at a packet rate lasts
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u64).range(10..=10_000))]
     millis: u64,
+
+    /// Measure only the packet rates that have this in their names
+    #[arg(long, value_name = "TEXT")]
+    only: Option<String>,
 
     /// Where to draw the control figures against the number of Services
     #[arg(long, value_name = "FILE.svg")]

@@ -37,7 +37,7 @@ pub fn draw(path: &Path, panels: &[Panel]) -> Result<()> {
         let plain = |value: &f64| ((value * 1e6).round() / 1e6).to_string();
         let mut mesh = chart.configure_mesh();
         mesh.x_desc("Services").x_label_formatter(&plain).y_label_formatter(&plain);
-        mesh.label_style(("sans-serif", 14)).max_light_lines(0).draw()?;
+        mesh.y_labels(5).label_style(("sans-serif", 14)).max_light_lines(0).draw()?;
         for ((proxy, colour), line) in Proxy::ALL.into_iter().zip(COLOURS).zip(lines) {
             if !line.is_empty() {
                 let style = colour.filled().stroke_width(2);

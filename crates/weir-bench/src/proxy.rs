@@ -156,16 +156,19 @@ impl<'a> Running<'a> {
         if self.kube_proxy.is_none() { self.agent.wait_until_ready() } else { Ok(()) }
     }
 
+    /// Of all the processes of its node.
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        let stat = fs::read_to_string(self.agent.cgroup.join("cpu.stat"))?;
+        Ok(machine::number(&stat, "usage_usec").context("no CPU time")? / 1e6)
+    }
+
     pub fn wait_until_idle(&mut self) -> Result<()> {
-        let stat = self.agent.cgroup.join("cpu.stat");
-        let used =
-            || machine::number(&fs::read_to_string(&stat)?, "usage_usec").context("no CPU time");
         let deadline = Deadline::new("it to fall idle");
         loop {
-            let before = used()?;
+            let before = self.cpu_seconds()?;
             std::thread::sleep(QUIET);
             self.check(&deadline)?;
-            if used()? - before < QUIET.as_micros() as f64 / 20.0 {
+            if self.cpu_seconds()? - before < QUIET.as_secs_f64() / 20.0 {
                 return Ok(());
             }
         }

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use weir_lab::Host;
 
@@ -52,7 +52,7 @@ struct Path {
 pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
     let (services, rounds) = (args.services.unwrap_or(1000), args.rounds.unwrap_or(31));
     let rows = [false, true].into_iter().flat_map(|far| ROWS.map(|row| (row, far)));
-    let paths =
+    let mut paths =
         Vec::from_iter(rows.zip(0..).map(|(((name, load, frontend, times), far), index)| Path {
             index,
             name,
@@ -62,6 +62,8 @@ pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
             target: Target::Times(if far { 1.0 } else { times }),
         }));
     let bed = Testbed::new(args, services, (paths.len() * PROXIES.len()) as u32)?;
+    paths.retain(|path| args.only.as_ref().is_none_or(|text| path.title().contains(text)));
+    ensure!(!paths.is_empty(), "no rate has the text of --only in its name");
     for path in &paths {
         for object in PROXIES.iter().flat_map(|&proxy| path.objects(proxy, args.ranges)) {
             bed.server.apply(&object)?;

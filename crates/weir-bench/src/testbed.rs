@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use weir_lab::{Host, Lab, Options, Report};
 use weir_model::Family;
 use weir_model::complete::{Gaps, complete};
-use weir_testkit::ApiServer;
+use weir_testkit::{ApiServer, Watch};
 
 use crate::Args;
 use crate::objects::{self, Node, Pod, Service, WITNESS_PORT};
@@ -64,6 +64,10 @@ impl Testbed {
     pub fn point_witness(&self, backend: Pod) -> Result<()> {
         let endpoints = json!({"endpoints": [backend.endpoint()]});
         self.server.patch(&self.witness.slice([]), &endpoints).map(drop)
+    }
+
+    pub fn watch_witness(&self) -> Result<Watch> {
+        self.server.watch(&self.witness.slice([]))
     }
 
     /// Whether `backend` answers for the witness to a pod of `node`.

@@ -97,8 +97,8 @@ VERIFIED_ONCE int keep_answers_apart(struct flow *flow, __u64 now)
 		return !alias || answers_are_free(&flow->server, now, true);
 	if (flow->midstream || same_tuple(alias, &flow->client))
 		return true;
-	/* At a local server's veth the older one has this very tuple, and its flow would hide an alias.
-	 * So that case is left to netfilter, which knows them both. */
+	/* At a local server's veth the older one has this very tuple, and its flow would hide an
+	 * alias. So that case is left to netfilter, which knows them both. */
 	flow->short_cut &= flow->translated || !flow->server_device;
 	return !flow->translated && flow->server_device;
 }

@@ -9,6 +9,8 @@ mod objects;
 pub mod random;
 mod resident;
 mod server;
+mod watch;
 
 pub use objects::documents;
 pub use server::{ApiServer, seal};
+pub use watch::Watch;

@@ -135,7 +135,7 @@ fn request(method: Method, url: String, media: &str, body: &Value) -> Result<Req
     Ok(request.body(serde_json::to_vec(body)?)?)
 }
 
-fn collection(object: &Value) -> Result<String> {
+pub(crate) fn collection(object: &Value) -> Result<String> {
     let version = object["apiVersion"].as_str().context("the object has no apiVersion")?;
     let kind = object["kind"].as_str().context("the object has no kind")?;
     let root = if version.contains('/') { "apis" } else { "api" };
