@@ -308,8 +308,7 @@ static __always_inline __u64 track_datagram(struct flow *flow, const struct pack
 						     : DATAGRAM_ESTABLISHED_TIMEOUT;
 }
 
-/* Notes a packet in its flow. Noting one twice, as it comes and as it goes, is harmless. */
-VERIFIED_ONCE int track(struct flow *flow, const struct packet *p, const struct match *m)
+VERIFIED_ONCE int advance(struct flow *flow, const struct packet *p, const struct match *m)
 {
 	if (!flow || !p || !m || p->quoted_l3 || p->ip.piece == LATER_FRAGMENT)
 		return 0;
@@ -322,4 +321,16 @@ VERIFIED_ONCE int track(struct flow *flow, const struct packet *p, const struct 
 	if (flow->expires != expires)
 		flow->expires = expires;
 	return 0;
+}
+
+/* Notes a packet in its flow. Noting one twice, as it comes and as it goes, is harmless. */
+static __always_inline void track(struct flow *flow, const struct packet *p, const struct match *m)
+{
+	__u64 fresh =
+		p->now + (flow->client.protocol == IPPROTO_TCP ? TCP_ESTABLISHED_TIMEOUT
+							       : DATAGRAM_ESTABLISHED_TIMEOUT);
+
+	/* Only an established flow that was noted within this tick of the clock has that time. */
+	if ((flow->expires ^ fresh) | (p->tcp_flags & (TCP_FIN | TCP_RST)) | flow->doubted)
+		advance(flow, p, m);
 }

@@ -340,7 +340,7 @@ static __always_inline bool parse_plain(struct __sk_buff *skb, struct packet *p)
 {
 	struct plain *h = plain_headers(skb);
 
-	if (!h || p->ip.v6 || p->ip.l3 != ETH_HLEN || h->ip.ihl != 5 ||
+	if (!h || skb->protocol != bpf_htons(ETH_P_IP) || p->ip.l3 != ETH_HLEN || h->ip.ihl != 5 ||
 	    (h->ip.frag_off & bpf_htons(0x3fff)) ||
 	    (h->ip.protocol != IPPROTO_TCP && h->ip.protocol != IPPROTO_UDP))
 		return false;
@@ -349,17 +349,13 @@ static __always_inline bool parse_plain(struct __sk_buff *skb, struct packet *p)
 	return p->plain = true;
 }
 
-/* Fills in a packet of which `ip.l3` and `leaving` are set. */
-VERIFIED_ONCE int parse(struct __sk_buff *skb, struct packet *p)
+VERIFIED_ONCE int parse_any(struct __sk_buff *skb, struct packet *p)
 {
 	if (!p)
 		return MALFORMED;
 	p->ip.v6 = skb->protocol == bpf_htons(ETH_P_IPV6);
 	if (!p->ip.v6 && skb->protocol != bpf_htons(ETH_P_IP))
 		return NOT_IP;
-	p->now = bpf_ktime_get_coarse_ns();
-	if (parse_plain(skb, p))
-		return PARSED;
 	if (parse_header(skb, &p->ip) != PARSED)
 		return MALFORMED;
 	/* Else the flags could be read from the frame's padding, and the true ones follow later. */
@@ -371,4 +367,11 @@ VERIFIED_ONCE int parse(struct __sk_buff *skb, struct packet *p)
 	if (p->ip.piece != LATER_FRAGMENT && parse_transport(skb, p) != PARSED)
 		return MALFORMED;
 	return p->ip.piece == WHOLE ? PARSED : follow_fragment(p);
+}
+
+/* Fills in a packet of which `ip.l3` and `leaving` are set. */
+static __always_inline enum parsed parse(struct __sk_buff *skb, struct packet *p)
+{
+	p->now = bpf_ktime_get_coarse_ns();
+	return parse_plain(skb, p) ? PARSED : parse_any(skb, p);
 }

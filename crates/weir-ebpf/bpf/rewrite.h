@@ -126,16 +126,14 @@ static __always_inline __u32 store_plain(struct plain *h, const struct tuple *to
 	return change;
 }
 
-/* Zero on success. */
-VERIFIED_ONCE int rewrite(struct __sk_buff *skb, const struct packet *p, const struct tuple *to)
+VERIFIED_ONCE int change_tuple(struct __sk_buff *skb, const struct packet *p,
+			       const struct tuple *to)
 {
 	if (!p || !to)
 		return -1;
 
 	const struct tuple *from = &p->ip.tuple;
 
-	if (same_tuple(from, to))
-		return 0;
 	if (p->quoted_l3)
 		return rewrite_error(skb, p, to);
 
@@ -165,6 +163,13 @@ VERIFIED_ONCE int rewrite(struct __sk_buff *skb, const struct packet *p, const s
 	return bpf_l4_csum_replace(skb, at, 0, change, udp | BPF_F_PSEUDO_HDR) ||
 	       (ports_of(from) != ports_of(to) &&
 		bpf_l4_csum_replace(skb, at, ports_of(from), ports_of(to), udp | sizeof(__u32)));
+}
+
+/* Zero on success. */
+static __always_inline int rewrite(struct __sk_buff *skb, const struct packet *p,
+				   const struct tuple *to)
+{
+	return same_tuple(&p->ip.tuple, to) ? 0 : change_tuple(skb, p, to);
 }
 
 /* What a router does to a packet that it forwards. */

@@ -48,10 +48,10 @@ VERIFIED_ONCE int conclude(struct __sk_buff *skb, const struct packet *p,
 }
 
 /* PASS if the stack must take this packet after all, to fragment it or to answer with an error. */
-VERIFIED_ONCE int cut_short(struct __sk_buff *skb, struct packet *p, struct flow *flow,
-			    const struct match *m, const struct device *in)
+static __always_inline int cut_short(struct __sk_buff *skb, struct packet *p, struct flow *flow,
+				     const struct match *m, const struct device *in)
 {
-	if (!p || !flow || !m || !in || p->ip.ttl <= 1 || p->through_stack)
+	if (p->ip.ttl <= 1 || p->through_stack)
 		return PASS;
 
 	struct hop hop = {.ifindex = m->reply ? flow->client_device : flow->server_device};

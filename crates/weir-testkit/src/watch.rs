@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::{AsyncBufReadExt, StreamExt};
 use serde_json::Value;
 use tokio::sync::oneshot;
@@ -12,7 +12,7 @@ use crate::ApiServer;
 use crate::objects::collection;
 
 pub struct Watch {
-    arrivals: mpsc::Receiver<Instant>,
+    arrivals: mpsc::Receiver<Result<Instant>>,
     _stop: oneshot::Sender<()>,
 }
 
@@ -20,19 +20,27 @@ impl ApiServer {
     /// Follows the changes to one object from now on.
     pub fn watch(&self, object: &Value) -> Result<Watch> {
         let name = object["metadata"]["name"].as_str().context("the object has no name")?;
-        let url = format!("{}?watch=true&fieldSelector=metadata.name={name}", collection(object)?);
+        let url = format!(
+            "{}?watch=true&resourceVersion=0&fieldSelector=metadata.name={name}",
+            collection(object)?
+        );
         let request = http::Request::get(url).body(Vec::new())?;
         let (resident, client) = self.another_client()?;
         let ((sender, arrivals), (_stop, stopped)) = (mpsc::channel(), oneshot::channel::<()>());
+        let failure = sender.clone();
         let follow = async move {
             let lines = client.request_stream(request).await?.lines().take_until(stopped);
             let mut lines = std::pin::pin!(lines);
-            while let Some(Ok(_)) = lines.next().await {
-                sender.send(Instant::now())?;
+            while let Some(line) = lines.next().await.transpose()? {
+                ensure!(!line.starts_with(r#"{"type":"ERROR""#), "the watch failed: {line}");
+                let _ = sender.send(Ok(Instant::now()));
             }
             Ok(())
         };
-        std::thread::spawn(move || resident.run(|runtime| runtime.block_on(follow)));
+        std::thread::spawn(move || {
+            let outcome = resident.run(|runtime| runtime.block_on(follow));
+            outcome.map_err(|error| drop(failure.send(Err(error))))
+        });
         let watch = Watch { arrivals, _stop };
         // The first event is the object as it is.
         watch.next().map(|_| watch)
@@ -42,6 +50,6 @@ impl ApiServer {
 impl Watch {
     /// Waits for an event, and says when it came.
     pub fn next(&self) -> Result<Instant> {
-        self.arrivals.recv_timeout(Duration::from_secs(60)).context("the watch hears nothing")
+        self.arrivals.recv_timeout(Duration::from_secs(60)).context("the watch hears nothing")?
     }
 }
