@@ -203,9 +203,10 @@ VERIFIED_ONCE int decide(struct __sk_buff *skb, struct scratch *s, const struct 
 	}
 	flow->server_device =
 		p->leaving && !flow->translated ? veth : of_address(&pods, &flow->server.dst);
-	/* Its pod's veth will judge it, as the pod is to see it. */
-	if (flow->midstream && !p->leaving && answers_netfilter(&flow->client))
-		flow->server_device = 0;
-	admit(skb, flow, ruling);
+	if (flow->midstream && !p->leaving && flow->server_device &&
+	    answers_netfilter(&flow->client))
+		admit_old_answer(flow, ruling);
+	else
+		admit(skb, flow, ruling);
 	return 0;
 }

@@ -330,7 +330,7 @@ static __always_inline void track(struct flow *flow, const struct packet *p, con
 		p->now + (flow->client.protocol == IPPROTO_TCP ? TCP_ESTABLISHED_TIMEOUT
 							       : DATAGRAM_ESTABLISHED_TIMEOUT);
 
-	/* Only an established flow that was noted within this tick of the clock has that time. */
+	/* Established TCP or UDP that was noted within this tick of the clock has that time. */
 	if ((flow->expires ^ fresh) | (p->tcp_flags & (TCP_FIN | TCP_RST)) | flow->doubted)
 		advance(flow, p, m);
 }

@@ -81,17 +81,17 @@ VERIFIED_ONCE int is_tracked(const struct tuple *t)
 }
 
 /* False if the answers to a drafted flow would be taken for those of another connection. */
-VERIFIED_ONCE int keep_answers_apart(struct flow *flow, __u64 now)
+static __always_inline bool keep_answers_apart(struct flow *flow, __u64 now)
 {
-	struct tuple answer;
+	struct scratch *s = lookup_number(&scratch, 0);
 
-	if (!flow)
+	if (!s)
 		return false;
-	reverse(&answer, &flow->server);
+	reverse(&s->other_answer, &flow->server);
 	if (is_set(MOVING))
-		adopt(&answer);
+		adopt(&s->other_answer);
 
-	struct tuple *alias = bpf_map_lookup_elem(&aliases, &answer);
+	struct tuple *alias = bpf_map_lookup_elem(&aliases, &s->other_answer);
 
 	if (!alias || !is_reservation(alias))
 		return !alias || answers_are_free(&flow->server, now, true);

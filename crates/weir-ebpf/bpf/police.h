@@ -118,7 +118,9 @@ VERIFIED_ONCE int was_opened_by_server(struct __sk_buff *skb, const struct flow 
 
 		return state && state != BPF_TCP_LISTEN;
 	}
-	rule_on(&answer, flow->server_device, flow->client_device, &ruling);
+	/* A local client is known only by its address if netfilter has translated its packet. */
+	rule_on(&answer, flow->server_device, flow->client_device ?: of_address(&pods, &answer.dst),
+		&ruling);
 	return ruling.enforced == TRACKED;
 }
 
@@ -135,6 +137,19 @@ static __always_inline void admit(struct __sk_buff *skb, struct flow *flow, stru
 	if ((ruling->enforced != TRACKED || ruling->audited != TRACKED) && flow->midstream &&
 	    was_opened_by_server(skb, flow))
 		ruling->enforced = ruling->audited = TRACKED;
+}
+
+/* Rules on an answer that netfilter has yet to translate for a pod of this node. That pod's veth
+ * judges what comes of it, and here the connection need only be one that its server may take. */
+VERIFIED_ONCE int admit_old_answer(struct flow *flow, struct ruling *ruling)
+{
+	struct tuple call;
+
+	if (!flow)
+		return 0;
+	flow->server_device = 0;
+	reverse(&call, &flow->client);
+	return is_set(POLICED) ? rule_on(&call, 0, flow->client_device, ruling) : 0;
 }
 
 /* An ICMP error goes by the tuple that it quotes, which says nothing of its own source. */

@@ -55,8 +55,11 @@ static __always_inline bool is_reservation(const struct tuple *alias)
 }
 
 /* Whether `t` answers such a connection, and netfilter is going to give it another tuple. */
-static __always_inline bool answers_netfilter(const struct tuple *t)
+VERIFIED_ONCE int answers_netfilter(const struct tuple *t)
 {
+	if (!t)
+		return false;
+
 	struct tuple key = *t;
 	struct tuple *alias = bpf_map_lookup_elem(&aliases, &key);
 

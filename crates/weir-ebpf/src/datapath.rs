@@ -70,7 +70,8 @@ pub struct Ebpf {
 }
 
 impl Ebpf {
-    /// Checks the machine and loads the programs. No packet meets them before the first `serve`.
+    /// Checks the machine and loads the programs. No packet meets them before the first `serve`. Of what
+    /// is pinned, only the reservations change.
     pub fn load(options: Options) -> Result<Self, Error> {
         preflight::privileges()?;
         preflight::kernel()?;
@@ -274,7 +275,7 @@ impl Datapath for Ebpf {
 
     fn maintain(&mut self) {
         self.sweep_error = self.flows.sweep().err();
-        self.reserved.maintain();
+        self.reserved.maintain(&self.maps);
         if self.write_errors().next().is_some() && self.next_resync <= Instant::now() {
             self.write(Changes::default(), true);
         }

@@ -157,6 +157,11 @@ impl Maps {
         self.formers.iter().any(|former| former.adopted)
     }
 
+    /// Whether some entries have yet to be carried over.
+    pub fn has_formers(&self) -> bool {
+        !self.formers.is_empty()
+    }
+
     /// Pins the new maps, and then puts the new packet path in the place of the old, on all devices.
     pub fn switch(&mut self) -> Result<(), Error> {
         if self.switched {

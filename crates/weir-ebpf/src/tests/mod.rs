@@ -9,6 +9,7 @@ mod node;
 mod odd;
 mod packet;
 mod policy_tables;
+mod reserved;
 mod service;
 mod tricks;
 pub mod upgrade;

@@ -1,10 +1,8 @@
 //! Packets and histories that no well-behaved client makes.
 
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::process::Command;
+use std::net::SocketAddr;
 
 use weir_model::*;
-use weir_netlink::Netlink;
 use weir_plan::Datapath;
 
 use super::node::{Fate, Node, Side, ip, sealed};
@@ -91,34 +89,5 @@ fn expired_flows_leave_nothing_behind() {
                 .len(),
             0
         );
-    });
-}
-
-#[test]
-fn a_port_is_reserved_for_as_long_as_conntrack_has_its_connection() {
-    sealed(|options| {
-        let rules = "add table inet t; add chain inet t c { type nat hook postrouting priority 0; }; \
-            add rule inet t c tcp dport 9 masquerade to :2000";
-        assert!(Command::new("nft").arg(rules).status().unwrap().success());
-        let connect = |port| {
-            let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
-            (TcpStream::connect(("127.0.0.1", port)).unwrap(), listener.accept().unwrap())
-        };
-        let _old = [9, 10].map(connect);
-
-        let node = Node::start(options, guarded(), Settings::default());
-        let aliases = node.datapath.maps.table::<Tuple, Tuple>("aliases").unwrap();
-        let ports = || {
-            let all = aliases.read_all().unwrap().into_keys();
-            Vec::from_iter(all.map(|answer| [answer.sport, answer.dport].map(u16::from_be_bytes)))
-        };
-        assert_eq!(ports(), [[9, 2000]]);
-        assert!(node.datapath.reserved.book.look(false).unwrap());
-        assert_eq!(ports(), [[9, 2000]]);
-
-        let flush = (libc::NFNL_SUBSYS_CTNETLINK << 8 | 2) as u16;
-        Netlink::open(libc::NETLINK_NETFILTER).unwrap().change(flush, 0, &[0; 4], &[]).unwrap();
-        assert!(!node.datapath.reserved.book.look(false).unwrap());
-        assert!(ports().is_empty());
     });
 }

@@ -1,10 +1,13 @@
 //! Connections that are older than weir, and new ones that would look the same on the wire.
 
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+
 use socket2::{Domain, Type};
 use weir_lab::{Connection, Options};
 use weir_model::Family;
 
-use crate::bed::{Bed, Client, NO_SOCKETS, SLOW, Want, bound, cross};
+use crate::bed::{Bed, Client, MOMENT, NO_SOCKETS, SLOW, Want, bound, cross};
 use crate::manifests::*;
 use crate::policy::scene::{Scene, no_ingress};
 
@@ -38,17 +41,13 @@ fn snat_takes_no_port_of_a_silent_one() {
     old.iter().for_each(|connection| connection.echo(3000).unwrap());
 }
 
-/// Netfilter has translated the old ones, as kube-proxy's rules would.
-fn one_client_port_serves_old_and_new(flags: &[&str]) {
-    let (near, far) = (Service::new(1, &[WEB_A]), Service::new(2, &[WEB_B]));
-    let scene = Scene::new(&[&near, &far]).with([no_ingress(CLIENT_A)]);
-    let bed = Bed::without_agents(&Options::default(), &scene);
-    let paths = cross([(&near, WEB_A), (&far, WEB_B)], Family::ALL);
+/// As kube-proxy's rules would, on node A.
+fn translate(bed: &Bed, paths: &[((&Service, Pod), Family)]) {
     let nft = |words: String| bed.node(A).run(&format!("nft {words}")).unwrap();
     nft("add table inet t".into());
     for hook in ["prerouting", "output"] {
         nft(format!("add chain inet t {hook} {{ type nat hook {hook} priority 0 ; }}"));
-        for &((service, pod), family) in &paths {
+        for &((service, pod), family) in paths {
             let ip = if family == Family::V4 { "ip" } else { "ip6" };
             let (from, to) = (service.external_ip(family).ip(), pod.ips().at(family, BACKEND_PORT));
             nft(format!(
@@ -56,6 +55,14 @@ fn one_client_port_serves_old_and_new(flags: &[&str]) {
             ));
         }
     }
+}
+
+fn one_client_port_serves_old_and_new(flags: &[&str]) {
+    let (near, far) = (Service::new(1, &[WEB_A]), Service::new(2, &[WEB_B]));
+    let scene = Scene::new(&[&near, &far]).with([no_ingress(CLIENT_A)]);
+    let bed = Bed::without_agents(&Options::default(), &scene);
+    let paths = cross([(&near, WEB_A), (&far, WEB_B)], Family::ALL);
+    translate(&bed, &paths);
     let clients = [Client::Pod(CLIENT_A), Client::Pod(WEB_A2), Client::Node(A)];
     let rows = cross(clients, paths);
     let open = |client, target, port| {
@@ -101,4 +108,38 @@ fn a_new_one_from_the_same_port_is_kept_apart_without_socket_translation() {
 #[test]
 fn a_new_one_from_the_same_port_is_kept_apart_with_no_fast_path() {
     one_client_port_serves_old_and_new(SLOW);
+}
+
+#[test]
+fn one_that_its_server_may_not_take_is_cut_whoever_speaks_first() {
+    let web = Service::new(1, &[WEB_A]);
+    let scene = Scene::new(&[&web]).with([CLIENT_A, WEB_A].map(no_ingress));
+    let bed = Bed::without_agents(&Options::default(), &scene);
+    translate(&bed, &[]);
+    let (pod, target) = (bed.pod(WEB_A), web.external_ip(Family::V4));
+    let listener = pod.enter(|| Ok(TcpListener::bind("0.0.0.0:9000")?)).unwrap();
+    let to = WEB_A.ips().at(Family::V4, 9000);
+    let rule = format!("nft add rule inet t prerouting tcp dport 81 dnat ip to {to}");
+    bed.node(A).run(&rule).unwrap();
+    let client = bed.pod(CLIENT_A).enter(|| Ok(TcpStream::connect((target.ip(), 81))?)).unwrap();
+    let server = listener.accept().unwrap().0;
+
+    bed.lab.start_agents(&bed.agent_command(&[])).unwrap();
+    for (mut from, mut to) in [(&server, &client), (&client, &server)] {
+        from.write_all(b"?").unwrap();
+        to.set_read_timeout(Some(MOMENT)).unwrap();
+        to.read_exact(&mut [0]).unwrap_err();
+    }
+}
+
+/// Conntrack sees the node's flows to itself as weir has translated them.
+#[test]
+fn weirs_own_are_not_taken_for_older_ones_when_the_maps_are_resized() {
+    let web = Service::new(1, &[HOST_A]);
+    let bed = Bed::with(&Options { masquerade: true, ..Options::default() }, NO_SOCKETS, &[&web]);
+    let own = Family::ALL.map(|family| bed.node(A).connect(web.cluster_ip(family)).unwrap());
+    bed.agent(A).stop().unwrap();
+    bed.agent(A).spawn(&bed.agent_command(NO_SOCKETS).with(["--max-flows", "4096"])).unwrap();
+    bed.agent(A).wait_until_ready().unwrap();
+    own.iter().for_each(|connection| connection.echo(3000).unwrap());
 }
