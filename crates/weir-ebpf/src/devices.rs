@@ -94,13 +94,15 @@ impl Devices {
         }
 
         let (old_rows, old_pods) = (self.devices.read_all()?, self.pods.read_all()?);
-        let missing = self.devices.write_changed(&old_rows, &rows)?.len()
-            + self.pods.write_changed(&old_pods, &pods)?.len();
+        let reports = [
+            self.devices.report(rows.len(), self.devices.write_changed(&old_rows, &rows)?.len()),
+            self.pods.report(pods.len(), self.pods.write_changed(&old_pods, &pods)?.len()),
+        ];
         self.pods.delete_gone(&old_pods, &pods)?;
         self.devices.delete_gone(&old_rows, &rows)?;
-        match missing {
-            0 => Ok(()),
-            _ => Err(Error::full(&self.devices.report(rows.len(), missing), "the number of nodes")),
+        match reports.iter().find(|report| report.missing > 0) {
+            None => Ok(()),
+            Some(full) => Err(Error::full(full, "the number of nodes")),
         }
     }
 }

@@ -16,7 +16,7 @@ use weir_plan::policy::{
     self as plan, OPEN, PeerTable, PodPeer, PolicyChanges, PortRule, Side, VethPolicy,
 };
 
-use crate::error::Error;
+use crate::error::{Doing, Error};
 use crate::layout::*;
 use crate::maps::Maps;
 use crate::table::Table;
@@ -103,8 +103,10 @@ impl PolicyWriter {
                 == 0
             {
                 let veths = veths.unwrap_or_default();
-                if peers.len() + regions.len() + veths.len() > 0 {
-                    self.switch(next, &peers, &regions, &veths)?;
+                if peers.len() + regions.len() + veths.len() > 0
+                    && self.switch(next, &peers, &regions, &veths)? > 0
+                {
+                    return self.resync_twice();
                 }
                 self.rules.delete(
                     old_rules
@@ -116,7 +118,11 @@ impl PolicyWriter {
                 return Ok(());
             }
         }
-        // Deleting comes last, and may make the room that the first attempt lacked.
+        self.resync_twice()
+    }
+
+    /// Deleting comes last, and may make the room that the first attempt lacked.
+    fn resync_twice(&mut self) -> Result<(), Error> {
         self.resync().or_else(|_| self.resync())
     }
 
@@ -124,20 +130,21 @@ impl PolicyWriter {
         Ok(self.generation.get(&0)?.unwrap_or(0))
     }
 
+    /// Gives how many veths found no room.
     fn switch(
         &self,
         next: u64,
         peers: &Steps<Addr, Peer>,
         regions: &Steps<RangeKey, Id>,
         veths: &Steps<u32, Subjects>,
-    ) -> Result<(), Error> {
-        // It has room for as many entries as `devices`, which reports when there are too many.
-        stage(&self.subjects, veths.iter().copied(), next)?;
+    ) -> Result<usize, Error> {
+        let missing = stage(&self.subjects, veths.iter().copied(), next)?;
         self.generation.write([(0, next)])?;
         self.subjects.delete(emptied(veths))?;
         self.peers.delete(emptied(peers))?;
         let keys = regions.iter().map(|(key, ..)| *key);
-        self.regions.delete(keys.filter(|key| !self.plan.regions.contains_key(&key.prefix())))
+        self.regions.delete(keys.filter(|key| !self.plan.regions.contains_key(&key.prefix())))?;
+        Ok(missing)
     }
 
     /// Compares the whole plan with what the kernel holds, and writes the difference. A side whose
@@ -174,8 +181,14 @@ impl PolicyWriter {
             }
         };
         let veths = steps(in_force(&self.subjects, now)?, veth_rows(&plan.veths, safe));
-        self.switch(now + 1, &peers, &regions, &veths)?;
+        let open = self.switch(now + 1, &peers, &regions, &veths)?;
         self.rules.delete_gone(&old_rules, &new_rules)?;
+        // Unlike the other maps, this one cannot close what it leaves out.
+        if open > 0 {
+            let cause =
+                std::io::Error::other("the map `subjects` is full; run fewer pods on this node");
+            return Err(cause).doing(|| format!("give {open} veths their policy"));
+        }
 
         match self.described().into_iter().find(|(report, _)| report.missing > 0) {
             Some((report, flag)) => Err(Error::full(&report, flag)),

@@ -11,6 +11,7 @@ use std::{fs, io};
 use weir_lab::Agent;
 
 const LOOKUP: u64 = 1;
+const UPDATE: u64 = 2;
 const NEXT_KEY: u64 = 4;
 const OPEN_PIN: u64 = 7;
 /// Update and delete, of one entry or of a batch.
@@ -102,6 +103,21 @@ fn short(pin: &str) -> &str {
 
 pub fn count(agent: &Agent, map: &str) -> usize {
     entries(pins(agent).iter().find(|(pin, _)| short(pin) == map).unwrap().1).len()
+}
+
+/// Takes all its room, with keys that are no device's index and no host's address.
+pub fn fill(agent: &Agent, map: &str) {
+    let map = pins(agent).into_iter().find(|(pin, _)| short(pin) == map).unwrap().1;
+    let sizes = ["key_size", "value_size"].map(|name| about(&map, name).unwrap());
+    let [mut key, value] = sizes.map(|size| vec![0u8; size]);
+    for nth in 1u32 << 30.. {
+        key[..4].copy_from_slice(&nth.to_ne_bytes());
+        let words = [map.as_raw_fd() as u64, key.as_ptr() as u64, value.as_ptr() as u64, 0];
+        // SAFETY: the key and the value have the sizes that the map states.
+        if let Err(error) = unsafe { bpf(UPDATE, words) } {
+            return assert_eq!(error.raw_os_error(), Some(libc::E2BIG));
+        }
+    }
 }
 
 /// A line for each pin, and for each entry that the agent has written.

@@ -36,7 +36,7 @@ fn no_fault_breaks_a_connection_lets_a_denied_packet_by_or_leaves_a_trace() {
     let traffic = Traffic::new(rig.bed());
     traffic.hold(sized(160, 1000));
     type Fault = fn(&mut Rig, &Traffic);
-    let faults: [(&str, Fault); 8] = [
+    let faults: [(&str, Fault); 9] = [
         ("an upgrade", upgrade),
         ("new maps", new_maps),
         ("SIGKILLs", kills),
@@ -45,6 +45,7 @@ fn no_fault_breaks_a_connection_lets_a_denied_packet_by_or_leaves_a_trace() {
         ("floods", pressure::floods),
         ("a full flow table", pressure::full_flow_table),
         ("full maps", pressure::full_maps),
+        ("no room for a veth", pressure::full_veth_maps),
     ];
     traffic.around(|| {
         for (name, fault) in faults {

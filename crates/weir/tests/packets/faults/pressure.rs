@@ -3,6 +3,7 @@
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 use weir_model::Family;
@@ -10,8 +11,8 @@ use weir_model::Family;
 use super::kernel::{self, MAP_WRITES};
 use super::rig::*;
 use super::traffic::{Denial, Traffic, packet};
-use super::{kill_at, sized};
-use crate::bed::{MOMENT, eventually};
+use super::{kill_at, signal, sized};
+use crate::bed::{Client, MOMENT, Want, eventually, key};
 use crate::craft;
 use crate::live::cluster::objects;
 use crate::manifests::*;
@@ -130,4 +131,35 @@ pub fn full_maps(rig: &mut Rig, traffic: &Traffic) {
             rig.is_as_new();
         });
     }
+}
+
+/// No lab has the 16,384 veths that these take, so they are filled behind the agent's back.
+pub fn full_veth_maps(rig: &mut Rig, traffic: &Traffic) {
+    let (agent, pod) = (rig.bed().agent(A), playing("web", VISITOR));
+    let round = |map| {
+        signal(agent, Signal::SIGSTOP);
+        kernel::fill(agent, map);
+        rig.plug_in(&pod);
+        traffic.goes_on();
+        signal(agent, Signal::SIGCONT);
+        let veth = rig.bed().lab.veth(&key(VISITOR)).unwrap();
+        eventually("room", || rig.bed().attached(A, &veth) && rig.live.problems(A).is_empty());
+        rig.guard(VISITOR.name);
+        let target = VISITOR.ips().at(Family::V4, BACKEND_PORT);
+        let rows = [(CLIENT_A, Want::Untouched), (STRANGERS[0], Want::Drop)];
+        rig.bed().expect(rows.map(|(from, want)| (Client::Pod(from), target, want)));
+        traffic.goes_on();
+        rig.unplug(&pod);
+        rig.is_as_new();
+    };
+    for map in ["devices", "pods"] {
+        // A scan that was under way can make room before the veth is seen.
+        let complaint = format!("the map `{map}` is full");
+        eventually(&complaint, || {
+            round(map);
+            agent.log().contains(&complaint)
+        });
+    }
+    // Here it makes room within one write, and so has nothing to tell.
+    round("subjects");
 }
