@@ -26,18 +26,21 @@ pub fn draw(path: &Path, panels: &[Panel]) -> Result<()> {
         });
         let span = |of: fn(&(f64, f64)) -> f64| {
             let all = || lines.iter().flatten().map(of);
-            (all().fold(f64::MAX, f64::min) / 1.5..all().fold(0.0, f64::max) * 1.5).log_scale()
+            (all().fold(f64::MAX, f64::min), all().fold(0.0, f64::max))
         };
+        let ((fewest, most), (low, high)) = (span(|point| point.0), span(|point| point.1));
+        // From one power of ten to another, so that at least two have a label.
+        let values = 10f64.powf(low.log10().floor())..10f64.powf(high.log10().ceil());
         let mut chart = ChartBuilder::on(area)
             .caption(title, ("sans-serif", 18))
             .margin(12)
             .x_label_area_size(36)
             .y_label_area_size(48)
-            .build_cartesian_2d(span(|point| point.0), span(|point| point.1))?;
+            .build_cartesian_2d((fewest / 1.5..most * 1.5).log_scale(), values.log_scale())?;
         let plain = |value: &f64| ((value * 1e6).round() / 1e6).to_string();
         let mut mesh = chart.configure_mesh();
         mesh.x_desc("Services").x_label_formatter(&plain).y_label_formatter(&plain);
-        mesh.y_labels(5).label_style(("sans-serif", 14)).max_light_lines(0).draw()?;
+        mesh.y_labels(8).label_style(("sans-serif", 14)).max_light_lines(0).draw()?;
         for ((proxy, colour), line) in Proxy::ALL.into_iter().zip(COLOURS).zip(lines) {
             if !line.is_empty() {
                 let style = colour.filled().stroke_width(2);
