@@ -230,7 +230,9 @@ impl Bed {
                 let at = |pod: &Pod| (pod.reported(), pod.ips().ip(Family::of(flow.target.ip())));
                 let got =
                     outcome.reports.iter().map(|report| (report.host.clone(), report.local.ip()));
+                // With too few tries, as when the lab lacks some backends, it would pass by luck.
                 outcome.verdict() == Verdict::Allow
+                    && outcome.reports.len() >= 21 * pods.len() * usize::from(pods.len() > 1)
                     && BTreeSet::from_iter(got) == pods.iter().map(at).collect()
             }
             Want::Untouched => {

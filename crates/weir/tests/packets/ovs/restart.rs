@@ -74,6 +74,7 @@ fn the_flows_come_back_after_a_restart_of_the_switch_or_their_removal() {
     let (switch, agent) = (bed.lab.switch(A).unwrap(), bed.agent(A));
     let complains = || agent.status().unwrap()["problems"].to_string().contains("cannot program");
 
+    bed.build(&scene(&web));
     switch.kill();
     bed.tell(&scene(&web));
     assert!(complains());
