@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::hash::Hash;
+use std::mem::take;
 use std::sync::Arc;
 
 use crate::{ContainerPort, Name, Pod};
@@ -31,13 +32,13 @@ impl Interner {
                 self.name(value);
             }
         }
-        pod.labels.0 = self.labels.share(pod.labels.0.clone());
-        pod.ports = self.ports.share(pod.ports.clone());
+        pod.labels.0 = self.labels.share(take(&mut pod.labels.0));
+        pod.ports = self.ports.share(take(&mut pod.ports));
     }
 
     fn name(&mut self, name: &mut Name) {
         if name.is_heap_allocated() {
-            *name = self.names.share(name.clone().into()).into();
+            *name = self.names.share(take(name).into()).into();
         }
     }
 }
@@ -70,6 +71,10 @@ impl<T: ?Sized + Eq + Hash> Pool<T> {
     fn share(&mut self, value: Arc<T>) -> Arc<T> {
         if let Some(known) = self.0.get(&value) {
             return known.clone();
+        }
+        // Its other holder may be a pool, and each would then keep it for the other's sake.
+        if Arc::strong_count(&value) > 1 {
+            return value;
         }
         // Before it grows, forget what no pod holds any more. The room made spaces the sweeps out.
         if self.0.len() == self.0.capacity() {
@@ -109,5 +114,17 @@ mod tests {
         let mut interner = Interner::default();
         (0..10_000).for_each(|app| interner.share(&mut pod(app)));
         assert!(interner.labels.0.len() < 10);
+    }
+
+    /// As a watch's and the cluster's do, when the watch has let go of a pod before it is applied.
+    #[test]
+    fn two_that_see_the_same_pods_forget_them_too() {
+        let mut both = [Interner::default(), Interner::default()];
+        for app in 0..10_000 {
+            let mut pod = pod(app);
+            Arc::make_mut(&mut pod).node = Some(Name::new(format!("{app:040}")));
+            both.iter_mut().for_each(|interner| interner.share(&mut pod));
+        }
+        assert!(both.iter().all(|it| it.labels.0.len() + it.names.0.len() < 20));
     }
 }
