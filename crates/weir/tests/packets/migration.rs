@@ -1,5 +1,6 @@
 //! From the real kube-proxy to weir and back, by the steps of docs/migrate.md, with connections open.
 
+use std::ops::RangeInclusive;
 use std::process::{Child, Command, Stdio};
 
 use serde_json::json;
@@ -21,6 +22,9 @@ const KEEP_NAT: &str = "nft add table inet keep-nat ; \
 const FIRST_PORTS: &str = "nft add table inet unlucky ; \
     add chain inet unlucky c { type nat hook postrouting priority 90 ; } ; \
     add rule inet unlucky c meta l4proto tcp meta mark & 0x4000 != 0 masquerade to :1024-1026";
+
+/// The pods' port both for a connection through kube-proxy and for a later one, which weir must move.
+const UNLUCKY: u16 = 40_000;
 
 struct Move {
     live: Live,
@@ -101,6 +105,15 @@ impl Move {
         Family::ALL.into_iter().flat_map(of).collect()
     }
 
+    /// From now on, the pods choose their own ports among these.
+    fn pods_take(&self, ports: RangeInclusive<u16>) {
+        let ports = format!("{} {}", ports.start(), ports.end());
+        for pod in [CLIENT_A, CLIENT_B] {
+            let set = || Ok(std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", &ports)?);
+            self.live.bed.pod(pod).enter(set).unwrap();
+        }
+    }
+
     fn hold(&self) -> Held {
         let open = |(name, client, target)| {
             (name, self.live.bed.host(client, target).connect(target).unwrap())
@@ -140,7 +153,10 @@ fn there_and_back(mode: &'static str, masquerade: bool) {
 
     let proxies = it.start_kube_proxies();
     bed.node(A).run(FIRST_PORTS).unwrap();
-    let (first, streams) = (it.hold(), it.streams());
+    it.pods_take(UNLUCKY..=UNLUCKY);
+    let first = it.hold();
+    it.pods_take(41_000..=41_999);
+    let streams = it.streams();
     bed.node(A).run("nft delete table inet unlucky").unwrap();
     it.all_is_well(&[&first], &streams);
     let weak = "setpriv --inh-caps=-all --bounding-set=-all,+net_admin";
@@ -148,6 +164,7 @@ fn there_and_back(mode: &'static str, masquerade: bool) {
 
     // An old connection still names the Service, which no rule of the isolated client allows.
     it.agents("pods", "audit");
+    it.pods_take(42_000..=60_999);
     let second = it.hold();
     it.all_is_well(&[&first, &second], &streams);
 
@@ -170,7 +187,10 @@ fn there_and_back(mode: &'static str, masquerade: bool) {
     let _proxies = it.start_kube_proxies();
     it.agents("pods", "enforce");
     let fourth = it.hold();
-    it.all_is_well(&[&first, &second, &third, &fourth], &streams);
+    it.pods_take(UNLUCKY..=UNLUCKY);
+    let unlucky = it.hold();
+    it.pods_take(42_000..=60_999);
+    it.all_is_well(&[&first, &second, &third, &fourth, &unlucky], &streams);
 
     for agent in bed.lab.agents() {
         agent.stop().unwrap();
@@ -179,13 +199,14 @@ fn there_and_back(mode: &'static str, masquerade: bool) {
     }
     it.all_is_well(&[&first, &second, &fourth], &streams);
     // Only weir knew how it had rewritten their packets.
-    for (_, connection) in &third.0 {
+    for (_, connection) in third.0.iter().chain(&unlucky.0) {
         connection.stream.set_read_timeout(Some(std::time::Duration::from_secs(2))).unwrap();
     }
     assert_eq!(
         third.broken(),
         ["node port IPv4", "balancer IPv4", "node port IPv6", "balancer IPv6"]
     );
+    assert_eq!(unlucky.broken(), ["pod IPv4", "pod IPv6"]);
 }
 
 #[test]
