@@ -88,6 +88,9 @@ pub fn full_flow_table(rig: &mut Rig, traffic: &Traffic) {
         bed.agent(A).kill().unwrap();
         bed.agent(A).start().unwrap();
         traffic.goes_on();
+        // They outlive this for as long as a child that another test has forked holds copies.
+        drop(crowd);
+        eventually("the crowd to leave", || host.run("ss -Htn").unwrap().is_empty());
     });
 }
 
