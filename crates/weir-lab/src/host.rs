@@ -64,6 +64,11 @@ impl Host {
         self.netns.enter(work)
     }
 
+    /// Names are relative to `/proc/sys/net`.
+    pub fn sysctls(&self, settings: &[(&str, &str)]) -> Result<()> {
+        self.netns.sysctls(settings)
+    }
+
     /// A command that runs in its namespaces and cgroup, and is killed when the lab ends.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {
         let mut command = Command::new(program);

@@ -109,8 +109,7 @@ impl Move {
     fn pods_take(&self, ports: RangeInclusive<u16>) {
         let ports = format!("{} {}", ports.start(), ports.end());
         for pod in [CLIENT_A, CLIENT_B] {
-            let set = || Ok(std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", &ports)?);
-            self.live.bed.pod(pod).enter(set).unwrap();
+            self.live.bed.pod(pod).sysctls(&[("ipv4/ip_local_port_range", &ports)]).unwrap();
         }
     }
 

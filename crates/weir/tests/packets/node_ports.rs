@@ -63,9 +63,7 @@ fn localhost_serves_them_to_the_nodes_own_tcp_alone() {
 
         // A neighbour can put 127.0.0.1 on the wire.
         let router = bed.lab.router();
-        router
-            .enter(|| Ok(std::fs::write("/proc/sys/net/ipv4/conf/all/route_localnet", "1")?))
-            .unwrap();
+        router.sysctls(&[("ipv4/conf/all/route_localnet", "1")]).unwrap();
         router.run("ip route flush table local dev lo root 127.0.0.0/8").unwrap();
         router.run(&format!("ip route add 127.0.0.1 via {}", node_ip(A).ip(Family::V4))).unwrap();
         let (node, backends) =
