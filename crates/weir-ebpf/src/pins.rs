@@ -15,7 +15,7 @@ const MAPS: &str = "maps-v";
 /// Held by one process at a time. If nothing was pinned in it, it goes when dropped.
 pub struct PinDir {
     path: PathBuf,
-    _lock: File,
+    lock: File,
 }
 
 impl PinDir {
@@ -25,7 +25,7 @@ impl PinDir {
         DirBuilder::new().recursive(true).mode(0o700).create(path).doing(opening)?;
         let lock = File::open(path).doing(opening)?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path: path.into(), _lock: lock }),
+            Ok(()) => Ok(Self { path: path.into(), lock }),
             Err(TryLockError::WouldBlock) => Err(Error::InUse(path.into())),
             Err(TryLockError::Error(error)) => Err(error).doing(opening),
         }
@@ -62,6 +62,8 @@ impl Drop for PinDir {
     fn drop(&mut self) {
         // Fails, as it should, unless the folder is empty.
         let _ = fs::remove_dir(&self.path);
+        // Closing is not enough while a child that is being started has a copy of the descriptor.
+        let _ = self.lock.unlock();
     }
 }
 
@@ -116,4 +118,22 @@ pub fn cleanup(pin_dir: &Path) -> Result<bool, Error> {
         return Ok(false);
     }
     PinDir::open(pin_dir)?.clear()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::node::sealed;
+
+    #[test]
+    fn the_lock_ends_with_its_holder_though_a_child_has_the_descriptor() {
+        sealed(|options| {
+            let held = PinDir::open(&options.pin_dir).unwrap();
+            fs::create_dir(held.links()).unwrap();
+            let _inherited = held.lock.try_clone().unwrap();
+            assert!(matches!(PinDir::open(&options.pin_dir), Err(Error::InUse(_))));
+            drop(held);
+            PinDir::open(&options.pin_dir).unwrap();
+        });
+    }
 }

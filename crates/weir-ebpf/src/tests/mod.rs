@@ -5,7 +5,7 @@ mod build;
 mod history;
 mod large;
 mod malformed;
-mod node;
+pub mod node;
 mod odd;
 mod packet;
 mod policy_tables;
