@@ -59,8 +59,7 @@ fn a_fit_node_passes_and_each_fault_is_named() {
     node.run("iptables-legacy -N KUBE-ROUTER-FORWARD").unwrap();
     node.run("iptables-legacy -t nat -N KUBE-SERVICES").unwrap();
     node.run("iptables-nft -N cali-FORWARD").unwrap();
-    let off = "echo 0 | tee /proc/sys/net/ipv4/ip_forward /proc/sys/net/ipv6/conf/all/forwarding";
-    node.command("sh").unwrap().args(["-c", off]).output().unwrap();
+    node.sysctls(&[("ipv4/ip_forward", "0"), ("ipv6/conf/all/forwarding", "0")]).unwrap();
     let unfit = doctor(&bed, weak, &["--pin-dir", folder, "--cgroup-root", folder]);
     for (check, status, words) in [
         ("privileges", "error", "CAP_BPF"),
