@@ -14,8 +14,13 @@ use netlink_packet_core::{
 use netlink_sys::Socket;
 
 const HEADER: usize = 16;
+/// The kernel fills a list's datagrams up to the largest buffer that it has seen, and at most this.
+const DATAGRAM: usize = 32 * 1024;
+const NLA_F_NESTED: u16 = 1 << 15;
+const NFNL_BATCH_GENID: u16 = 1;
 const INTERRUPTIONS: usize = 20;
 
+/// A socket for requests, in the network namespace of the thread that opened it.
 pub struct Netlink(Socket);
 
 /// A fixed header, then attributes.
@@ -24,7 +29,8 @@ pub struct Message {
     header: usize,
 }
 
-#[derive(Clone, Copy)]
+/// A run of attributes, of a message or within another attribute.
+#[derive(Clone, Copy, Default)]
 pub struct Attributes<'a>(pub &'a [u8]);
 
 impl Netlink {
@@ -43,10 +49,15 @@ impl Netlink {
         header: &[u8],
         numbers: &[(u16, u32)],
     ) -> io::Result<Vec<Message>> {
+        self.list_by(kind, header, &encode(numbers))
+    }
+
+    /// As [`Self::list`], for `attributes` that are made by [`attribute`].
+    pub fn list_by(&self, kind: u16, header: &[u8], attributes: &[u8]) -> io::Result<Vec<Message>> {
         // A list that changed while it was read may lack what was there all along.
         for _ in 0..INTERRUPTIONS {
             let mut messages = Vec::new();
-            if !self.ask(kind, NLM_F_DUMP, header, &encode(numbers), |it| messages.push(it))? {
+            if !self.ask(kind, NLM_F_DUMP, header, attributes, |it| messages.push(it))? {
                 return Ok(messages);
             }
         }
@@ -59,8 +70,13 @@ impl Netlink {
     }
 
     pub fn get(&self, kind: u16, header: &[u8], numbers: &[(u16, u32)]) -> io::Result<Message> {
+        self.get_by(kind, header, &encode(numbers))
+    }
+
+    /// As [`Self::get`], for `attributes` that are made by [`attribute`].
+    pub fn get_by(&self, kind: u16, header: &[u8], attributes: &[u8]) -> io::Result<Message> {
         let mut answer = None;
-        self.ask(kind, 0, header, &encode(numbers), |message| answer = Some(message))?;
+        self.ask(kind, 0, header, attributes, |message| answer = Some(message))?;
         answer.ok_or(io::ErrorKind::NotFound.into())
     }
 
@@ -75,6 +91,58 @@ impl Netlink {
         self.ask(kind, NLM_F_ACK | flags, header, attributes, drop).map(drop)
     }
 
+    /// Makes all of these changes to nftables, or none, and reports the first error. Each is a kind,
+    /// with its subsystem in the high byte, then flags, a header and attributes.
+    pub fn batch<H: AsRef<[u8]>, A: AsRef<[u8]>>(
+        &self,
+        changes: &[(u16, u16, H, A)],
+    ) -> io::Result<()> {
+        self.batch_at(None, changes)
+    }
+
+    /// As [`Self::batch`], but fails with `ERESTART` if the ruleset is no longer of `generation`.
+    pub fn batch_at<H: AsRef<[u8]>, A: AsRef<[u8]>>(
+        &self,
+        generation: Option<u32>,
+        changes: &[(u16, u16, H, A)],
+    ) -> io::Result<()> {
+        let Some((first, ..)) = changes.first() else { return Ok(()) };
+        let [subsystem, _] = first.to_be_bytes();
+        let bracket = [0, 0, 0, subsystem];
+        let condition = generation.map(|id| big_endian(NFNL_BATCH_GENID, id)).unwrap_or_default();
+        let mut bytes = request(libc::NFNL_MSG_BATCH_BEGIN as u16, 0, &bracket, &condition);
+        for (kind, flags, header, attributes) in changes {
+            bytes.extend(request(*kind, *flags, header.as_ref(), attributes.as_ref()));
+        }
+        bytes.extend(request(libc::NFNL_MSG_BATCH_END as u16, 0, &bracket, &[]));
+        self.0.send(&bytes, 0)?;
+
+        // The kernel runs a batch within `send`, so every error is queued by now. All are read, or
+        // the next request would take one for its answer.
+        let mut outcome = Ok(());
+        loop {
+            let mut answer = Vec::with_capacity(HEADER + 4);
+            match self.0.recv(&mut answer, libc::MSG_DONTWAIT) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return outcome,
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {
+                    outcome = outcome.and(Err(error));
+                }
+                Err(error) => return Err(error),
+                Ok(_) if answer.get(4..6) == Some(&NLMSG_ERROR.to_ne_bytes()) => {
+                    outcome = outcome.and(status(number_at(&answer, HEADER)));
+                }
+                Ok(_) => {}
+            }
+        }
+    }
+
+    fn receive(&self) -> io::Result<Vec<u8>> {
+        let length = self.0.recv(&mut Vec::new(), libc::MSG_PEEK | libc::MSG_TRUNC)?;
+        let mut datagram = Vec::with_capacity(length.max(DATAGRAM));
+        self.0.recv(&mut datagram, 0)?;
+        Ok(datagram)
+    }
+
     /// Says whether a list changed while it was read.
     fn ask(
         &self,
@@ -84,27 +152,18 @@ impl Netlink {
         attributes: &[u8],
         mut visit: impl FnMut(Message),
     ) -> io::Result<bool> {
-        let mut request = [&[0; HEADER], header, attributes].concat();
-        let length = request.len() as u32;
-        let mut buffer = NetlinkBuffer::new(&mut request);
-        buffer.set_length(length);
-        buffer.set_message_type(kind);
-        buffer.set_flags(NLM_F_REQUEST | flags);
-        self.0.send(&request, 0)?;
+        self.0.send(&request(kind, flags, header, attributes), 0)?;
 
         let mut interrupted = false;
         loop {
-            let (datagram, _) = self.0.recv_from_full()?;
+            let datagram = self.receive()?;
             let mut rest = datagram.as_slice();
             while !rest.is_empty() {
                 let answer = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
                 let message = Message { bytes: answer.payload().to_vec(), header: header.len() };
                 interrupted |= answer.flags() & NLM_F_DUMP_INTR != 0;
                 if [NLMSG_DONE, NLMSG_ERROR].contains(&answer.message_type()) {
-                    return match message.number_at(0).cast_signed() {
-                        0 => Ok(interrupted),
-                        code => Err(io::Error::from_raw_os_error(code.saturating_neg())),
-                    };
+                    return status(message.number_at(0)).map(|()| interrupted);
                 }
                 visit(message);
                 if flags == 0 {
@@ -115,6 +174,43 @@ impl Netlink {
             }
         }
     }
+}
+
+fn request(kind: u16, flags: u16, header: &[u8], attributes: &[u8]) -> Vec<u8> {
+    let mut request = [&[0; HEADER], header, attributes].concat();
+    let length = request.len() as u32;
+    let mut buffer = NetlinkBuffer::new(&mut request);
+    buffer.set_length(length);
+    buffer.set_message_type(kind);
+    buffer.set_flags(NLM_F_REQUEST | flags);
+    request
+}
+
+fn status(code: u32) -> io::Result<()> {
+    match code.cast_signed() {
+        0 => Ok(()),
+        code => Err(io::Error::from_raw_os_error(code.saturating_neg())),
+    }
+}
+
+/// The header of a request to netfilter, for one of its families.
+pub fn netfilter_header(family: u8) -> [u8; 4] {
+    [family, 0, 0, 0]
+}
+
+/// An attribute that holds others.
+pub fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
+    attribute(kind | NLA_F_NESTED, &attributes.concat())
+}
+
+/// A 32-bit attribute in network byte order, as netfilter's are.
+pub fn big_endian(kind: u16, number: u32) -> Vec<u8> {
+    attribute(kind, &number.to_be_bytes())
+}
+
+/// An attribute that holds text and a NUL.
+pub fn string(kind: u16, text: impl AsRef<[u8]>) -> Vec<u8> {
+    attribute(kind, &[text.as_ref(), &[0]].concat())
 }
 
 pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
@@ -153,12 +249,26 @@ impl Message {
 }
 
 impl<'a> Attributes<'a> {
+    /// Each one's kind and value, up to the first that is malformed.
+    pub fn iter(self) -> impl Iterator<Item = (u16, &'a [u8])> {
+        NlasIterator::new(self.0).map_while(|attribute| {
+            let attribute = attribute.ok()?;
+            let (kind, length) = (attribute.kind(), attribute.length().into());
+            Some((kind, attribute.into_inner().get(4..length)?))
+        })
+    }
+
     pub fn bytes(self, kind: u16) -> Option<&'a [u8]> {
-        let found = NlasIterator::new(self.0)
-            .map_while(Result::ok)
-            .find(|attribute| attribute.kind() == kind)?;
-        let length = found.length().into();
-        found.into_inner().get(4..length)
+        self.iter().find(|(found, _)| *found == kind).map(|(_, value)| value)
+    }
+
+    /// Empty if there is no such attribute.
+    pub fn nested(self, kind: u16) -> Self {
+        Self(self.bytes(kind).unwrap_or_default())
+    }
+
+    pub fn big_endian(self, kind: u16) -> Option<u32> {
+        self.bytes(kind)?.try_into().ok().map(u32::from_be_bytes)
     }
 
     pub fn number(self, kind: u16) -> Option<u32> {
