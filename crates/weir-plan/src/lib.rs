@@ -7,6 +7,7 @@
 mod claims;
 mod datapath;
 mod id;
+pub mod netfilter;
 mod node;
 mod ownership;
 mod planner;
