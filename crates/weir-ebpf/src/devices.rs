@@ -29,7 +29,7 @@ pub fn hooks(device: &Device) -> &'static [Hook] {
 /// Whether someone else would miss the packets that take the short cut.
 pub fn is_watched(device: &Device, links: &Links) -> bool {
     let shared = |&hook: &Hook| links.is_shared(device.index, hook);
-    device.needs_stack
+    !device.blockers.is_empty()
         || (matches!(device.role, Role::Pod { .. }) && hooks(device).iter().any(shared))
 }
 
@@ -61,7 +61,7 @@ impl Devices {
                 Role::Bridge => (ROLE_BRIDGE, "bridge"),
             };
             let (addresses, peer_mac, peer_netns) = match &device.role {
-                Role::Pod { addresses, mac, netns } => (addresses.as_slice(), *mac, *netns),
+                Role::Pod { addresses, mac, netns, .. } => (addresses.as_slice(), *mac, *netns),
                 _ => Default::default(),
             };
             let snat = |family: Family| {
@@ -89,6 +89,7 @@ impl Devices {
                     role: word.into(),
                     addresses: addresses.to_vec(),
                     short_cut,
+                    short_cut_blocked_by: device.blockers.iter().map(ToString::to_string).collect(),
                 });
             }
         }

@@ -58,11 +58,10 @@ fn plan(given: Cluster) {
     let devices = (2..).zip(here).map(|(index, pod)| Device {
         index,
         name: format!("veth{index}"),
-        role: Role::Pod { addresses: pod.ips.to_vec(), mac: [2; 6], netns: index },
+        role: Role::Pod { addresses: pod.ips.to_vec(), mac: [2; 6], netns: index, is_pod: true },
         mac: Some([2; 6]),
         bridged: false,
-        needs_stack: false,
-        snat_addresses: Vec::new(),
+        ..Device::default()
     });
     let facts = NodeFacts { devices: devices.collect(), ..NodeFacts::default() };
     let (mut cluster, mut touched) = (Cluster::default(), Touched::default());

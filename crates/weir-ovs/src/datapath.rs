@@ -105,7 +105,7 @@ impl Ovs {
         });
         let wiring = Wiring {
             gateway: Mac(gateway.mac.unwrap_or_default()),
-            own: gateway.snat_addresses.clone(),
+            own: gateway.node_addresses.clone(),
             ports: ports.collect(),
         };
         if wiring != self.pipeline.wiring {
@@ -299,6 +299,7 @@ impl Datapath for Ovs {
             role: role.into(),
             addresses: addresses.into(),
             short_cut: false,
+            short_cut_blocked_by: Vec::new(),
         };
         let ports =
             self.pipeline.wiring.ports.values().map(|it| device(&it.name, "pod", &it.addresses));

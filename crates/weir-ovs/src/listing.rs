@@ -102,11 +102,15 @@ fn veth(index: u32, port: &Port) -> Device {
     Device {
         index,
         name: port.name.clone(),
-        role: Role::Pod { addresses: port.addresses.clone(), mac: port.mac.0, netns: 0 },
+        role: Role::Pod {
+            addresses: port.addresses.clone(),
+            mac: port.mac.0,
+            netns: 0,
+            is_pod: true,
+        },
         mac: None,
         bridged: false,
-        needs_stack: false,
-        snat_addresses: Vec::new(),
+        ..Device::default()
     }
 }
 

@@ -137,6 +137,9 @@ pub struct DeviceReport {
     pub role: String,
     pub addresses: Vec<IpAddr>,
     pub short_cut: bool,
+    /// Each [`Blocker`](crate::Blocker), in words.
+    #[serde(default)]
+    pub short_cut_blocked_by: Vec<String>,
 }
 
 /// Totals since the datapath was installed. They outlive the agent.

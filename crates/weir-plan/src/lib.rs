@@ -15,6 +15,7 @@ pub mod policy;
 mod port;
 mod redirects;
 mod services;
+mod short_cut;
 mod veths;
 
 pub use claims::Spot;
@@ -28,4 +29,5 @@ pub use planner::Planner;
 pub use port::{ClusterIp, Entrance, HealthCheck, PortKey, PortPlan};
 pub use redirects::RedirectPlan;
 pub use services::{ServicePlanner, Totals};
+pub use short_cut::{Blocker, ShortCut};
 pub use veths::Attachment;

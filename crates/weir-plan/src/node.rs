@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use ipnet::IpNet;
 use weir_model::{Cluster, Settings};
 
-use crate::Ownership;
+use crate::{Blocker, Ownership};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeFacts {
@@ -16,7 +16,8 @@ pub struct NodeFacts {
     pub ownership: Ownership,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A link that the datapath serves.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Device {
     pub index: u32,
     pub name: String,
@@ -25,13 +26,18 @@ pub struct Device {
     pub mac: Option<[u8; 6]>,
     /// It is a port of a bridge.
     pub bridged: bool,
-    /// Someone else filters, shapes or encrypts its traffic, which must not bypass them.
-    pub needs_stack: bool,
-    /// What SNAT gives to packets that leave by it, at most one address of each family.
+    /// Why its packets may not take the short cut. A flow takes it only if neither the device that
+    /// it comes by nor the one that it leaves by has any.
+    pub blockers: Vec<Blocker>,
+    /// What MASQUERADE gives to packets that leave by it, at most one address of each family. A
+    /// family is left out if that depends on where the packet goes.
     pub snat_addresses: Vec<IpAddr>,
+    /// One address of each family that the node has, its own if it has any.
+    pub node_addresses: Vec<IpAddr>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// What a device is to the datapath.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Role {
     /// The node's end of a pod's veth.
     Pod {
@@ -40,7 +46,11 @@ pub enum Role {
         mac: [u8; 6],
         /// The id that the node has for the pod's network namespace.
         netns: u32,
+        /// False if what is behind it is no pod of the cluster, as with Docker's containers. The
+        /// planner decides that.
+        is_pod: bool,
     },
+    #[default]
     Uplink,
     Loopback,
     Bridge,
@@ -51,7 +61,20 @@ pub struct NodePlan {
     pub addresses: BTreeMap<IpAddr, AddressUse>,
     /// Sources that count as pods.
     pub pod_ranges: Vec<IpNet>,
+    /// The ServiceCIDRs, without `host_ranges`.
     pub service_ranges: Vec<IpNet>,
+    /// The parts of the ServiceCIDRs in which there are real hosts.
+    pub host_ranges: Vec<IpNet>,
+    /// Where the node's own packets need ARP or neighbour discovery for the destination itself.
+    /// Pods' veths and bridges do not count.
+    pub on_link_ranges: Vec<IpNet>,
+    /// The destinations of the IPsec policies for outgoing packets.
+    pub ipsec_ranges: Vec<IpNet>,
+    pub has_ipsec: bool,
+    /// There are routing rules other than the kernel's default ones.
+    pub has_routing_rules: bool,
+    /// Some netfilter rule before DNAT looks at the destination that a client dialled.
+    pub rules_read_original_destination: bool,
     pub masquerade_all: bool,
 }
 
@@ -90,6 +113,7 @@ impl NodePlan {
             pod_ranges: IpNet::aggregate(&settings.pod_ranges(cluster)),
             service_ranges: IpNet::aggregate(&service_ranges),
             masquerade_all: settings.masquerade_all,
+            ..Self::default()
         }
     }
 

@@ -142,10 +142,11 @@ impl Planner {
         );
         let mut devices = self.facts.devices.clone();
         for device in &mut devices {
-            if let (Role::Pod { addresses, .. }, Some(tenancy)) =
+            if let (Role::Pod { addresses, is_pod, .. }, Some(tenancy)) =
                 (&mut device.role, tenancies.get(&device.index))
             {
                 addresses.clone_from(&tenancy.addresses);
+                *is_pod = tenancy.occupant != Occupant::NoPod;
             }
         }
         changes.devices = devices != self.devices;

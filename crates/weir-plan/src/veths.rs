@@ -191,16 +191,9 @@ pub mod tests {
             addresses: addresses.iter().map(|ip| ip.parse().unwrap()).collect(),
             mac: [0; 6],
             netns: 0,
+            is_pod: true,
         };
-        Device {
-            index,
-            name: String::new(),
-            role,
-            mac: None,
-            bridged: false,
-            needs_stack: false,
-            snat_addresses: Vec::new(),
-        }
+        Device { index, role, ..Device::default() }
     }
 
     fn key(name: &str) -> Key {

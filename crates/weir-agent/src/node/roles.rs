@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use weir_model::{Family, Node};
-use weir_plan::{Device, NodeFacts, Role};
+use weir_plan::{Blocker, Device, NodeFacts, Role};
 
 use super::scan::{Address, Link, Snapshot};
 
@@ -57,12 +57,13 @@ pub fn facts(snapshot: &Snapshot, node: Option<&Node>, switched: bool) -> NodeFa
             name: link.name.clone(),
             mac: link.mac.filter(|_| !HEADERLESS.contains(&link.hardware)),
             bridged: master.is_some_and(|master| master.kind == "bridge"),
-            needs_stack: if matches!(role, Role::Pod { .. }) {
-                link.has_qdisc
+            blockers: Vec::from_iter(if matches!(role, Role::Pod { .. }) {
+                link.has_qdisc.then_some(Blocker::Qdisc)
             } else {
-                snapshot.ipsec
-            },
-            snat_addresses: one_of_each(own.chain(fallback.iter().copied())),
+                snapshot.ipsec.then_some(Blocker::Ipsec)
+            }),
+            snat_addresses: one_of_each(own.clone().chain(fallback.iter().copied())),
+            node_addresses: one_of_each(own.chain(fallback.iter().copied())),
             role,
         })
     });
@@ -78,6 +79,9 @@ fn one_of_each(addresses: impl Iterator<Item = IpAddr> + Clone) -> Vec<IpAddr> {
 }
 
 fn role(link: &Link, master: Option<&Link>, node_ips: &[IpAddr]) -> Option<Role> {
+    if ["weir-node", "weir-peer"].contains(&link.name.as_str()) {
+        return None;
+    }
     // A bond or an Open vSwitch bridge shows its members' packets again on a device of its own.
     if master.is_some_and(|master| !["bridge", "vrf"].contains(&master.kind.as_str())) {
         return None;
@@ -94,6 +98,7 @@ fn role(link: &Link, master: Option<&Link>, node_ips: &[IpAddr]) -> Option<Role>
             addresses: global(&peer.addresses).collect(),
             mac: peer.mac,
             netns: peer.netns,
+            is_pod: true,
         }),
         (_, hardware, _) => (hardware == libc::ARPHRD_ETHER || HEADERLESS.contains(&hardware))
             .then_some(Role::Uplink),
@@ -157,8 +162,12 @@ mod tests {
         let snapshot = Snapshot { links: (0..).zip(links).collect(), ..Snapshot::default() };
         let node = Node { internal_ips: vec!["172.18.0.11".parse().unwrap()], ..Node::default() };
 
-        let pod =
-            Role::Pod { addresses: vec!["10.244.1.9".parse().unwrap()], mac: [2; 6], netns: 0 };
+        let pod = Role::Pod {
+            addresses: vec!["10.244.1.9".parse().unwrap()],
+            mac: [2; 6],
+            netns: 0,
+            is_pod: true,
+        };
         let devices = facts(&snapshot, Some(&node), false).devices;
         let got: Vec<_> = devices
             .iter()
@@ -168,7 +177,7 @@ mod tests {
                     &d.role,
                     d.snat_addresses[0].to_string(),
                     d.mac.is_some(),
-                    d.needs_stack,
+                    !d.blockers.is_empty(),
                 )
             })
             .collect();

@@ -119,13 +119,13 @@ fn facts() -> NodeFacts {
         role,
         mac: Some(MAC),
         bridged: false,
-        needs_stack: false,
         snat_addresses: both(NODE_IP),
+        ..Device::default()
     };
     let veths = (0..PODS).map(|pod| {
         device(
             FIRST_VETH + u32::from(pod),
-            Role::Pod { addresses: both(local_pod_ip(pod)), mac: MAC, netns: 0 },
+            Role::Pod { addresses: both(local_pod_ip(pod)), mac: MAC, netns: 0, is_pod: true },
         )
     });
     NodeFacts {

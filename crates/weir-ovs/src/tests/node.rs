@@ -55,12 +55,16 @@ pub fn on_node(test: impl FnOnce(&mut Node) + Send) {
             role,
             mac: Some([2; 6]),
             bridged: false,
-            needs_stack: false,
-            snat_addresses: both(NODE_IP),
+            node_addresses: both(NODE_IP),
+            ..Device::default()
         };
         let veths = pods.iter().zip(1..).map(|(pod, number)| {
-            let role =
-                Role::Pod { addresses: pod.ips.clone(), mac: [2, 0, 0, 0, 0, number], netns: 0 };
+            let role = Role::Pod {
+                addresses: pod.ips.clone(),
+                mac: [2, 0, 0, 0, 0, number],
+                netns: 0,
+                is_pod: true,
+            };
             device(lab.veth(&pod.key).unwrap(), role)
         });
         let facts = NodeFacts {
