@@ -6,6 +6,7 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::ops::ControlFlow;
 
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
@@ -21,7 +22,10 @@ const NFNL_BATCH_GENID: u16 = 1;
 const INTERRUPTIONS: usize = 20;
 
 /// A socket for requests, in the network namespace of the thread that opened it.
-pub struct Netlink(Socket);
+pub struct Netlink {
+    socket: Socket,
+    protocol: i32,
+}
 
 /// A fixed header, then attributes.
 pub struct Message {
@@ -39,7 +43,7 @@ impl Netlink {
         socket.bind_auto()?;
         // Makes the kernel honour the filters in a request.
         socket.set_netlink_get_strict_chk(true)?;
-        Ok(Self(socket))
+        Ok(Self { socket, protocol })
     }
 
     /// Every answer has a header as long as the request's. `numbers` are the request's attributes.
@@ -54,10 +58,45 @@ impl Netlink {
 
     /// As [`Self::list`], for `attributes` that are made by [`attribute`].
     pub fn list_by(&self, kind: u16, header: &[u8], attributes: &[u8]) -> io::Result<Vec<Message>> {
+        self.list_until(kind, header, attributes, usize::MAX)
+    }
+
+    /// As [`Self::list_by`], but gives nothing for more than `limit` answers, and reads no further.
+    pub fn list_up_to(
+        &mut self,
+        kind: u16,
+        header: &[u8],
+        attributes: &[u8],
+        limit: usize,
+    ) -> io::Result<Option<Vec<Message>>> {
+        let messages = self.list_until(kind, header, attributes, limit)?;
+        if messages.len() <= limit {
+            return Ok(Some(messages));
+        }
+        // Only closing the socket ends a list early.
+        *self = Self::open(self.protocol)?;
+        Ok(None)
+    }
+
+    fn list_until(
+        &self,
+        kind: u16,
+        header: &[u8],
+        attributes: &[u8],
+        limit: usize,
+    ) -> io::Result<Vec<Message>> {
         // A list that changed while it was read may lack what was there all along.
         for _ in 0..INTERRUPTIONS {
             let mut messages = Vec::new();
-            if !self.ask(kind, NLM_F_DUMP, header, attributes, |it| messages.push(it))? {
+            let interrupted = self.exchange(kind, NLM_F_DUMP, header, attributes, |message| {
+                messages.push(message);
+                if messages.len() > limit {
+                    ControlFlow::Break(())
+                } else {
+                    ControlFlow::Continue(())
+                }
+            })?;
+            if !interrupted {
                 return Ok(messages);
             }
         }
@@ -66,7 +105,7 @@ impl Netlink {
 
     /// For a list that is too long to hold, and never stands still.
     pub fn each(&self, kind: u16, header: &[u8], visit: impl FnMut(Message)) -> io::Result<()> {
-        self.ask(kind, NLM_F_DUMP, header, &[], visit).map(drop)
+        self.ask(kind, NLM_F_DUMP, header, &[], visit)
     }
 
     pub fn get(&self, kind: u16, header: &[u8], numbers: &[(u16, u32)]) -> io::Result<Message> {
@@ -88,7 +127,7 @@ impl Netlink {
         header: &[u8],
         attributes: &[u8],
     ) -> io::Result<()> {
-        self.ask(kind, NLM_F_ACK | flags, header, attributes, drop).map(drop)
+        self.ask(kind, NLM_F_ACK | flags, header, attributes, drop)
     }
 
     /// Makes all of these changes to nftables, or none, and reports the first error. Each is a kind,
@@ -115,14 +154,14 @@ impl Netlink {
             bytes.extend(request(*kind, *flags, header.as_ref(), attributes.as_ref()));
         }
         bytes.extend(request(libc::NFNL_MSG_BATCH_END as u16, 0, &bracket, &[]));
-        self.0.send(&bytes, 0)?;
+        self.socket.send(&bytes, 0)?;
 
         // The kernel runs a batch within `send`, so every error is queued by now. All are read, or
         // the next request would take one for its answer.
         let mut outcome = Ok(());
         loop {
             let mut answer = Vec::with_capacity(HEADER + 4);
-            match self.0.recv(&mut answer, libc::MSG_DONTWAIT) {
+            match self.socket.recv(&mut answer, libc::MSG_DONTWAIT) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return outcome,
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {
                     outcome = outcome.and(Err(error));
@@ -137,13 +176,12 @@ impl Netlink {
     }
 
     fn receive(&self) -> io::Result<Vec<u8>> {
-        let length = self.0.recv(&mut Vec::new(), libc::MSG_PEEK | libc::MSG_TRUNC)?;
+        let length = self.socket.recv(&mut Vec::new(), libc::MSG_PEEK | libc::MSG_TRUNC)?;
         let mut datagram = Vec::with_capacity(length.max(DATAGRAM));
-        self.0.recv(&mut datagram, 0)?;
+        self.socket.recv(&mut datagram, 0)?;
         Ok(datagram)
     }
 
-    /// Says whether a list changed while it was read.
     fn ask(
         &self,
         kind: u16,
@@ -151,8 +189,24 @@ impl Netlink {
         header: &[u8],
         attributes: &[u8],
         mut visit: impl FnMut(Message),
+    ) -> io::Result<()> {
+        let visit = |message| {
+            visit(message);
+            ControlFlow::Continue(())
+        };
+        self.exchange(kind, flags, header, attributes, visit).map(drop)
+    }
+
+    /// Says whether a list changed while it was read to its end.
+    fn exchange(
+        &self,
+        kind: u16,
+        flags: u16,
+        header: &[u8],
+        attributes: &[u8],
+        mut visit: impl FnMut(Message) -> ControlFlow<()>,
     ) -> io::Result<bool> {
-        self.0.send(&request(kind, flags, header, attributes), 0)?;
+        self.socket.send(&request(kind, flags, header, attributes), 0)?;
 
         let mut interrupted = false;
         loop {
@@ -165,8 +219,7 @@ impl Netlink {
                 if [NLMSG_DONE, NLMSG_ERROR].contains(&answer.message_type()) {
                     return status(message.number_at(0)).map(|()| interrupted);
                 }
-                visit(message);
-                if flags == 0 {
+                if visit(message).is_break() || flags == 0 {
                     return Ok(false);
                 }
                 rest =
