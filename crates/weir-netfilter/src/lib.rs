@@ -4,28 +4,38 @@
 //! Internal to weir: nothing here is a stable interface.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+mod bytes;
+pub mod forward;
+mod layout;
+mod legacy;
+mod line;
+mod nftables;
+mod reach;
+#[cfg(test)]
+mod tests;
+mod watcher;
+mod xtables;
+
+use std::collections::BTreeSet;
 use std::io;
 
-use weir_plan::netfilter::Ruleset;
-
-mod watcher;
+use weir_plan::netfilter::{Hook, Ruleset, TableFamily};
 
 pub use watcher::Watcher;
 
 /// The rules of nftables and iptables-legacy, without Weir's own.
+///
+/// It reads base chains and what they lead to, but not the output hook's, and only so many rules of
+/// a table. The analysis knows that the rest is unknown.
 pub fn read() -> io::Result<Ruleset> {
-    Ok(Ruleset::unreadable("netfilter's rules"))
+    let wanted = |family, hook| hook != Hook::Output || family == TableFamily::Bridge;
+    let mut ruleset = nftables::read(wanted)?;
+    legacy::read(wanted, &mut ruleset)?;
+    Ok(ruleset)
 }
 
-/// Weir's accept rules in other programs' forward chains.
-pub mod forward {
-    /// Adds the rules that are missing, and removes those that are no longer needed.
-    pub fn ensure(_device: &str) -> std::io::Result<()> {
-        Ok(())
-    }
-
-    /// Removes all of them.
-    pub fn remove() -> std::io::Result<()> {
-        Ok(())
-    }
+/// The names of all tables and chains that nftables has, and of iptables-legacy's chains.
+pub fn names() -> io::Result<BTreeSet<String>> {
+    let names = nftables::names()?.into_iter().chain(legacy::names()?);
+    Ok(names.map(|name| name.to_string()).collect())
 }

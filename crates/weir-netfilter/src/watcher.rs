@@ -1,9 +1,19 @@
 //! Notices that the rules have changed.
 
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hasher};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 use netlink_sys::Socket;
+use weir_model::Family;
+
+use crate::legacy;
+use crate::legacy::socket::{Info, Tables};
+use crate::legacy::table::Blob;
+
+/// How many bytes of each legacy table one call may read, on average. It is some 300 rules.
+const BYTES_PER_CALL: u32 = 128 * 1024;
 
 /// Tells when to [`read`](crate::read) again. Make it before the first read, so that nothing is missed.
 ///
@@ -11,7 +21,14 @@ use netlink_sys::Socket;
 /// [`Self::has_changed`] must also be called on a timer.
 pub struct Watcher {
     socket: Socket,
+    /// Nothing while they cannot be read.
+    legacy: Option<Fingerprints>,
+    ebtables: usize,
+    calls: u32,
 }
+
+/// Each legacy table's shape, and a hash of its rules.
+type Fingerprints = BTreeMap<(Family, String), (Info, u64)>;
 
 impl Watcher {
     pub fn new() -> io::Result<Self> {
@@ -19,12 +36,46 @@ impl Watcher {
         socket.bind_auto()?;
         socket.add_membership(libc::NFNLGRP_NFTABLES as u32)?;
         socket.set_non_blocking(true)?;
-        Ok(Self { socket })
+        let mut watcher = Self { socket, legacy: None, ebtables: 0, calls: 0 };
+        watcher.legacy_has_changed();
+        Ok(watcher)
     }
 
     /// Whether any rule may have changed since the last call. It never blocks, and leaves the
     /// descriptor with nothing to read.
+    ///
+    /// In a large legacy table, a change that keeps its size and its number of rules is seen only after a
+    /// number of calls that grows with the table.
     pub fn has_changed(&mut self) -> bool {
+        self.nftables_has_changed() | self.legacy_has_changed()
+    }
+
+    fn legacy_has_changed(&mut self) -> bool {
+        self.calls = self.calls.wrapping_add(1);
+        let now = (self.fingerprints().ok(), legacy::ebtables().count());
+        let changed = now.0 != self.legacy || now.1 != self.ebtables;
+        (self.legacy, self.ebtables) = now;
+        changed
+    }
+
+    fn fingerprints(&self) -> io::Result<Fingerprints> {
+        let mut fingerprints = Fingerprints::new();
+        for family in Family::ALL {
+            let Some(tables) = Tables::open(family)? else { continue };
+            for name in &tables.names {
+                let (key, info) = ((family, name.clone()), tables.info(name)?);
+                let is_due = self.calls.is_multiple_of(info.size.div_ceil(BYTES_PER_CALL));
+                let fingerprint = match self.legacy.as_ref().and_then(|known| known.get(&key)) {
+                    Some(known) if known.0 == info && !is_due => known.clone(),
+                    _ => fingerprint(&tables, name)?,
+                };
+                fingerprints.insert(key, fingerprint);
+            }
+        }
+        Ok(fingerprints)
+    }
+
+    fn nftables_has_changed(&mut self) -> bool {
         let mut changed = false;
         loop {
             match self.socket.recv(&mut Vec::new(), 0) {
@@ -34,6 +85,15 @@ impl Watcher {
             }
         }
     }
+}
+
+fn fingerprint(tables: &Tables, name: &str) -> io::Result<(Info, u64)> {
+    let (info, bytes) = tables.entries(name)?;
+    let mut hasher = DefaultHasher::new();
+    for entry in Blob::new(tables.family, &info, &bytes)?.entries {
+        entry.without_counters().iter().for_each(|part| hasher.write(part));
+    }
+    Ok((info, hasher.finish()))
 }
 
 impl AsFd for Watcher {

@@ -1,0 +1,94 @@
+//! Which of Weir's accept rules a forward chain needs, and where.
+
+use weir_plan::netfilter::{Action, Rule, Table};
+
+use crate::line::{Line, OWN};
+use crate::reach::Base;
+
+/// One of Weir's rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Accept<'a> {
+    /// What comes from this device.
+    From(&'a str),
+    To(&'a str),
+    Masqueraded,
+    Established,
+}
+
+/// A rule of a chain as it should be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Slot<'a> {
+    /// The one that has this index now.
+    Keep(usize),
+    Add(Accept<'a>),
+}
+
+impl Accept<'_> {
+    /// A rule is known by this alone, since saving and restoring a table changes its form.
+    pub fn comment(&self) -> String {
+        match self {
+            Self::From(device) => format!("{OWN}from {device}"),
+            Self::To(device) => format!("{OWN}to {device}"),
+            Self::Masqueraded => format!("{OWN}masqueraded Service traffic"),
+            Self::Established => format!("{OWN}established connections"),
+        }
+    }
+}
+
+/// The chain as it should be, unless it already is. Without a `device`, no rule is wanted.
+pub fn arrange<'a>(
+    table: &Table,
+    (name, base, lines): &Base,
+    device: Option<&'a str>,
+) -> Option<Vec<Slot<'a>>> {
+    let may_drop = |line: &Line| table.may_drop(&line.rules);
+    let end = lines.iter().position(|line| line.rules.iter().any(|rule| always_drops(table, rule)));
+    let has_default = end.is_some() || base.policy_drops;
+    let end = end.unwrap_or(lines.len());
+
+    let (mut head, mut tail) = (Vec::new(), Vec::new());
+    if let Some(device) = device {
+        if base.policy_drops || lines.iter().any(may_drop) {
+            head = vec![Accept::From(device), Accept::To(device)];
+        }
+        let is_iptables = table.family.only().is_some()
+            && (table.name.as_str(), name.as_str()) == ("filter", "FORWARD");
+        if is_iptables && has_default {
+            tail = vec![Accept::Masqueraded, Accept::Established];
+        }
+    }
+
+    // Calico puts its jump back at the top and its accepts back at the end, so those may pass ours.
+    let only_jumps =
+        |line: &Line| line.rules.iter().all(|rule| matches!(rule.action, Action::Jump(_)));
+    let live = &lines[..end];
+    let head_end = live.iter().position(|line| !line.is_own() && !only_jumps(line)).unwrap_or(end);
+    let tail_start = live.iter().rposition(may_drop).map_or(0, |index| index + 1);
+    let mut placed = Vec::new();
+    for (wanted, zone) in [(&mut head, 0..head_end), (&mut tail, tail_start..end)] {
+        wanted.retain(|accept| {
+            let is_it = |line: &Line| line.is_own() && line.comment == accept.comment().as_bytes();
+            let found = zone.clone().find(|&index| is_it(&lines[index]));
+            placed.extend(found);
+            found.is_none()
+        });
+    }
+
+    let kept = |index: &usize| !lines[*index].is_own() || placed.contains(index);
+    let slots = Vec::from_iter(
+        (head.into_iter().map(Slot::Add))
+            .chain((0..end).filter(kept).map(Slot::Keep))
+            .chain(tail.into_iter().map(Slot::Add))
+            .chain((end..lines.len()).filter(kept).map(Slot::Keep)),
+    );
+    (!slots.iter().copied().eq((0..lines.len()).map(Slot::Keep))).then_some(slots)
+}
+
+/// ufw keeps such a rule in a chain of its own.
+fn always_drops(table: &Table, rule: &Rule) -> bool {
+    let drops = |rule: &Rule| {
+        rule.matches.is_empty() && matches!(rule.action, Action::Drop | Action::Reject)
+    };
+    let first = || table.chains.get(rule.action.target()?)?.rules.first();
+    drops(rule) || rule.matches.is_empty() && first().is_some_and(drops)
+}

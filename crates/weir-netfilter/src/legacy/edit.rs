@@ -1,0 +1,77 @@
+//! Writes Weir's accept rules into iptables-legacy's FORWARD chains, by replacing their tables.
+
+use std::fs::{File, TryLockError};
+use std::time::Duration;
+use std::{env, io, thread};
+
+use weir_model::Family;
+use weir_plan::netfilter::Hook;
+
+use super::socket::Tables;
+use super::table::{Blob, Replacement};
+use crate::layout;
+
+/// A writer waits for the lock, or for a table to stand still, this many times.
+const ATTEMPTS: usize = 100;
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// Without a `device`, no rule is wanted.
+pub fn reconcile(device: Option<&str>) -> io::Result<()> {
+    let mut outcome = Ok(());
+    for family in Family::ALL {
+        let Some(tables) = Tables::open(family)? else { continue };
+        for name in &tables.names {
+            outcome = outcome.and(reconcile_table(&tables, name, device));
+        }
+    }
+    outcome
+}
+
+fn reconcile_table(tables: &Tables, name: &str, device: Option<&str>) -> io::Result<()> {
+    let has_forward = tables.info(name)?.valid_hooks >> libc::NF_INET_FORWARD & 1 != 0;
+    if !has_forward || plan(tables, name, device)?.is_none() {
+        return Ok(());
+    }
+    let _lock = lock()?;
+    for _ in 0..ATTEMPTS {
+        let Some((old_entries, new)) = plan(tables, name, device)? else { return Ok(()) };
+        let old = match tables.replace(name, old_entries, &new.info, &new.bytes) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+            counters => counters?,
+        };
+        let counters = new.origins.iter().map(|it| it.and_then(|index| old.get(index).copied()));
+        return tables.add_counters(name, &Vec::from_iter(counters.map(Option::unwrap_or_default)));
+    }
+    Err(io::Error::new(io::ErrorKind::ResourceBusy, "iptables-legacy's rules keep changing"))
+}
+
+/// The number of entries that the table has, and what should replace them.
+fn plan(
+    tables: &Tables,
+    name: &str,
+    device: Option<&str>,
+) -> io::Result<Option<(u32, Replacement)>> {
+    let (info, bytes) = tables.entries(name)?;
+    let blob = Blob::new(tables.family, &info, &bytes)?;
+    let (table, bases) = blob.read(name, |_, hook| hook == Hook::Forward)?;
+    let slots = bases.first().and_then(|base| layout::arrange(&table, base, device));
+    slots.map(|slots| Ok((info.entries, blob.with_forward(&slots)?))).transpose()
+}
+
+/// The lock that iptables-legacy takes. Without its file, only the kernel's check of the number of
+/// entries keeps two writers apart.
+fn lock() -> io::Result<Option<File>> {
+    let path = env::var_os("XTABLES_LOCKFILE").filter(|path| !path.is_empty());
+    let file = match File::open(path.unwrap_or("/run/xtables.lock".into())) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        file => file?,
+    };
+    for _ in 0..ATTEMPTS {
+        match file.try_lock() {
+            Ok(()) => return Ok(Some(file)),
+            Err(TryLockError::WouldBlock) => thread::sleep(PAUSE),
+            Err(TryLockError::Error(error)) => return Err(error),
+        }
+    }
+    Err(io::Error::new(io::ErrorKind::ResourceBusy, "another program holds the xtables lock"))
+}

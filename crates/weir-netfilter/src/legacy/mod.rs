@@ -1,0 +1,48 @@
+//! iptables-legacy, whose tables netlink does not show.
+
+pub mod edit;
+mod entry;
+#[allow(unsafe_code)]
+pub mod socket;
+pub mod table;
+
+use std::io;
+use std::path::Path;
+
+use weir_model::Family;
+use weir_plan::netfilter::{Hook, Name, Ruleset, TableFamily};
+
+use socket::Tables;
+use table::Blob;
+
+pub fn read(wanted: impl Fn(TableFamily, Hook) -> bool, ruleset: &mut Ruleset) -> io::Result<()> {
+    ruleset.unreadable.extend(ebtables().map(|name| format!("ebtables-legacy's {name} table")));
+    each_table(|name, blob| blob.read(name, &wanted).map(|(table, _)| ruleset.tables.push(table)))
+}
+
+pub fn names() -> io::Result<Vec<Name>> {
+    let mut names = Vec::new();
+    each_table(|_, blob| {
+        names.extend(blob.user_chains().into_keys());
+        Ok(())
+    })?;
+    Ok(names)
+}
+
+/// The tables of ebtables-legacy whose modules are loaded. The kernel lists them nowhere else, and
+/// to ask for one would make it.
+pub fn ebtables() -> impl Iterator<Item = &'static str> {
+    let is_loaded = |name: &&str| Path::new(&format!("/sys/module/ebtable_{name}")).exists();
+    ["broute", "nat", "filter"].into_iter().filter(is_loaded)
+}
+
+fn each_table(mut visit: impl FnMut(&str, Blob) -> io::Result<()>) -> io::Result<()> {
+    for family in Family::ALL {
+        let Some(tables) = Tables::open(family)? else { continue };
+        for name in &tables.names {
+            let (info, bytes) = tables.entries(name)?;
+            visit(name, Blob::new(family, &info, &bytes)?)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,141 @@
+//! What other programs' rules mean for address translation.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use ipnet::IpNet;
+use weir_model::{Family, Protocol};
+
+use super::model::{Action, Field, Hook, Match, Name, Rule, Ruleset, Table, TableFamily};
+use super::obstacle::{DNAT_PRIORITY, Obstacle};
+use super::packets::{self, Mark, Packets, RTN_LOCAL, RTN_UNICAST};
+use super::ranges::Ranges;
+use super::walk::{self, Effect};
+
+const CONNTRACK_PRIORITY: i32 = -200;
+/// How many guesses are checked for one base chain, each by a walk of its own.
+const CANDIDATES: usize = 128;
+/// A NOTRACK rule for more addresses or ports than this is not about particular frontends.
+const FEW: usize = 8;
+
+impl Ruleset {
+    /// The destinations that are certainly exempt from connection tracking, and so from DNAT. Sorted.
+    ///
+    /// Only rules at prerouting count, and only those that name their addresses and ports.
+    pub fn untracked(&self) -> Vec<(SocketAddr, Protocol)> {
+        let mut found = BTreeSet::new();
+        for (table, name, base) in self.base_chains() {
+            let is_raw = base.hook == Hook::Prerouting && base.priority < CONNTRACK_PRIORITY;
+            if is_raw && table.family != TableFamily::Bridge {
+                found.extend(table.family.sees().flat_map(|family| untracked(table, name, family)));
+            }
+        }
+        Vec::from_iter(found)
+    }
+
+    /// A rule that certainly masquerades what a local pod sends to other nodes' pods.
+    pub fn masquerades_between_pods(
+        &self,
+        local_pods: &[IpAddr],
+        other_pod_ranges: &[IpNet],
+    ) -> Option<Obstacle> {
+        let mut chains = self.base_chains();
+        chains.retain(|(_, _, base)| base.hook == Hook::Postrouting && base.is_nat);
+        chains.into_iter().find_map(|(table, name, _)| {
+            let chain = table.family.sees().find_map(|family| {
+                let here = packets::addresses(family, local_pods);
+                let there = Ranges::networks(family, other_pod_ranges.iter().copied());
+                masquerader(table, name, Packets::new(family, &here, &there.without(&here)))
+            })?;
+            let reason = format!("{} masquerades traffic between pods", table.describe(chain));
+            Some(Obstacle { reason, devices: Vec::new() })
+        })
+    }
+
+    /// Whether some rule would act differently because Weir, not conntrack, did the DNAT.
+    pub fn reads_original_destination(&self) -> bool {
+        self.base_chains().into_iter().any(|(table, name, base)| {
+            let test: fn(&Rule) -> bool = match base.hook {
+                Hook::Input | Hook::Forward | Hook::Postrouting => asks_conntrack,
+                Hook::Prerouting if base.is_nat => return false,
+                Hook::Prerouting if base.priority <= DNAT_PRIORITY => reads_port,
+                Hook::Prerouting => asks_conntrack,
+                Hook::Ingress | Hook::Output | Hook::Egress => return false,
+            };
+            let is_foreign = |name: &Name| !name.as_str().starts_with("KUBE-");
+            table.family != TableFamily::Bridge
+                && table.name.as_str() != "kube-proxy"
+                && (table.chains.get(name))
+                    .is_some_and(|chain| table.any_reachable(&chain.rules, is_foreign, test))
+        })
+    }
+}
+
+fn asks_conntrack(rule: &Rule) -> bool {
+    rule.matches.contains(&Match::OriginalDestination)
+}
+
+fn reads_port(rule: &Rule) -> bool {
+    const PORT: Field = Field::DestinationPort;
+    rule.action != Action::NoTrack
+        && rule
+            .matches
+            .iter()
+            .any(|it| matches!(it, Match::Within(PORT, _) | Match::Unknown(Some(PORT))))
+}
+
+fn untracked(table: &Table, base: &Name, family: Family) -> Vec<(SocketAddr, Protocol)> {
+    let anywhere = packets::routable(family);
+    let all = Packets::new(family, &anywhere, &anywhere)
+        .with(Field::DestinationType, Ranges::of([RTN_UNICAST, RTN_LOCAL]));
+    let mut candidates = BTreeSet::new();
+    walk::find(table, base, vec![all.clone()], |event| {
+        let [addresses, ports] = [Field::Destination, Field::DestinationPort]
+            .map(|field| Vec::from_iter(event.packets.get(field).values().take(FEW + 1)));
+        if event.effect == Effect::Action(&Action::NoTrack)
+            && addresses.len().max(ports.len()) <= FEW
+        {
+            let protocols = event.packets.get(Field::Protocol);
+            for protocol in
+                Protocol::ALL.into_iter().filter(|it| protocols.contains(it.number().into()))
+            {
+                for &address in &addresses {
+                    candidates.extend(ports.iter().map(|&port| (address, port, protocol)));
+                }
+            }
+        }
+        (candidates.len() >= CANDIDATES).then_some(())
+    });
+    let certain = candidates.into_iter().filter(|&(address, port, protocol)| {
+        let packets = (all.clone().with(Field::Destination, Ranges::of([address])))
+            .with(Field::DestinationPort, Ranges::of([port]))
+            .with(Field::Protocol, Ranges::of([protocol.number()]));
+        // What is dropped here is not translated either.
+        walk::always(table, base, packets, |it| matches!(it, Action::NoTrack | Action::Drop))
+    });
+    let frontend = |(address, port, protocol)| {
+        let address: IpAddr = match family {
+            Family::V4 => Ipv4Addr::from_bits(address as u32).into(),
+            Family::V6 => Ipv6Addr::from_bits(address).into(),
+        };
+        (SocketAddr::new(address, port as u16), protocol)
+    };
+    certain.map(frontend).collect()
+}
+
+/// The chain that certainly translates the source of one of `packets`.
+fn masquerader<'a>(table: &'a Table, base: &'a Name, packets: Packets) -> Option<&'a Name> {
+    let translates = |action: &Action| matches!(action, Action::Masquerade | Action::Snat);
+    let mut tried = 0;
+    walk::find(table, base, vec![packets], |event| {
+        if !matches!(event.effect, Effect::Action(action) if translates(action))
+            || tried == CANDIDATES
+        {
+            return None;
+        }
+        tried += 1;
+        // An earlier hook may have marked it so that it is spared.
+        let example = event.packets.example().marked(Mark::UNKNOWN);
+        walk::always(table, base, example, translates).then_some(event.chain)
+    })
+}
