@@ -50,6 +50,7 @@ spec:
           volumeMounts:
             - {name: sys-fs, mountPath: /host/sys/fs, mountPropagation: Bidirectional}
             - {name: run, mountPath: /host/run}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: cni-conf, mountPath: "/etc/cni/net.d"}
             - {name: cni-bin, mountPath: "/opt/cni/bin"}
       containers:
@@ -68,6 +69,8 @@ spec:
           hostPath: {path: /sys/fs, type: Directory}
         - name: run
           hostPath: {path: /run, type: Directory}
+        - name: xtables-lock
+          hostPath: {path: /run/xtables.lock, type: FileOrCreate}
         - name: cni-conf
           hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}
         - name: cni-bin

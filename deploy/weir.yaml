@@ -415,6 +415,7 @@ spec:
             - {name: bpffs, mountPath: /host/sys/fs/bpf}
             - {name: cgroups, mountPath: /host/sys/fs/cgroup, readOnly: true}
             - {name: run, mountPath: /run/weir}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: cni-conf, mountPath: "/etc/cni/net.d"}
             - {name: cni-bin, mountPath: "/opt/cni/bin", readOnly: true}
       volumes:
@@ -424,6 +425,8 @@ spec:
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: run
           hostPath: {path: /run/weir, type: DirectoryOrCreate}
+        - name: xtables-lock
+          hostPath: {path: /run/xtables.lock, type: FileOrCreate}
         - name: cni-conf
           hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}
         - name: cni-bin

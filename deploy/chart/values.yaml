@@ -17,7 +17,7 @@ imagePullSecrets: []
 services: all # or pods, beside kube-proxy; or "off"
 policy: enforce # or audit; or "off", beside another engine
 socketTranslation: all # or node, under a service mesh; or "off"
-shortCut: true
+shortCut: true # or false; or always, to skip netfilter's rules too
 clusterCIDR: []
 nodePortAddresses: []
 masqueradeAll: false

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, Instant, SystemTime};
@@ -10,18 +10,19 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Result;
 use weir_input::Event;
 use weir_model::{
-    Cluster, Family, Key, Kind, Name, Object, Pod, Policy, PolicyId, Touched, Update,
+    Cluster, Family, Key, Kind, Name, NodePortAddresses, Object, Pod, Policy, PolicyId, Touched,
+    Update,
 };
-use weir_plan::{Datapath, NodeFacts, Planner};
+use weir_plan::{Datapath, NodeFacts, Planner, ShortCutOptions};
 
 use crate::health::Health;
 use crate::http::Site;
 use crate::metrics::Metrics;
-use crate::node::{self, Snapshot};
+use crate::node::{self, NodeState, Snapshot};
 use crate::problems::{self, Problems};
 use crate::redirects::Redirects;
 use crate::run::Config;
-use crate::status::{RedirectPolicy, ServicePort, Status};
+use crate::status::{Problem, RedirectPolicy, ServicePort, Status};
 
 /// All of the agent runs on one thread, and no borrow is held across an `await`.
 pub type Shared = Rc<RefCell<Agent>>;
@@ -31,12 +32,14 @@ pub struct Agent {
     pub cluster: Cluster,
     pub planner: Planner,
     pub datapath: Box<dyn Datapath>,
-    pub snapshot: Snapshot,
+    pub node: NodeState,
     pub facts: NodeFacts,
     /// It was not started with `--policy off`.
     pub policed: bool,
     cgroup_root: Option<PathBuf>,
     switched: bool,
+    /// `--nodeport-addresses` is not narrowed.
+    serves_all_addresses: bool,
     phase: Phase,
     pending: Pending,
     /// A whole list has come since the heap was last trimmed.
@@ -75,20 +78,25 @@ struct Pending {
 }
 
 impl Agent {
-    pub fn new(config: &Config, datapath: Box<dyn Datapath>, snapshot: Snapshot) -> Self {
+    pub fn new(config: &Config, datapath: Box<dyn Datapath>, node: NodeState) -> Self {
         Self {
             node_name: config.node_name.clone(),
             cgroup_root: config.cgroup_root.clone(),
             switched: config.switched,
+            serves_all_addresses: config.settings.node_port_addresses == NodePortAddresses::All,
             cluster: Cluster::default(),
             planner: Planner::new(
                 config.node_name.clone(),
                 config.settings.clone(),
                 config.policy.clone(),
                 datapath.veth_addresses(),
-            ),
+            )
+            .with_short_cut(ShortCutOptions {
+                mode: config.short_cut,
+                policy_is_off: config.policy.is_none(),
+            }),
             datapath,
-            snapshot,
+            node,
             facts: NodeFacts::default(),
             policed: config.policy.is_some(),
             phase: Phase::Listing,
@@ -153,12 +161,17 @@ impl Agent {
         }
     }
 
-    pub fn see(&mut self, snapshot: Snapshot) {
+    pub fn see(&mut self, node: NodeState) {
+        let snapshot = std::mem::replace(&mut self.node, node).snapshot;
+        self.see_links(snapshot);
+    }
+
+    pub fn see_links(&mut self, snapshot: Snapshot) {
         // A scan for the CNI plugin can overtake another, which would then lack the new veth.
-        if snapshot.begun >= self.snapshot.begun {
-            self.snapshot = snapshot;
-            self.pending.devices = true;
+        if snapshot.begun > self.node.snapshot.begun {
+            self.node.snapshot = snapshot;
         }
+        self.pending.devices = true;
     }
 
     /// Brings the datapath up to date. Only a first installation that fails is an error.
@@ -174,8 +187,7 @@ impl Agent {
         if devices || touched.nodes {
             let node = self.cluster.node(&self.node_name);
             let ownership = std::mem::take(&mut self.facts.ownership);
-            self.facts =
-                NodeFacts { ownership, ..node::facts(&self.snapshot, node, self.switched) };
+            self.facts = NodeFacts { ownership, ..node::facts(&self.node, node, self.switched) };
             let missing = || {
                 format!(
                     "there is no Node `{}`, so /healthz fails; check --node-name",
@@ -205,9 +217,16 @@ impl Agent {
         if redirects_touched || changes.standings {
             self.redirects.note(self.planner.redirects(), &mut self.problems);
         }
-        // Served again after every scan, which is when another program on a veth is noticed.
+        // Served again after every scan, which is when another program on a veth is noticed, and
+        // when the datapath puts back what somebody has flushed.
         let devices = devices || changes.devices;
+        let check_masquerade = self.policed && (devices || changes.node.is_some());
         self.sites_changed |= changes.health_ports || changes.node.is_some();
+        if changes.health_ports {
+            let checks = self.planner.services().health_checks().values();
+            let ports = BTreeSet::from_iter(checks.map(|check| check.port));
+            self.datapath.admit_health_checks(Vec::from_iter(ports));
+        }
         if !changes.is_empty() {
             self.datapath.apply(changes);
         }
@@ -215,6 +234,10 @@ impl Agent {
             self.datapath.serve(self.planner.devices()).map_err(anyhow::Error::from_boxed)?;
         }
         self.check_datapath();
+        if check_masquerade {
+            let rule = self.planner.masquerade_between_pods();
+            self.problems.set(Problem::MASQUERADE, rule.map(problems::masquerade));
+        }
 
         if updates || first {
             let now = SystemTime::now();
@@ -326,11 +349,17 @@ impl Agent {
 
     /// Where the Services' health ports must listen.
     pub fn health_sites(&self) -> BTreeMap<SocketAddr, Site> {
-        let addresses = || self.planner.services().node_plan().node_port_addresses();
+        // The wildcard stands for both families, and takes what is local by any route.
+        let addresses: Vec<IpAddr> = match self.serves_all_addresses {
+            true => vec![Ipv4Addr::UNSPECIFIED.into()],
+            false => self.planner.services().node_plan().node_port_addresses().collect(),
+        };
         let checks = self.planner.services().health_checks().iter().rev();
         checks
             .flat_map(|(key, check)| {
-                addresses().map(|ip| (SocketAddr::new(ip, check.port), Site::Service(key.clone())))
+                addresses
+                    .iter()
+                    .map(|&ip| (SocketAddr::new(ip, check.port), Site::Service(key.clone())))
             })
             .collect()
     }

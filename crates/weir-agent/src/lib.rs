@@ -16,7 +16,11 @@ mod problems;
 mod redirects;
 mod run;
 pub mod status;
+mod survey;
 
 pub use node::marks;
+pub use problems::masquerade as masquerade_problem;
 pub use run::{Config, run};
+pub use survey::{Survey, survey};
+pub use weir_plan::ShortCut;
 pub use weir_plan::policy::PolicyOptions;

@@ -1,6 +1,7 @@
 //! What is wrong right now. Each problem is logged when it comes and when it goes, not in between.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 
 use weir_model::Cluster;
 
@@ -38,6 +39,15 @@ impl Problems {
         };
         self.0.iter().flat_map(each).collect()
     }
+}
+
+/// What follows from `cause`, which masquerades traffic between pods, and the cure.
+pub fn masquerade(cause: impl Display) -> String {
+    format!(
+        "this node masquerades what its pods send to other nodes' pods ({cause}), so pod and \
+         namespace selectors cannot match them there; set `ipMasq: false` in the CNI's config, and \
+         masquerade only what leaves the cluster, as ip-masq-agent does"
+    )
 }
 
 /// One message for each set of cluster-wide policies that another engine may take in another order.

@@ -13,8 +13,8 @@ use tokio::task::{LocalSet, spawn_blocking, spawn_local};
 use tokio::time::{MissedTickBehavior, interval};
 use weir_input::Feed;
 use weir_model::{Key, Name, Settings};
-use weir_plan::Datapath;
 use weir_plan::policy::PolicyOptions;
+use weir_plan::{Datapath, ShortCut};
 
 use crate::agent::{Agent, Shared};
 use crate::cni::install::Keeper;
@@ -30,6 +30,7 @@ pub struct Config {
     pub settings: Settings,
     /// `None` leaves policy to another engine.
     pub policy: Option<PolicyOptions>,
+    pub short_cut: ShortCut,
     pub run_dir: PathBuf,
     /// Where pods' cgroups are found, if anywhere.
     pub cgroup_root: Option<PathBuf>,
@@ -72,8 +73,8 @@ pub fn run<D: Datapath + Send + 'static>(
 
 async fn follow(config: &Config, mut feed: Feed, datapath: Box<dyn Datapath>) -> Result<()> {
     let control = Control::bind(&config.run_dir)?;
-    let mut snapshots = node::watch().context("cannot list the node's devices")?;
-    let agent = Rc::new(RefCell::new(Agent::new(config, datapath, snapshots.borrow().clone())));
+    let mut node_states = node::watch().context("cannot list the node's devices")?;
+    let agent = Rc::new(RefCell::new(Agent::new(config, datapath, node_states.borrow().clone())));
     spawn_local(control.serve(agent.clone()));
     if let Some(writer) = feed.writer() {
         spawn_local(crate::redirects::report(agent.clone(), writer, feed.follows_all_nodes()));
@@ -97,7 +98,7 @@ async fn follow(config: &Config, mut feed: Feed, datapath: Box<dyn Datapath>) ->
                     agent.hear(event);
                 }
             }
-            Ok(()) = snapshots.changed() => agent.borrow_mut().see(snapshots.borrow_and_update().clone()),
+            Ok(()) = node_states.changed() => agent.borrow_mut().see(node_states.borrow_and_update().clone()),
             _ = ticks.tick() => {
                 agent.borrow_mut().tick();
                 retry = ports.failing;

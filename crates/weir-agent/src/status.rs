@@ -38,6 +38,11 @@ pub struct Problem {
     pub message: String,
 }
 
+impl Problem {
+    /// The subject of the problem that the node masquerades traffic between pods.
+    pub const MASQUERADE: &str = "masquerading between pods";
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ServicePort {

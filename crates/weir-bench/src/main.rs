@@ -18,6 +18,7 @@ mod policy;
 mod proxy;
 mod rates;
 mod replay;
+mod rules;
 mod scale;
 mod testbed;
 
@@ -61,6 +62,15 @@ struct Args {
     /// Measure only the packet rates that have this in their names
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
+
+    /// The other rules on the nodes, for each of which the packet rates get a table
+    #[arg(
+        long,
+        value_name = "LIST",
+        value_delimiter = ',',
+        default_value = "none,flannel,firewall"
+    )]
+    rules: Vec<rules::Rules>,
 
     /// Where to draw the control figures against the number of Services
     #[arg(long, value_name = "FILE.svg")]

@@ -46,6 +46,10 @@ impl Node {
         Ipv4Addr::new(172, 18, 0, self.number())
     }
 
+    pub fn pod_cidr(self) -> String {
+        format!("10.244.{}.0/24", self.number())
+    }
+
     pub fn pods(self) -> [Pod; 2] {
         [10, 11].map(|host| Pod { node: self, host })
     }
@@ -53,7 +57,7 @@ impl Node {
     pub fn object(self) -> Value {
         json!({
             "apiVersion": "v1", "kind": "Node", "metadata": {"name": self.name()},
-            "spec": {"podCIDRs": [format!("10.244.{}.0/24", self.number())]},
+            "spec": {"podCIDRs": [self.pod_cidr()]},
             "status": {"addresses": [{"type": "InternalIP", "address": self.ip()}]},
         })
     }

@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use serde_json::{Value, json};
 use weir_lab::Host;
 
@@ -12,6 +13,7 @@ use crate::figure::{Figure, Kind, Table, Target, median, number, quantile};
 use crate::load::Load;
 use crate::objects::{Node, Pod, Service};
 use crate::proxy::{Proxy, Running};
+use crate::rules::Rules;
 use crate::testbed::{Deadline, Testbed, check_interrupt};
 
 const PROXIES: [Proxy; 4] = [Proxy::Weir, Proxy::Nftables, Proxy::Iptables, Proxy::Policed];
@@ -90,30 +92,58 @@ pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
 
     isolate(&bed, &mut running)?;
 
-    let figure = |path: &Path| Figure::new(path.title(), Kind::Rate).target(path.target);
+    let mut tables = Vec::new();
+    for &rules in Rules::value_variants() {
+        rules.add(&bed)?;
+        running.iter_mut().try_for_each(Running::wait_until_idle)?;
+        if !args.rules.contains(&rules) {
+            continue;
+        }
+        let figures = take_turns(&bed, &paths, rules, rounds, Duration::from_millis(args.millis))?;
+        let caption = match rules {
+            Rules::None => format!(
+                "{services} Services, {} source ranges on the load balancer, {rounds} rounds of {} ms. \
+                 More is better. The floor goes straight to the pod, through nodes with no proxy.",
+                args.ranges, args.millis
+            ),
+            Rules::Flannel => "With flannel's rules on every node.".into(),
+            Rules::Firewall => "With flannel's rules and a firewall that drops.".into(),
+        };
+        let policed = (rules == Rules::None).then(|| under_policies(&paths, &figures));
+        tables.push(Table { caption, figures }.judged());
+        tables.extend(policed);
+    }
+    let (tables, misses): (Vec<_>, Vec<_>) = tables.into_iter().unzip();
+    Ok((tables.join("\n"), misses.concat()))
+}
+
+fn take_turns(
+    bed: &Testbed,
+    paths: &[Path],
+    rules: Rules,
+    rounds: u32,
+    time: Duration,
+) -> Result<Vec<Figure>> {
+    let target = |path: &Path| (rules != Rules::Firewall).then_some(path.target);
+    let figure = |path: &Path| Figure::new(path.title(), Kind::Rate).target(target(path));
     let mut figures = Vec::from_iter(paths.iter().map(figure));
     for round in 0..rounds {
         eprintln!("rates: round {} of {rounds}", round + 1);
-        // Next to weir, on either side in turn.
         let mut turns = Vec::from(Proxy::turns(round));
-        let weir = turns.iter().position(|&proxy| proxy == Proxy::Weir).unwrap_or(0);
-        turns.insert(weir + round as usize % 2, Proxy::Policed);
+        if rules == Rules::None {
+            // Next to weir, on either side in turn.
+            let weir = turns.iter().position(|&proxy| proxy == Proxy::Weir).unwrap_or(0);
+            turns.insert(weir + round as usize % 2, Proxy::Policed);
+        }
         for (path, figure) in paths.iter().zip(&mut figures) {
             for &proxy in &turns {
                 check_interrupt()?;
-                let rate = path.rate(&bed, proxy, Duration::from_millis(args.millis));
+                let rate = path.rate(bed, proxy, time);
                 figure.add(proxy, rate.with_context(|| format!("{proxy}: {}", path.title()))?);
             }
         }
     }
-    let caption = format!(
-        "{services} Services, {} source ranges on the load balancer, {rounds} rounds of {} ms. More \
-         is better. The floor goes straight to the pod, through nodes with no proxy.",
-        args.ranges, args.millis
-    );
-    let (policed, more_misses) = under_policies(&paths, &figures);
-    let (table, misses) = Table { caption, figures }.judged();
-    Ok((format!("{table}\n{policed}"), [misses, more_misses].concat()))
+    Ok(figures)
 }
 
 /// Puts the policies in force, which shows in that the witness can no longer be reached.

@@ -11,7 +11,6 @@
 #define ICMP_PER_SECOND 1000
 
 #define ICMP4_PORT_UNREACHABLE 3
-#define ICMP4_NEEDS_FRAGMENTING 4
 #define ICMP6_PORT_UNREACHABLE 4
 
 static __always_inline __u32 ip_header_size(const struct header *h)
@@ -104,25 +103,24 @@ static __always_inline int settle_quoted_check(struct __sk_buff *skb, const stru
 	return bpf_skb_store_bytes(skb, at, &check, sizeof(check), 0);
 }
 
-/* "Too big" if `mtu` is given, else "port unreachable". */
-VERIFIED_ONCE int become_icmp_error(struct __sk_buff *skb, const struct header *h, __u32 mtu)
+VERIFIED_ONCE int become_port_unreachable(struct __sk_buff *skb, const struct header *h)
 {
 	if (!h)
 		return -1;
 
-	struct icmp_header icmp = {.rest = bpf_htons(mtu)};
+	struct icmp_header icmp = {};
 	__u32 quote = h->l4 - h->l3 + QUOTED_L4, size = sizeof(icmp) + quote, sum = 0;
 
 	if (quote > MAX_QUOTE || bpf_skb_change_tail(skb, h->l4 + QUOTED_L4, 0) ||
 	    settle_quoted_check(skb, h))
 		return -1;
 	if (h->v6) {
-		icmp.type = mtu ? ICMP6_TOO_BIG : ICMP6_UNREACHABLE;
-		icmp.code = mtu ? 0 : ICMP6_PORT_UNREACHABLE;
+		icmp.type = ICMP6_UNREACHABLE;
+		icmp.code = ICMP6_PORT_UNREACHABLE;
 		sum = pseudo_header_sum(h, IPPROTO_ICMPV6, size);
 	} else {
 		icmp.type = ICMP4_UNREACHABLE;
-		icmp.code = mtu ? ICMP4_NEEDS_FRAGMENTING : ICMP4_PORT_UNREACHABLE;
+		icmp.code = ICMP4_PORT_UNREACHABLE;
 	}
 	sum = fold(bpf_csum_diff(NULL, 0, (__be32 *)&icmp, sizeof(icmp), sum));
 #pragma nounroll

@@ -9,7 +9,7 @@ static __always_inline enum client client_at(const struct __sk_buff *skb, const 
 					     const struct device *device)
 {
 	/* IPv6 forgets the device when it cuts a forwarded datagram into fragments again. */
-	if (p->leaving && !skb->ingress_ifindex &&
+	if (p->leaving && !skb->ingress_ifindex && !p->admitted &&
 	    (p->ip.piece == WHOLE || (of_address(&addresses, &p->ip.tuple.src) & ADDRESS_OF_NODE)))
 		return CLIENT_NODE;
 	return device->role == ROLE_POD && !p->leaving ? CLIENT_VETH : CLIENT_UPLINK;
@@ -119,11 +119,11 @@ static __always_inline void land_on(struct flow *flow, const struct backend *bac
 }
 
 VERIFIED_ONCE int draft_flow(struct __sk_buff *skb, const struct packet *p, __u32 client,
-			     struct flow *flow)
+			     struct flow *flow, const struct device *device)
 {
 	struct settings *all = lookup_number(&settings, 0);
 
-	if (!p || !flow || !all)
+	if (!p || !flow || !device || !all)
 		return DROP_TABLE_FULL;
 
 	const struct tuple *t = &p->ip.tuple;
@@ -143,8 +143,16 @@ VERIFIED_ONCE int draft_flow(struct __sk_buff *skb, const struct packet *p, __u3
 	flow->from_node = client == CLIENT_NODE;
 	flow->midstream = choice.midstream;
 
-	/* What the node only forwards met the frontends on its way in. */
-	int event = p->leaving && !flow->from_node ? UNTOUCHED : choose(t, &choice);
+	/* Only netfilter may send to a stand-in, and only the programs from the reserved source. */
+	if (reserved_host(&t->src) ||
+	    reserved_host(&t->dst) != (device->role == ROLE_NODE ? RESERVED_FRONTEND : 0))
+		return DROP_NO_ROUTE;
+	/* What the node only forwards met the frontends on its way in, unless IPsec hid it. */
+	if (p->leaving && !flow->from_node && device->role != ROLE_NODE)
+		return UNTOUCHED;
+	choice.local_pod = client == CLIENT_VETH && is_local_pod(&t->src, skb->ifindex);
+
+	int event = choose(t, &choice);
 
 	if (event != TRACKED)
 		return event;
@@ -180,7 +188,7 @@ VERIFIED_ONCE int decide(struct __sk_buff *skb, struct scratch *s, const struct 
 
 	*ruling = (struct ruling){TRACKED, TRACKED};
 
-	int event = draft_flow(skb, p, client_at(skb, p, device), flow);
+	int event = draft_flow(skb, p, client_at(skb, p, device), flow, device);
 	__u32 veth = device->role == ROLE_POD ? skb->ifindex : 0;
 
 	flow->client_device = p->leaving ? 0 : veth;
@@ -203,10 +211,16 @@ VERIFIED_ONCE int decide(struct __sk_buff *skb, struct scratch *s, const struct 
 	}
 	flow->server_device =
 		p->leaving && !flow->translated ? veth : of_address(&pods, &flow->server.dst);
+	if (flow->snat == SNAT_IF_LEAVING)
+		flow->snat = flow->server_device ? SNAT_NONE : SNAT_ALWAYS;
+	/* It may be the reply to what another proxy translated. The veth sees what it turns into.
+	 */
+	if (!veth && !flow->translated && !is_set(SERVE_PODS))
+		flow->server_device = 0;
 	if (flow->midstream && !p->leaving && flow->server_device &&
 	    answers_netfilter(&flow->client))
 		admit_old_answer(flow, ruling);
 	else
-		admit(skb, flow, ruling);
+		admit(skb, s);
 	return 0;
 }

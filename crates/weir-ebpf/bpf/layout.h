@@ -43,6 +43,7 @@ enum setting {
 	MOVING = 1 << 11,
 	/* `weir_deliver` is attached. */
 	CHECKS_DELIVERY = 1 << 12,
+	HAS_IPSEC = 1 << 13,
 };
 
 struct settings {
@@ -61,9 +62,41 @@ enum role {
 	ROLE_LOOPBACK,
 	/* Has no program, since its ports have. It is listed for the addresses that SNAT takes. */
 	ROLE_BRIDGE,
+	/* Weir's own veth, by which the node's packets enter the stack again: see forward/node.h.
+	 */
+	ROLE_NODE,
+};
+
+enum short_cut {
+	SHORT_CUT_BLOCKED,
+	SHORT_CUT_OPEN,
+	/* No new flow takes it, and the agent is handing the open ones over to conntrack. */
+	SHORT_CUT_DRAINING,
+};
+
+/* The last byte of Weir's own addresses, in 169.254.76.0/29 and fd77:6569:72ff::/125. */
+enum reserved {
+	/* The source of the node's packets behind the node device. */
+	RESERVED_CLIENT = 2,
+	/* Each of its ports stands for a frontend whose packets no hook would see as they are. */
+	RESERVED_FRONTEND,
+};
+
+#define RESERVED_V4 0xa9fe4c00
+#define RESERVED_V6 0xfd77656972ff0000
+#define NODE_DEVICE_MAC 0x027765697200
+
+/* What forward/netfilter.h asks for. The lower bits are a number in `backend_numbers`, or zero. */
+enum request {
+	REQUEST_TAG_MASK = 0x7f000000,
+	REQUEST_TAG = 0x77000000,
+	REQUEST_MASQUERADE = 1 << 23,
+	/* Track it in a conntrack zone that depends on the backend. */
+	REQUEST_ZONE = 1 << 22,
 };
 
 struct device {
+	/* What MASQUERADE would take, or zero if only netfilter can tell. */
 	struct addr snat_v4;
 	struct addr snat_v6;
 	__u8 peer_mac[6];
@@ -75,7 +108,8 @@ struct device {
 	__u8 short_cut;
 	/* The id that the node has for a pod's network namespace. */
 	__u32 peer_netns;
-	__u32 pad;
+	/* Not every veth leads to a pod of the cluster. */
+	__u32 is_pod;
 };
 
 enum layer {
@@ -141,6 +175,8 @@ struct member_key {
 enum list {
 	LIST_POD_RANGES = 1,
 	LIST_SERVICE_RANGES,
+	/* The parts of the ServiceCIDRs in which there are real hosts. */
+	LIST_HOST_RANGES,
 };
 
 /* In a list, a cgroup's id follows this in place of an address, which makes it a multicast one. */
@@ -245,14 +281,15 @@ enum stage {
 enum snat {
 	SNAT_NONE,
 	SNAT_ALWAYS,
-	/* Unless the backend is a pod of this node. */
+	/* Unless the backend is a pod of this node. It is settled before the flow is stored. */
 	SNAT_IF_LEAVING,
 	/* A new port on the same address. */
 	SNAT_PORT,
 };
 
 /* A flow has three tuples: the client's, the server's, and the inner one that the node's stack and
- * netfilter see in both directions. The inner one, with its ends sorted, is the key. */
+ * netfilter see in both directions. The inner one, with its ends sorted, is the key. It is the
+ * client's own for the node's flows, and for those that netfilter DNATs. */
 struct flow {
 	struct tuple client;
 	struct tuple server;
@@ -266,22 +303,27 @@ struct flow {
 	__u32 client_isn;
 	__u32 server_isn;
 	__u32 epoch;
+	/* Picks its SNAT port. With `netfilter_dnat` it is the request instead. */
 	__u32 seed;
 	/* The pods that had the two addresses, as of a generation of policy. */
 	__u32 client_owner;
 	__u32 server_owner;
 	__u32 generation;
 	/* A SYN came within the connection at `opened`, and the server has been silent since. */
-	__u32 doubted;
+	__u8 doubted;
+	/* The programs leave its packets as they are. */
+	__u8 netfilter_dnat;
+	__u16 pad;
 	/* Its index in `seats` plus one, or zero. */
 	__u32 seat;
 	/* Whether sorting put the server first in the key. */
 	__u8 flipped;
 	__u8 translated;
+	/* The stack saw the client's packets before any hook did. */
 	__u8 from_node;
 	__u8 midstream;
 	__u8 short_cut;
-	/* What is still to be done to `server`, once the outgoing device is known. */
+	/* What is still to be done to `server`. It stays so where netfilter masquerades. */
 	__u8 snat;
 	/* Bytes, not bits, since the two directions write them from different CPUs. */
 	__u8 stage;

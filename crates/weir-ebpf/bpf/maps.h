@@ -68,6 +68,11 @@ MAP(subjects, HASH, __u32, struct subject_versions, 16384, BPF_F_NO_PREALLOC);
 MAP(peers, HASH, struct addr, struct peer_versions, 1, BPF_F_NO_PREALLOC);
 MAP(regions, LPM_TRIE, struct range_key, struct region_versions, 1, BPF_F_NO_PREALLOC);
 MAP(rules, LPM_TRIE, struct rule_key, __u32, 1, BPF_F_NO_PREALLOC);
+/* The backends that netfilter's map has too, with their numbers there. */
+MAP(backend_numbers, HASH, struct backend, __u32, 1, BPF_F_NO_PREALLOC);
+/* What each port of RESERVED_FRONTEND stands for. */
+MAP(stand_ins, HASH, __u32, struct frontend_key, 65536, BPF_F_NO_PREALLOC);
+MAP(node_device, ARRAY, __u32, __u32, 1, 0);
 MAP(packet_path, PROG_ARRAY, __u32, __u32, 1, 0);
 
 /* Written by the programs. */

@@ -3,34 +3,42 @@
 #pragma once
 
 #include "decide.h"
-#include "route.h"
+#include "forward/netfilter.h"
 
-/* Whether both directions of a new flow may skip the node's stack. Between pods, and where weir
- * translates for the outside, netfilter has no NAT to do. */
+/* Whether a new flow is of a kind for which the agent has proved the node's rules harmless: between
+ * pods, to a pod of this node, or masqueraded. Weir-plan's `Traffic` lists the same three. */
+static __always_inline bool is_proved_kind(const struct flow *flow)
+{
+	bool to_local_pod = is_local_pod(&flow->server.dst, flow->server_device);
+
+	if (flow->translated && !flow->client_device && (to_local_pod || flow->snat))
+		return true;
+	if (!to_local_pod && !in_ranges(LIST_POD_RANGES, &flow->server.dst))
+		return false;
+	if (flow->client_device)
+		return is_local_pod(&flow->client.src, flow->client_device);
+	return in_ranges(LIST_POD_RANGES, &flow->client.src) &&
+	       !of_address(&pods, &flow->client.src);
+}
+
+/* Whether both directions of a new flow may skip the node's stack. Conntrack could not take over an
+ * open SCTP association, should the flow have to leave the short cut. */
 VERIFIED_ONCE int may_cut_short(struct __sk_buff *skb, const struct packet *p,
 				const struct flow *flow)
 {
-	if (!p || !flow || flow->midstream || !has_ports(flow->client.protocol))
+	if (!p || !flow || flow->midstream ||
+	    (flow->client.protocol != IPPROTO_TCP && flow->client.protocol != IPPROTO_UDP) ||
+	    !is_proved_kind(flow))
 		return false;
-
-	bool to_pod = in_ranges(LIST_POD_RANGES, &flow->server.dst);
-
-	if (flow->translated && !flow->client_device) {
-		if (!to_pod && flow->snat != SNAT_ALWAYS)
-			return false;
-	} else if (!to_pod || !in_ranges(LIST_POD_RANGES, &flow->client.src) ||
-		   of_address(&pods, &flow->client.src) != flow->client_device) {
-		return false;
-	}
 
 	struct hop hop = {};
 
-	/* Where the answers would go another way, let the stack and its rp_filter decide. */
+	/* Where the replies would go another way, let the stack and its rp_filter decide. */
 	if (!flow->client_device) {
-		struct tuple answer;
+		struct tuple reply;
 
-		reverse(&answer, &flow->client);
-		find_hop(skb, p, &answer, skb->ifindex, &hop);
+		reverse(&reply, &flow->server);
+		find_hop(skb, p, &reply, skb->ifindex, &hop);
 		if (hop.ifindex != skb->ifindex)
 			return false;
 	}
@@ -40,7 +48,9 @@ VERIFIED_ONCE int may_cut_short(struct __sk_buff *skb, const struct packet *p,
 
 	struct device *out = lookup_number(&devices, hop.ifindex);
 
-	return out && out->short_cut && (flow->server_device || out->role == ROLE_UPLINK);
+	return out && out->short_cut == SHORT_CUT_OPEN &&
+	       (flow->server_device || out->role == ROLE_UPLINK) &&
+	       (!flow->snat || snat_address(out, &flow->server));
 }
 
 static __always_inline struct flow *drafted(void)
@@ -58,7 +68,7 @@ VERIFIED_ONCE int insert(const struct tuple *inner, __u64 now)
 	if (!flow || !inner)
 		return RETRY;
 	flow->flipped = sort_ends(&key, inner);
-	if (flow->snat && inner->protocol == IPPROTO_TCP)
+	if (flow->snat && !flow->netfilter_dnat && inner->protocol == IPPROTO_TCP)
 		flow->seed = next_in_turn(&flow->server);
 	flow->seat = take_seat(inner, now, RING_BRIEF);
 
@@ -162,20 +172,40 @@ VERIFIED_ONCE int insert_arriving(struct __sk_buff *skb, struct flow *flow, __u6
 	return DROP_NO_PORT_FREE;
 }
 
+/* For a flow whose inner tuple is the client's own. Another CPU may have just opened the same. */
+static __always_inline int insert_as_dialled(const struct flow *flow, __u64 now)
+{
+	int event = insert(&flow->client, now);
+
+	return event == RETRY ? TRACKED : event;
+}
+
 static __always_inline int open_arriving(struct __sk_buff *skb, const struct packet *p,
 					 struct flow *flow, const struct device *device)
 {
 	if (!flow->translated && !flow->client_device && !flow->server_device &&
 	    inner_is_free(&flow->server, p->now))
 		return UNTOUCHED;
-	flow->short_cut = device->short_cut && may_cut_short(skb, p, flow);
-	return insert_arriving(skb, flow, p->now);
+	flow->short_cut = device->short_cut == SHORT_CUT_OPEN && may_cut_short(skb, p, flow);
+
+	/* Rules, routes and IPsec policies for outside clients go by the address that those dial.
+	 */
+	__u32 request = flow->translated && !flow->client_device && !flow->short_cut
+				? dnat_request(flow)
+				: 0;
+
+	if (!request)
+		return insert_arriving(skb, flow, p->now);
+	flow->netfilter_dnat = true;
+	flow->seed = request;
+	return insert_as_dialled(flow, p->now);
 }
 
 /* Whether the answers to a flow that weir does not translate could be taken for something else: for
- * answers to its own SNAT, or for new datagrams to a frontend. Masquerading picks ports of both
- * kinds. What the node sends in midstream is mostly its servers' answers, which a flood could draw.
- * Its own connections were either seen to begin, or have a reservation. */
+ * answers to its own SNAT, for new datagrams to a frontend, or for a new flow to a pod.
+ * Masquerading picks ports of the first two kinds, and another proxy's DNAT leads to the third.
+ * What the node sends in midstream is mostly its servers' answers, which a flood could draw. Its
+ * own connections were either seen to begin, or have a reservation. */
 static __always_inline bool must_be_noted(const struct packet *p, const struct flow *flow,
 					  const struct settings *all)
 {
@@ -184,7 +214,8 @@ static __always_inline bool must_be_noted(const struct packet *p, const struct f
 	if (!has_ports(flow->client.protocol) || (flow->midstream && flow->from_node))
 		return false;
 	reverse(&answer, &flow->client);
-	if (in_snat_range(all, flow->client.sport))
+	if (in_snat_range(all, flow->client.sport) ||
+	    (!flow->from_node && of_address(&pods, &flow->client.src)))
 		return !flow->midstream || !answers_netfilter(&answer);
 	return flow->client.protocol != IPPROTO_TCP &&
 	       is_frontend(&answer, CLIENT_UPLINK, LAYER_SERVICES);
@@ -202,21 +233,22 @@ static __always_inline int open_leaving(struct __sk_buff *skb, const struct pack
 		/* The kernel sends no reset for a packet that `to_node` brings. */
 		if (to_node && is_syn(p) && !socket_state(skb, &flow->server, BPF_F_CURRENT_NETNS))
 			return REJECT_NO_LISTENER;
-		/* The client's port may be in use for a direct connection to the same backend. */
-		if (to_node || flow->snat == SNAT_NONE)
+		/* The client's port may be in use for a direct connection to the same backend. But
+		 * the node's reply to another host would be encrypted before any hook saw it. */
+		if (to_node)
+			flow->snat = flow->from_node ? SNAT_PORT : SNAT_ALWAYS;
+		else if (flow->snat == SNAT_NONE)
 			flow->snat = SNAT_PORT;
+		flow->from_node = true;
 	} else {
-		if (device->role == ROLE_LOOPBACK ||
-		    (device->role != ROLE_POD && !must_be_noted(p, flow, all)))
+		if (device->role != ROLE_POD &&
+		    (device->role != ROLE_UPLINK || !must_be_noted(p, flow, all)))
 			return UNTOUCHED;
 		if (has_ports(flow->client.protocol) &&
 		    !answers_are_free(&flow->client, p->now, true))
 			flow->snat = SNAT_PORT;
 	}
-
-	int event = insert(&flow->client, p->now);
-
-	return event == RETRY ? TRACKED : event;
+	return insert_as_dialled(flow, p->now);
 }
 
 /* Acts on what `decide` found. TRACKED if the packet now has a flow, UNTOUCHED if it needs none,

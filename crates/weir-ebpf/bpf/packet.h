@@ -87,6 +87,8 @@ struct packet {
 	__u8 leaving;
 	/* A later fragment whose first did not take the short cut. */
 	__u8 through_stack;
+	/* Policy admitted it to this veth on its way in, when it had its true source. */
+	__u8 admitted;
 	/* It starts with a `struct plain`. */
 	__u8 plain;
 };

@@ -4,6 +4,7 @@
 
 #include "policy.h"
 #include "ports.h"
+#include "service.h"
 
 #define ICMP6_MLD_QUERY 130
 #define ICMP6_MLD_DONE 132
@@ -12,11 +13,14 @@
 #define ICMP6_NEIGHBOUR_ADVERTISEMENT 136
 #define ICMP6_MLD2_REPORT 143
 
+/* The most backends that are judged for one flow that another proxy translates. */
+#define MAX_JUDGED_BACKENDS 256
+
 /* Tells `weir monitor`, if anybody is watching. */
 VERIFIED_ONCE int observe(const struct flow *flow, const struct packet *p,
 			  const struct ruling *ruling)
 {
-	if (!flow || !p || !ruling || p->ip.piece == LATER_FRAGMENT)
+	if (!flow || !p || !ruling || p->ip.piece == LATER_FRAGMENT || p->admitted)
 		return 0;
 	if ((ruling->enforced == TRACKED) != (ruling->audited == TRACKED))
 		count(ruling->enforced == TRACKED ? WOULD_DROP : WOULD_ALLOW);
@@ -29,7 +33,13 @@ VERIFIED_ONCE int observe(const struct flow *flow, const struct packet *p,
 		count(OBSERVATION_LOST);
 		return 0;
 	}
+
+	struct frontend_key dialled;
+
+	original_destination(&dialled, &flow->client, LAYER_SERVICES);
 	seen->client = flow->client;
+	seen->client.dst = dialled.addr;
+	seen->client.dport = dialled.port;
 	seen->server = flow->server;
 	seen->client_device = flow->client_device;
 	seen->server_device = flow->server_device;
@@ -124,14 +134,70 @@ VERIFIED_ONCE int was_opened_by_server(struct __sk_buff *skb, const struct flow 
 	return ruling.enforced == TRACKED;
 }
 
-/* Rules on a drafted flow, whose server tuple still has the client's own source. */
-static __always_inline void admit(struct __sk_buff *skb, struct flow *flow, struct ruling *ruling)
+/* Adds to `s->ruling` what the client's egress policy says of one backend. */
+VERIFIED_ONCE int judge_backend(struct scratch *s, const struct slot_key *wanted)
 {
+	struct ruling ruling = {DROP_EGRESS_POLICY, DROP_EGRESS_POLICY};
+
+	if (!s || !wanted)
+		return 0;
+
+	struct slot_key slot = *wanted;
+	struct backend *backend = bpf_map_lookup_elem(&backends, &slot);
+
+	if (backend && slot.index < MAX_JUDGED_BACKENDS) {
+		s->other_answer = s->draft.client;
+		s->other_answer.dst = backend->addr;
+		s->other_answer.dport = backend->port;
+		rule_on(&s->other_answer, s->draft.client_device, 0, &ruling);
+	}
+	if (ruling.enforced != TRACKED && !is_set(AUDIT_ONLY))
+		s->ruling.enforced = ruling.enforced;
+	if (ruling.audited != TRACKED)
+		s->ruling.audited = ruling.audited;
+	return 0;
+}
+
+/* Another proxy is going to pick the backend of a pod's drafted flow, where no hook need see it. So
+ * the pod's policy must allow them all. False if the flow is to no Service. */
+VERIFIED_ONCE int judge_backends(struct scratch *s)
+{
+	if (!s)
+		return false;
+
+	const struct tuple *t = &s->draft.client;
+	struct frontend_key key = {t->dst, t->dport, t->protocol, LAYER_SERVICES};
+	struct frontend *frontend = find_service(&key, CLIENT_VETH);
+
+	if (!frontend)
+		return false;
+
+	bool local = !(~frontend->flags & (FRONTEND_CLUSTER_IP | FRONTEND_LOCAL));
+	__u32 size = local ? frontend->backends[SET_LOCAL] : frontend->backends[SET_CLUSTER];
+	struct slot_key slot = {frontend->port, local ? SET_LOCAL : SET_CLUSTER};
+
+#pragma nounroll
+	for (__u32 i = 0; i < size && i <= MAX_JUDGED_BACKENDS; i++) {
+		slot.index = i;
+		judge_backend(s, &slot);
+	}
+	return size > 0;
+}
+
+/* Rules on the drafted flow, whose server tuple still has the client's own source. */
+static __always_inline void admit(struct __sk_buff *skb, struct scratch *s)
+{
+	struct flow *flow = &s->draft;
+	struct ruling *ruling = &s->ruling;
+
 	if (!is_set(POLICED) || !(flow->client_device | flow->server_device))
 		return;
 	flow->client_owner = owner_of(&flow->client.src);
 	flow->server_owner = owner_of(&flow->server.dst);
-	if (flow->from_node)
+	if (flow->from_node || s->packet.admitted)
+		return;
+	if (!flow->translated && !is_set(SERVE_PODS) &&
+	    (veth_flags(flow->client_device) & HAS_RULES) && judge_backends(s))
 		return;
 	rule_on(&flow->server, flow->client_device, flow->server_device, ruling);
 	if ((ruling->enforced != TRACKED || ruling->audited != TRACKED) && flow->midstream &&
@@ -204,7 +270,7 @@ VERIFIED_ONCE int check_veth(struct __sk_buff *skb, const struct packet *p, stru
 		return UNTOUCHED;
 	}
 	/* It has come to a pod that was not known to be its server. */
-	if (p->leaving && !m->reply && !flow->from_node && is_set(POLICED)) {
+	if (p->leaving && !m->reply && !flow->from_node && !p->admitted && is_set(POLICED)) {
 		rule_on(&p->ip.tuple, 0, skb->ifindex, &ruling);
 		if (ruling.enforced != TRACKED)
 			return ruling.enforced;

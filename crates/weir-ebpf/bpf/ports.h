@@ -140,6 +140,15 @@ VERIFIED_ONCE int claim_source(struct flow *flow, const struct tuple *inner,
 	return error == -EEXIST ? RETRY : DROP_TABLE_FULL;
 }
 
+/* The address that SNAT gives to `t` at `device`, if the agent knows it. */
+static __always_inline const struct addr *snat_address(const struct device *device,
+						       const struct tuple *t)
+{
+	const struct addr *addr = is_v4(&t->dst) ? &device->snat_v4 : &device->snat_v6;
+
+	return addr->half[0] | addr->half[1] ? addr : NULL;
+}
+
 /* Carries out `flow->snat` for a flow that leaves by `device`. TRACKED, or why it failed. */
 VERIFIED_ONCE int bind_source(struct flow *flow, const struct tuple *inner,
 			      const struct device *device, __u64 now)
@@ -148,17 +157,15 @@ VERIFIED_ONCE int bind_source(struct flow *flow, const struct tuple *inner,
 
 	if (!flow || !inner || !device || !all)
 		return DROP_NO_PORT_FREE;
-	if (flow->snat == SNAT_IF_LEAVING && device->role == ROLE_POD) {
-		flow->snat = SNAT_NONE;
-		return TRACKED;
-	}
 
 	struct tuple wanted = flow->server;
 
 	if (flow->snat != SNAT_PORT) {
-		wanted.src = *(is_v4(&wanted.dst) ? &device->snat_v4 : &device->snat_v6);
-		if (!(wanted.src.half[0] | wanted.src.half[1]))
+		const struct addr *source = snat_address(device, &wanted);
+
+		if (!source)
 			return DROP_NO_ROUTE;
+		wanted.src = *source;
 	}
 #pragma nounroll
 	for (__u32 i = 0; i < PORT_TRIES; i++) {

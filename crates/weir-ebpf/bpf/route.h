@@ -13,25 +13,32 @@
 #define FAMILY_V4 2
 #define FAMILY_V6 10
 
-/* What one hook tells the next in `tc_index`, which nothing else uses. Weir needs no mark bits. */
+/* What one hook tells the next in `tc_index`, which nothing else uses. */
 enum handoff {
 	HANDOFF_DONE = 0x7701,
 	HANDOFF_TO_NODE,
-	HANDOFF_PIECE,
+	HANDOFF_FRAGMENT,
 	HANDOFF_TO_OWNER,
 	/* Only for a socket in the cgroup whose id is in the packet's `hash`. */
 	HANDOFF_OWNED,
+	/* The other bits are those of a veth's index. */
+	HANDOFF_ADMITTED = 0x8000,
 };
 
 struct hop {
 	struct bpf_redir_neigh neighbour;
 	__u32 ifindex;
-	/* Set in place of `ifindex` if the packet is larger than this. */
-	__u32 mtu;
 };
 
-/* Looks up the route for `to`, as for a packet that came in by `ifindex`. Asked again after it has
- * set `hop->mtu`, it gives the route for pieces of that size. */
+static __always_inline int drop(enum event why)
+{
+	count(why);
+	return TC_ACT_SHOT;
+}
+
+/* Looks up the route for `to`, as for a packet that came in by `ifindex`. It leaves `hop` alone if
+ * the packet is too large, or if the route needs more than a neighbour, as one with `encap` does.
+ */
 VERIFIED_ONCE int find_hop(struct __sk_buff *skb, const struct packet *p, const struct tuple *to,
 			   __u32 ifindex, struct hop *hop)
 {
@@ -43,9 +50,7 @@ VERIFIED_ONCE int find_hop(struct __sk_buff *skb, const struct packet *p, const 
 				     .dport = to->dport,
 				     .ifindex = ifindex};
 
-	if (hop->mtu)
-		fib.tot_len = hop->mtu;
-	else if (skb->gso_size)
+	if (skb->gso_size)
 		fib.tot_len = p->ip.l4 - p->ip.l3 + p->l4_size + skb->gso_size;
 	else /* The MTU of `lo` is one more than fits in `size`. */
 		fib.tot_len = p->ip.size ?: 0xffff;
@@ -61,8 +66,6 @@ VERIFIED_ONCE int find_hop(struct __sk_buff *skb, const struct packet *p, const 
 
 	long result = bpf_fib_lookup(skb, &fib, sizeof(fib), 0);
 
-	if (result == BPF_FIB_LKUP_RET_FRAG_NEEDED)
-		hop->mtu = fib.mtu_result;
 	if (result != BPF_FIB_LKUP_RET_SUCCESS && result != BPF_FIB_LKUP_RET_NO_NEIGH)
 		return 0;
 	hop->ifindex = fib.ifindex;
@@ -83,11 +86,16 @@ static __always_inline int need_ethernet(struct __sk_buff *skb, __u32 l3)
 				   sizeof(protocol), 0);
 }
 
-static __always_inline int to_neighbour(struct __sk_buff *skb, __u32 l3, struct hop *hop)
+static __always_inline int to_neighbour(struct __sk_buff *skb, __u32 l3, struct hop *hop,
+					const struct device *out)
 {
 	if (need_ethernet(skb, l3))
 		return TC_ACT_SHOT;
 	skb->tc_index = HANDOFF_DONE;
+	/* A tunnel with no remote takes its far end from the packet's route. The kernel attaches
+	 * one only if it is left to find the neighbour itself. */
+	if (!out->l3_offset)
+		return bpf_redirect_neigh(hop->ifindex, NULL, 0, 0);
 	return bpf_redirect_neigh(hop->ifindex, &hop->neighbour, sizeof(hop->neighbour), 0);
 }
 
@@ -130,6 +138,23 @@ static __always_inline int back_to_node(struct __sk_buff *skb, __u32 l3)
 		return TC_ACT_SHOT;
 	skb->tc_index = HANDOFF_TO_NODE;
 	return bpf_redirect(LOOPBACK_INDEX, BPF_F_INGRESS);
+}
+
+static __always_inline __u32 node_device_index(void)
+{
+	__u32 *ifindex = lookup_number(&node_device, 0);
+	return ifindex ? *ifindex : 0;
+}
+
+/* From any hook into the stack, as if the packet had come in by the node device. */
+static __always_inline int from_node_device(struct __sk_buff *skb, __u32 l3, __u16 handoff)
+{
+	__be64 mac = bpf_cpu_to_be64((__u64)NODE_DEVICE_MAC << 16);
+
+	if (need_ethernet(skb, l3) || bpf_skb_store_bytes(skb, 0, &mac, ETH_ALEN, 0))
+		return TC_ACT_SHOT;
+	skb->tc_index = handoff;
+	return bpf_redirect(node_device_index(), BPF_F_INGRESS);
 }
 
 /* From an ingress hook out of the same device. */

@@ -21,6 +21,8 @@ struct choice {
 	__u8 layer;
 	/* TCP that is not a SYN: the source ranges bind it, but it starts nothing. */
 	__u8 midstream;
+	/* It comes from a pod of this node, with that pod's address. */
+	__u8 local_pod;
 	/* Found. */
 	__u8 snat;
 	struct backend backend;
@@ -52,18 +54,60 @@ static __always_inline bool is_served(enum client client)
 									   : SERVE_OTHERS);
 }
 
+/* Whether `addr` is that of a pod of the cluster, behind the veth `ifindex`. */
+VERIFIED_ONCE int is_local_pod(const struct addr *addr, __u32 ifindex)
+{
+	struct device *veth = ifindex ? lookup_number(&devices, ifindex) : NULL;
+
+	return addr && veth && veth->is_pod && of_address(&pods, addr) == ifindex;
+}
+
+/* Where the client of `t` sent it, which netfilter may have replaced by a stand-in. */
+static __always_inline void original_destination(struct frontend_key *key, const struct tuple *t,
+						 enum layer layer)
+{
+	struct frontend_key *hidden = reserved_host(&t->dst) == RESERVED_FRONTEND
+					      ? lookup_number(&stand_ins, bpf_ntohs(t->dport))
+					      : NULL;
+
+	*key = hidden ? *hidden : (struct frontend_key){t->dst, t->dport, t->protocol};
+	key->layer = layer;
+}
+
 static __always_inline struct frontend *find_redirect(const struct tuple *t)
 {
-	struct frontend_key key = {t->dst, t->dport, t->protocol, LAYER_REDIRECTS};
+	struct frontend_key key;
 
-	return is_set(HAS_REDIRECTS) ? bpf_map_lookup_elem(&frontends, &key) : NULL;
+	if (!is_set(HAS_REDIRECTS))
+		return NULL;
+	original_destination(&key, t, LAYER_REDIRECTS);
+	return bpf_map_lookup_elem(&frontends, &key);
+}
+
+/* The Service's frontend at `key`, whoever serves it. Leaves in `key` where it found it. */
+static __always_inline struct frontend *find_service(struct frontend_key *key, enum client client)
+{
+	struct frontend *frontend = bpf_map_lookup_elem(&frontends, key);
+	__u32 serving = ADDRESS_NODE_PORTS;
+
+	if (frontend)
+		return frontend;
+	if ((client == CLIENT_NODE || client == CLIENT_NODE_SOCKET) && key->protocol == IPPROTO_TCP)
+		serving |= ADDRESS_LOCALHOST;
+	if (!(value_or_zero(&addresses, &key->addr) & serving))
+		return NULL;
+	if (is_v4(&key->addr))
+		set_v4(&key->addr, 0);
+	else
+		key->addr = (struct addr){};
+	return bpf_map_lookup_elem(&frontends, key);
 }
 
 /* Leaves in `key` where it found the frontend. */
 static __always_inline struct frontend *find_frontend(const struct tuple *t, enum client client,
 						      enum layer layer, struct frontend_key *key)
 {
-	*key = (struct frontend_key){t->dst, t->dport, t->protocol, layer};
+	original_destination(key, t, layer);
 	if (layer == LAYER_REDIRECTS) {
 		struct frontend *redirect = bpf_map_lookup_elem(&frontends, key);
 
@@ -71,22 +115,7 @@ static __always_inline struct frontend *find_frontend(const struct tuple *t, enu
 			return redirect;
 		key->layer = LAYER_SERVICES;
 	}
-	if (!is_served(client))
-		return NULL;
-
-	struct frontend *frontend = bpf_map_lookup_elem(&frontends, key);
-	__u32 serving = ADDRESS_NODE_PORTS;
-
-	if (frontend)
-		return frontend;
-	if ((client == CLIENT_NODE || client == CLIENT_NODE_SOCKET) && t->protocol == IPPROTO_TCP)
-		serving |= ADDRESS_LOCALHOST;
-	if (!(of_address(&addresses, &t->dst) & serving))
-		return NULL;
-	key->addr = (struct addr){};
-	if (is_v4(&t->dst))
-		set_v4(&key->addr, 0);
-	return bpf_map_lookup_elem(&frontends, key);
+	return is_served(client) ? find_service(key, client) : NULL;
 }
 
 VERIFIED_ONCE int is_frontend(const struct tuple *t, __u32 client, __u32 layer)
@@ -116,26 +145,46 @@ VERIFIED_ONCE int still_right(const struct flow *flow, __u32 client, __u32 layer
 	return bpf_map_lookup_elem(&members, &member) != NULL;
 }
 
-VERIFIED_ONCE int pick_backend(const struct frontend *frontend, __u32 set,
-			       const struct addr *client, struct choice *choice)
+/* Whether the client has affinity to a backend that is still in the set. */
+VERIFIED_ONCE int follow_affinity(const struct frontend *frontend, __u32 set,
+				  const struct addr *client, struct choice *choice)
 {
 	if (!frontend || !client || !choice || set > SET_LOCAL)
-		return RETRY;
+		return false;
 
 	struct affinity_key key = {frontend->port, *client};
-	struct affinity *known =
-		frontend->affinity_seconds ? bpf_map_lookup_elem(&affinity, &key) : NULL;
+	struct affinity *known = bpf_map_lookup_elem(&affinity, &key);
 
-	if (known && known->used + frontend->affinity_seconds * SECOND > choice->now &&
-	    !changed_hands(known->owner, client)) {
-		struct member_key member = {frontend->port, known->backend};
+	if (!known || known->used + frontend->affinity_seconds * SECOND <= choice->now ||
+	    changed_hands(known->owner, client))
+		return false;
 
-		if (value_or_zero(&members, &member) & (1 << set)) {
-			known->used = choice->now;
-			choice->backend = member.backend;
-			return TRACKED;
-		}
-	}
+	struct member_key member = {frontend->port, known->backend};
+
+	if (!(value_or_zero(&members, &member) & (1 << set)))
+		return false;
+	known->used = choice->now;
+	choice->backend = member.backend;
+	return true;
+}
+
+VERIFIED_ONCE int record_affinity(const struct frontend *frontend, const struct addr *client,
+				  const struct choice *choice)
+{
+	if (!frontend || !client || !choice)
+		return 0;
+
+	struct affinity_key key = {frontend->port, *client};
+	struct affinity chosen = {choice->backend, choice->now, owner_of(client)};
+
+	return bpf_map_update_elem(&affinity, &key, &chosen, BPF_ANY);
+}
+
+static __always_inline int pick_backend(const struct frontend *frontend, enum set set,
+					const struct addr *client, struct choice *choice)
+{
+	if (frontend->affinity_seconds && follow_affinity(frontend, set, client, choice))
+		return TRACKED;
 
 	__u32 size =
 		set == SET_LOCAL ? frontend->backends[SET_LOCAL] : frontend->backends[SET_CLUSTER];
@@ -147,11 +196,8 @@ VERIFIED_ONCE int pick_backend(const struct frontend *frontend, __u32 set,
 	choice->backend = *backend;
 	if (bpf_map_lookup_elem(&backends, &slot) != backend)
 		return RETRY;
-	if (frontend->affinity_seconds) {
-		struct affinity chosen = {choice->backend, choice->now, owner_of(client)};
-
-		bpf_map_update_elem(&affinity, &key, &chosen, BPF_ANY);
-	}
+	if (frontend->affinity_seconds)
+		record_affinity(frontend, client, choice);
 	return TRACKED;
 }
 
@@ -178,9 +224,11 @@ static __always_inline enum set apply_traffic_policy(const struct frontend *fron
 	choice->snat = frontend->flags & FRONTEND_REDIRECT ? SNAT_NONE : SNAT_ALWAYS;
 	if (!(frontend->flags & FRONTEND_CLUSTER_IP) && (!local || node))
 		return SET_CLUSTER;
+	if (node)
+		return local ? SET_LOCAL : SET_CLUSTER;
 
-	bool pod = choice->client == CLIENT_POD_SOCKET ||
-		   (!node && in_ranges(LIST_POD_RANGES, source));
+	bool pod = choice->client == CLIENT_POD_SOCKET || choice->local_pod ||
+		   in_ranges(LIST_POD_RANGES, source);
 
 	if (frontend->flags & FRONTEND_CLUSTER_IP) {
 		if (!is_set(MASQUERADE_ALL) &&
@@ -221,11 +269,14 @@ static __always_inline enum event miss_frontend(const struct addr *target)
 {
 	__u32 known = of_address(&addresses, target);
 
-	if (known & ADDRESS_CLUSTER_IP)
-		return REJECT_NO_SUCH_PORT;
-	if (known & ADDRESS_FOREIGN)
+	/* A real host may have an address of a ServiceCIDR, even one that a Service has too. */
+	if (known & ADDRESS_OF_NODE)
 		return UNTOUCHED;
-	return in_ranges(LIST_SERVICE_RANGES, target) ? DROP_NO_SUCH_SERVICE : UNTOUCHED;
+	if (known & ADDRESS_CLUSTER_IP)
+		return in_ranges(LIST_HOST_RANGES, target) ? UNTOUCHED : REJECT_NO_SUCH_PORT;
+	if ((known & ADDRESS_FOREIGN) || !in_ranges(LIST_SERVICE_RANGES, target))
+		return UNTOUCHED;
+	return of_address(&pods, target) ? UNTOUCHED : DROP_NO_SUCH_SERVICE;
 }
 
 /* One attempt. The agent may replace the frontend meanwhile and then delete what the old one named,

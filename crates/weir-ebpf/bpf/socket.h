@@ -80,6 +80,8 @@ static __always_inline void translate(struct bpf_sock_addr *ctx, bool v6)
 	struct tuple t = {.dst = frontend.addr, .dport = frontend.port, .protocol = IPPROTO_TCP};
 	struct choice choice = {.client = node ? CLIENT_NODE_SOCKET : CLIENT_POD_SOCKET};
 
+	if (reserved_host(&t.dst))
+		return;
 	choice.layer = is_set(HAS_REDIRECTS) ? LAYER_REDIRECTS : LAYER_SERVICES;
 	if (choose(&t, &choice) != TRACKED)
 		return;

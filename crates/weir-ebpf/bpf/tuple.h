@@ -16,6 +16,18 @@ static __always_inline bool is_v4(const struct addr *addr)
 	return !(addr->half[0] | (addr->word[2] ^ bpf_htonl(0xffff)));
 }
 
+/* RESERVED_CLIENT or RESERVED_FRONTEND if the address is that, else zero. */
+static __always_inline __u32 reserved_host(const struct addr *addr)
+{
+	__u32 host = bpf_ntohl(addr->word[3]);
+
+	if (is_v4(addr))
+		host ^= RESERVED_V4;
+	else if ((addr->half[0] ^ bpf_cpu_to_be64(RESERVED_V6)) | addr->word[2])
+		return 0;
+	return host >> 1 == RESERVED_CLIENT >> 1 ? host : 0;
+}
+
 static __always_inline __u64 addr_difference(const struct addr *a, const struct addr *b)
 {
 	__u64 difference = (a->half[0] ^ b->half[0]) | (a->half[1] ^ b->half[1]);

@@ -2,18 +2,12 @@
 /* The packet path: both hooks of every pod's veth, every uplink and `lo`.
  *
  * Ingress turns a packet's tuple into its flow's inner one, and egress turns that into the one for
- * the wire. So netfilter, in between, sees one untranslated connection. */
+ * the wire. So netfilter, in between, sees both directions of one connection. */
 #pragma once
 
 #include "answer.h"
+#include "forward/node.h"
 #include "open.h"
-#include "split.h"
-
-static __always_inline int drop(enum event why)
-{
-	count(why);
-	return TC_ACT_SHOT;
-}
 
 static __always_inline int refuse_stranger(const struct flow *flow, const struct packet *p)
 {
@@ -41,9 +35,11 @@ VERIFIED_ONCE int conclude(struct __sk_buff *skb, const struct packet *p,
 		if (become_reset(skb, p))
 			return TC_ACT_SHOT;
 	} else if ((!p->leaving && device->role == ROLE_UPLINK && !icmp_allowed(p->now)) ||
-		   become_icmp_error(skb, &p->ip, 0)) {
+		   become_port_unreachable(skb, &p->ip)) {
 		return TC_ACT_SHOT;
 	}
+	if (device->role == ROLE_NODE)
+		return from_node_device(skb, p->ip.l3, 0);
 	return p->leaving ? back_to_node(skb, p->ip.l3) : back_to_sender(skb, p->ip.l3);
 }
 
@@ -51,7 +47,7 @@ VERIFIED_ONCE int conclude(struct __sk_buff *skb, const struct packet *p,
 static __always_inline int cut_short(struct __sk_buff *skb, struct packet *p, struct flow *flow,
 				     const struct match *m, const struct device *in)
 {
-	if (p->ip.ttl <= 1 || p->through_stack)
+	if (p->ip.ttl <= 1 || p->through_stack || in->short_cut == SHORT_CUT_BLOCKED)
 		return PASS;
 
 	struct hop hop = {.ifindex = m->reply ? flow->client_device : flow->server_device};
@@ -60,12 +56,14 @@ static __always_inline int cut_short(struct __sk_buff *skb, struct packet *p, st
 
 	if (!out) {
 		hop.ifindex = 0;
-		leaves_as(&to, flow, m);
-		find_hop(skb, p, &to, skb->ifindex, &hop);
+		/* The stack would route this tuple, and pick among several next hops by it. */
+		find_hop(skb, p, &m->inner, skb->ifindex, &hop);
 		out = lookup_number(&devices, hop.ifindex);
 		if (!out || out->role != ROLE_UPLINK)
 			return PASS;
 	}
+	if (out->short_cut == SHORT_CUT_BLOCKED)
+		return PASS;
 	if (flow->snat && !m->reply) {
 		int event = bind_source(flow, &m->inner, out, p->now);
 
@@ -79,7 +77,7 @@ static __always_inline int cut_short(struct __sk_buff *skb, struct packet *p, st
 	if (rewrite(skb, p, &to) || (routed && lower_ttl(skb, p)))
 		return drop(DROP_MALFORMED);
 	return out->role == ROLE_POD ? to_pod(skb, p->ip.l3, out, hop.ifindex)
-				     : to_neighbour(skb, p->ip.l3, &hop);
+				     : to_neighbour(skb, p->ip.l3, &hop, out);
 }
 
 VERIFIED_ONCE int arrive(struct __sk_buff *skb, struct packet *p, struct flow *flow,
@@ -93,66 +91,28 @@ VERIFIED_ONCE int arrive(struct __sk_buff *skb, struct packet *p, struct flow *f
 
 		if (action != PASS)
 			return action;
+		/* Netfilter is about to pick its source, and so must see the rest. */
+		if (flow->snat)
+			flow->short_cut = false;
 		/* Netfilter holds each fragment until it has them all. */
 		p->through_stack = true;
 		if (p->ip.piece == FIRST_FRAGMENT)
 			follow_fragment(p);
 	}
+	if (flow->translated && flow->from_node && m->reply)
+		return reply_to_node(skb, p, m);
 	if (rewrite(skb, p, &m->inner))
 		return drop(DROP_MALFORMED);
 	if (!flow->translated)
 		return PASS;
-	if (flow->from_node && m->reply)
-		return to_node(skb, p->ip.l3);
+	if (!m->reply)
+		instruct_netfilter(skb, flow);
 	if (!m->reply && needs_owner_check(flow, p)) {
 		if (!reaches_owner(skb, &m->inner, flow->listener_cgroup))
 			return refuse_stranger(flow, p);
 		mark_for_owner(skb, flow->listener_cgroup);
 	}
 	return device->bridged ? up_from_bridge(skb, device) : PASS;
-}
-
-/* The node routed this packet to the frontend, so it needs a new route to the backend. */
-VERIFIED_ONCE int reroute(struct __sk_buff *skb, const struct packet *p, struct flow *flow,
-			  const struct device *device)
-{
-	struct hop hop = {};
-
-	if (!p || !flow || !device)
-		return TC_ACT_SHOT;
-
-	bool to_node = of_address(&addresses, &flow->server.dst) & ADDRESS_OF_NODE;
-
-	if (!to_node) {
-		find_hop(skb, p, &flow->server, LOOPBACK_INDEX, &hop);
-		/* What cannot be split is lost, but its sender learns the size that fits. */
-		if (hop.mtu && can_split(skb, p, hop.mtu))
-			find_hop(skb, p, &flow->server, LOOPBACK_INDEX, &hop);
-		else if (hop.mtu && p->ip.piece != LATER_FRAGMENT && !p->quoted_l3)
-			return become_icmp_error(skb, &p->ip, hop.mtu)
-				       ? TC_ACT_SHOT
-				       : back_to_node(skb, p->ip.l3);
-		device = lookup_number(&devices, hop.ifindex);
-		if (!device)
-			return drop(DROP_NO_ROUTE);
-	}
-
-	int event = flow->snat ? bind_source(flow, &flow->client, device, p->now) : TRACKED;
-
-	if (event != TRACKED)
-		return drop(event);
-	if (rewrite(skb, p, &flow->server))
-		return drop(DROP_MALFORMED);
-	if (hop.mtu)
-		return split(skb, &p->ip, &flow->server, &hop);
-	if (!to_node)
-		return to_neighbour(skb, p->ip.l3, &hop);
-
-	int action = back_to_node(skb, p->ip.l3);
-
-	if (needs_owner_check(flow, p))
-		skb->tc_index = HANDOFF_TO_OWNER;
-	return action;
 }
 
 VERIFIED_ONCE int leave(struct __sk_buff *skb, const struct packet *p, struct flow *flow,
@@ -164,7 +124,10 @@ VERIFIED_ONCE int leave(struct __sk_buff *skb, const struct packet *p, struct fl
 		return TC_ACT_SHOT;
 	track(flow, p, m);
 	if (!m->reply && flow->from_node && flow->translated)
-		return reroute(skb, p, flow, device);
+		return forward_from_node(skb, p, flow);
+	/* Netfilter has not done as it was asked: somebody has removed the rules. */
+	if (!m->reply && (flow->netfilter_dnat || (flow->snat == SNAT_ALWAYS && is_set(HAS_IPSEC))))
+		return drop(DROP_NO_ROUTE);
 	if (!m->reply && flow->snat) {
 		int event = bind_source(flow, &m->inner, device, p->now);
 
@@ -183,21 +146,8 @@ static __always_inline struct flow *find_flow(const struct packet *p, struct mat
 	return flow_inside(m);
 }
 
-/* On `lo` an answer from a backend on the node itself arrives, though the hook is an egress. */
-VERIFIED_ONCE int answer_on_loopback(struct __sk_buff *skb, struct packet *p, struct match *m)
-{
-	if (!p || !m)
-		return PASS;
-
-	struct flow *flow = flow_arriving(&p->ip.tuple, m);
-
-	if (!flow || !m->reply || !flow->from_node || !flow->translated)
-		return PASS;
-	track(flow, p, m);
-	return rewrite(skb, p, &m->inner) ? drop(DROP_MALFORMED) : back_to_node(skb, p->ip.l3);
-}
-
-static __always_inline int handle(struct __sk_buff *skb, const struct device *device, bool leaving)
+static __always_inline int handle(struct __sk_buff *skb, const struct device *device, bool leaving,
+				  __u32 handoff)
 {
 	struct settings *all = lookup_number(&settings, 0);
 	struct scratch *s = lookup_number(&scratch, 0);
@@ -211,6 +161,7 @@ static __always_inline int handle(struct __sk_buff *skb, const struct device *de
 	__builtin_memset(p, 0, sizeof(*p));
 	p->ip.l3 = device->l3_offset;
 	p->leaving = leaving;
+	p->admitted = leaving && handoff == admitted_to(skb->ifindex);
 
 	int parsed = parse(skb, p);
 	bool veth = device->role == ROLE_POD;
@@ -223,8 +174,8 @@ static __always_inline int handle(struct __sk_buff *skb, const struct device *de
 		return PASS;
 	if (all->flags & MOVING)
 		adopt(&p->ip.tuple);
-	if (leaving && device->role == ROLE_LOOPBACK) {
-		int action = answer_on_loopback(skb, p, m);
+	if (leaving && (device->role == ROLE_LOOPBACK || device->role == ROLE_NODE)) {
+		int action = take_reply_to_node(skb, s);
 
 		if (action != PASS)
 			return action;
@@ -320,6 +271,8 @@ int weir_packet(struct __sk_buff *skb)
 	__u32 handoff = take_handoff(skb);
 
 	skb->tc_classid = 0;
+	if (leaving)
+		clear_request(skb);
 	if (leaving && handoff == HANDOFF_DONE)
 		return PASS;
 
@@ -328,8 +281,8 @@ int weir_packet(struct __sk_buff *skb)
 	if (!device || is_for_vlan(skb, device))
 		return PASS;
 	if (!leaving && device->role == ROLE_LOOPBACK) {
-		if (handoff == HANDOFF_PIECE)
-			return send_piece(skb);
+		if (handoff == HANDOFF_FRAGMENT)
+			return send_fragment(skb);
 		if (handoff == HANDOFF_TO_OWNER)
 			return hand_to_owner(skb);
 		return handoff == HANDOFF_TO_NODE ? to_node(skb, ETH_HLEN) : PASS;
@@ -338,7 +291,7 @@ int weir_packet(struct __sk_buff *skb)
 	if (!leaving && device->role == ROLE_UPLINK && !device->bridged &&
 	    skb->pkt_type == PACKET_OTHERHOST)
 		return PASS;
-	return handle(skb, device, leaving);
+	return handle(skb, device, leaving, handoff);
 }
 
 /* The hooks only say which they are. So the path is verified once for both, and one write to

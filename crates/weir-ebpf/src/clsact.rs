@@ -66,10 +66,11 @@ impl Tc {
         Netlink::open(libc::NETLINK_ROUTE).map(Self)
     }
 
-    /// The devices that have a clsact.
-    pub fn devices(&self) -> io::Result<BTreeSet<u32>> {
+    /// The devices that have each of these kinds of qdisc.
+    pub fn devices<const N: usize>(&self, kinds: [&str; N]) -> io::Result<[BTreeSet<u32>; N]> {
         let qdiscs = self.0.list(libc::RTM_GETQDISC, &[0; 20], &[])?;
-        Ok(qdiscs.iter().filter(|it| kind(it) == "clsact").map(|it| it.number_at(4)).collect())
+        let with = |wanted| qdiscs.iter().filter(move |it| kind(it) == wanted);
+        Ok(kinds.map(|wanted| with(wanted).map(|it| it.number_at(4)).collect()))
     }
 
     fn filters(&self, index: u32, hook: Hook) -> io::Result<Vec<Filter>> {
@@ -102,7 +103,7 @@ impl Tc {
     pub fn add_qdisc(&self, index: u32) -> io::Result<()> {
         match self.change_qdisc(libc::RTM_NEWQDISC, CREATE | libc::NLM_F_EXCL as u16, index) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                match self.devices()?.contains(&index) {
+                match self.devices(["clsact"])?[0].contains(&index) {
                     true => Ok(()),
                     false => Err(io::Error::new(
                         io::ErrorKind::AlreadyExists,
@@ -164,7 +165,7 @@ impl Tc {
     }
 
     fn detach(&self, index: u32, made_qdisc: bool) -> io::Result<()> {
-        if !self.devices()?.contains(&index) {
+        if !self.devices(["clsact"])?[0].contains(&index) {
             return Ok(());
         }
         let mut shared = false;

@@ -1,6 +1,6 @@
 //! The datapath as the agent sees it: load, then apply and serve.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::ErrorKind;
 use std::net::IpAddr;
@@ -13,7 +13,9 @@ use weir_model::{Family, Protocol};
 use weir_plan::policy::PolicyChanges;
 use weir_plan::{Changes, Datapath, Device, Fault, Observed, Report, Role};
 
-use crate::devices::{self, Devices};
+use crate::conntrack::handover::hand_over;
+use crate::conntrack::reserved::Reserved;
+use crate::devices::{self, Devices, Step};
 use crate::error::{Doing, Error};
 use crate::flows::Flows;
 use crate::layout::*;
@@ -24,7 +26,7 @@ use crate::options::{Options, Policing};
 use crate::pins::{self, PinDir};
 use crate::policy::PolicyWriter;
 use crate::preflight;
-use crate::reserved::Reserved;
+use crate::stack::{self, AcceptRules, Stack};
 use crate::sys::{self, Hook};
 use crate::table::Table;
 use crate::writer::Writer;
@@ -48,6 +50,10 @@ pub struct Ebpf {
     pub(crate) devices: Devices,
     pub(crate) flows: Flows,
     pub(crate) reserved: Reserved,
+    pub(crate) stack: Stack,
+    accept_rules: AcceptRules,
+    /// The index that it had when it was last seen.
+    pub(crate) node_device: Option<u32>,
     links: Links,
     /// Whether `Hook::Deliver` is wanted. It costs every packet to every socket, and only redirects need it.
     wants_delivery: bool,
@@ -60,7 +66,9 @@ pub struct Ebpf {
     policy_error: Option<Error>,
     services_error: Option<Error>,
     settings_error: Option<Error>,
+    stack_error: Option<Error>,
     attach_error: Option<Error>,
+    accept_error: Option<Error>,
     sweep_error: Option<Error>,
     /// Nothing was pinned before, and the first `serve` has not yet succeeded.
     installing: bool,
@@ -111,7 +119,10 @@ impl Ebpf {
             devices: Devices::new(&maps)?,
             flows: Flows::new(&maps)?,
             reserved: Reserved::new(&maps, ports)?,
+            stack: Stack::new(&maps, options.services.others)?,
             links: Links::new(pins.links(), options.tcx && preflight::has_tcx(), node_cookie)?,
+            accept_rules: AcceptRules::default(),
+            node_device: None,
             wants_delivery: false,
             checks_delivery: false,
             unserved: BTreeMap::new(),
@@ -119,7 +130,9 @@ impl Ebpf {
             policy_error: None,
             services_error: None,
             settings_error: None,
+            stack_error: None,
             attach_error: None,
+            accept_error: None,
             sweep_error: None,
             next_resync: Instant::now(),
             options,
@@ -146,6 +159,7 @@ impl Ebpf {
             | flag(self.maps.is_moving(), MOVING)
             | flag(self.checks_delivery, CHECKS_DELIVERY)
             | flag(self.writer.has_redirects(), HAS_REDIRECTS)
+            | flag(node.has_ipsec, HAS_IPSEC)
             | flag(node.masquerade_all, MASQUERADE_ALL)
             | flag(pods_known(Family::V4), PODS_KNOWN_V4)
             | flag(pods_known(Family::V6), PODS_KNOWN_V6);
@@ -168,6 +182,12 @@ impl Ebpf {
         }
         if retry || self.policy_error.is_none() || policy != PolicyChanges::default() {
             self.policy_error = self.policy.apply(policy).err();
+        }
+        self.stack.follow(&changes, &self.writer);
+        if self.stack_error.as_ref().is_none_or(|error| error.fault().out_of_room)
+            && let Err(error) = self.stack.add_numbers()
+        {
+            self.stack_error = Some(error);
         }
         if retry || self.services_error.is_none() || !changes.is_empty() {
             self.services_error = self.writer.apply(changes).err();
@@ -198,13 +218,17 @@ impl Ebpf {
         self.links.look()?;
         let before = (self.maps.is_moving(), self.checks_delivery);
         let mut outcome = self.check_delivery();
-        let short_cut = |device: &Device, links: &Links| {
-            self.options.short_cut && !devices::is_watched(device, links)
-        };
-        let had: BTreeSet<String> = self.devices.report.iter().map(|it| it.name.clone()).collect();
-        self.devices.write(&self.served, |device| {
-            had.contains(&device.name) && short_cut(device, &self.links)
-        })?;
+        if devices::uplinks_are_blocked(&self.served) {
+            self.stack.start_dnat(&self.writer);
+        }
+        match self.stack.restore() {
+            Ok(index) => self.node_device = Some(index),
+            // The pods must be served all the same.
+            Err(error) if self.node_device.is_some() => outcome = Err(error),
+            Err(error) => return Err(error),
+        }
+        let node_device = self.node_device.unwrap_or_default();
+        self.devices.write(&self.served, node_device, Step::Attaching)?;
         self.maps.switch()?;
 
         let on_devices = self.served.iter().flat_map(|device| {
@@ -217,7 +241,8 @@ impl Ebpf {
             .iter()
             .flat_map(|(_, target)| SOCKET_HOOKS.map(|hook| (*target, hook, "the cgroup")))
             .filter(|&(_, hook, _)| hook != Hook::Deliver || self.checks_delivery);
-        let wanted: Vec<_> = on_devices.chain(on_cgroup).collect();
+        let own = (Target::Device { index: node_device }, Hook::Egress, stack::DEVICE_NAME);
+        let wanted: Vec<_> = [own].into_iter().chain(on_devices).chain(on_cgroup).collect();
 
         self.unserved.clear();
         let is_pod = |index| {
@@ -243,9 +268,16 @@ impl Ebpf {
         }
         self.links.keep_only(wanted.iter().map(|&(target, hook, _)| (target, hook)))?;
         // Only now does counting a device's programs tell whether any is someone else's.
-        self.devices.write(&self.served, |device| short_cut(device, &self.links))?;
+        let mut devices = self.served.clone();
+        devices::note_other_programs(&mut devices, &self.links);
+        let draining = self.devices.write(&devices, node_device, Step::Attached)?;
 
         self.maps.finish_moving()?;
+        if !draining.is_empty() {
+            let number = |backend| self.stack.backend_number(backend);
+            hand_over(&self.maps, |end| draining.contains(&end), number)?;
+            self.devices.write(&devices, node_device, Step::Drained)?;
+        }
         if before != (self.maps.is_moving(), self.checks_delivery) {
             self.settings_error = self.write_settings(false).err();
         }
@@ -263,19 +295,31 @@ impl Datapath for Ebpf {
         devices: &[Device],
     ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
         self.served = devices.to_vec();
+        self.accept_error = self.accept_rules.restore().err();
         self.attach_error = self.attach().err();
         if std::mem::take(&mut self.installing)
             && let Some(error) = self.attach_error.take()
         {
             self.pins.clear()?;
+            stack::remove()?;
             return Err(error.into());
         }
         Ok(())
     }
 
+    fn admit_health_checks(&mut self, ports: Vec<u16>) {
+        if self.options.services.others {
+            self.accept_rules.set_health_ports(ports);
+        }
+    }
+
     fn maintain(&mut self) {
         self.sweep_error = self.flows.sweep().err();
         self.reserved.maintain(&self.maps);
+        self.stack_error = self.stack.remove_numbers().err();
+        if !self.served.is_empty() {
+            self.accept_error = self.accept_rules.restore().err();
+        }
         if self.write_errors().next().is_some() && self.next_resync <= Instant::now() {
             self.write(Changes::default(), true);
         }
@@ -285,7 +329,8 @@ impl Datapath for Ebpf {
     }
 
     fn faults(&self) -> Vec<Fault> {
-        let others = [(&self.attach_error, true), (&self.sweep_error, false)].into_iter();
+        let harmless = [&self.stack_error, &self.accept_error, &self.sweep_error];
+        let others = [(&self.attach_error, true)].into_iter().chain(harmless.map(|it| (it, false)));
         let others = others.filter_map(|(error, may_leave_open)| {
             Some(Fault { may_leave_open, ..error.as_ref()?.fault() })
         });
@@ -321,8 +366,12 @@ impl Datapath for Ebpf {
 
     fn report(&self) -> Report {
         Report {
-            maps: [&self.writer.report()[..], &self.policy.report(), &[self.flows.report()]]
-                .concat(),
+            maps: [
+                &self.writer.report()[..],
+                &self.policy.report(),
+                &[self.flows.report(), self.stack.report()],
+            ]
+            .concat(),
             devices: self.devices.report.clone(),
             counters: self.flows.counters(),
         }

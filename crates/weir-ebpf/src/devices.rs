@@ -1,15 +1,16 @@
 //! Describes the node's devices to the programs.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv6Addr};
 
 use weir_model::Family;
-use weir_plan::{Device, DeviceReport, Role};
+use weir_plan::{Blocker, Device, DeviceReport, Role};
 
 use crate::error::Error;
-use crate::layout::{self, Addr, ROLE_BRIDGE, ROLE_LOOPBACK, ROLE_POD, ROLE_UPLINK, addr};
+use crate::layout::{self, *};
 use crate::links::Links;
 use crate::maps::Maps;
+use crate::stack;
 use crate::sys::Hook;
 use crate::table::Table;
 
@@ -21,16 +22,86 @@ pub struct Devices {
     pub report: Vec<DeviceReport>,
 }
 
+/// How far a round of attaching has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Step {
+    /// Others' programs cannot be told yet, so the short cut opens on no device.
+    Attaching,
+    Attached,
+    /// No open flow takes the short cut by a device that is blocked.
+    Drained,
+}
+
 /// Egress comes first: a flow that ingress translates must find it there for its answers.
 pub fn hooks(device: &Device) -> &'static [Hook] {
     if device.role == Role::Bridge { &[] } else { &[Hook::Egress, Hook::Ingress] }
 }
 
-/// Whether someone else would miss the packets that take the short cut.
-pub fn is_watched(device: &Device, links: &Links) -> bool {
-    let shared = |&hook: &Hook| links.is_shared(device.index, hook);
-    !device.blockers.is_empty()
-        || (matches!(device.role, Role::Pod { .. }) && hooks(device).iter().any(shared))
+/// Adds a blocker to each device where another's program would miss what takes the short cut.
+pub fn note_other_programs(devices: &mut [Device], links: &Links) {
+    let has_others = |device: &Device| {
+        let ours = !hooks(device).is_empty();
+        let at = |hook| links.has_others(device.index, hook, ours);
+        match device.role {
+            Role::Loopback => false,
+            // A packet on the short cut still leaves through all that an uplink has.
+            Role::Uplink => at(Hook::Ingress),
+            Role::Pod { .. } | Role::Bridge => at(Hook::Ingress) || at(Hook::Egress),
+        }
+    };
+    let on_a_bridge = devices.iter().any(|it| it.role == Role::Bridge && has_others(it));
+    for device in devices {
+        if (device.bridged && on_a_bridge) || has_others(device) {
+            device.blockers.push(Blocker::OtherProgram);
+        }
+    }
+}
+
+/// Whether no flow from outside can take the short cut.
+pub fn uplinks_are_blocked(devices: &[Device]) -> bool {
+    devices.iter().all(|device| device.role != Role::Uplink || !device.blockers.is_empty())
+}
+
+fn row(device: &Device, short_cut: u8) -> layout::Device {
+    let snat = |family: Family| {
+        family.first(device.snat_addresses.iter().copied()).map(addr).unwrap_or_default()
+    };
+    let row = layout::Device {
+        snat_v4: snat(Family::V4),
+        snat_v6: snat(Family::V6),
+        mac: device.mac.unwrap_or_default(),
+        l3_offset: device.mac.map_or(0, |_| ETHERNET_HEADER),
+        bridged: device.bridged.into(),
+        ..Default::default()
+    };
+    match device.role {
+        Role::Pod { mac: peer_mac, netns: peer_netns, is_pod, .. } => layout::Device {
+            role: ROLE_POD,
+            short_cut,
+            peer_mac,
+            peer_netns,
+            is_pod: is_pod.into(),
+            ..row
+        },
+        Role::Uplink => layout::Device { role: ROLE_UPLINK, short_cut, ..row },
+        Role::Loopback => layout::Device { role: ROLE_LOOPBACK, ..row },
+        Role::Bridge => layout::Device { role: ROLE_BRIDGE, ..row },
+    }
+}
+
+fn node_row() -> layout::Device {
+    let [snat_v4, snat_v6] = Family::ALL.map(|it| addr(stack::reserved(it, RESERVED_CLIENT)));
+    let (role, l3_offset) = (ROLE_NODE, ETHERNET_HEADER);
+    layout::Device { snat_v4, snat_v6, role, l3_offset, ..Default::default() }
+}
+
+fn next_state(before: u8, blocked: bool, step: Step) -> u8 {
+    match (blocked, step) {
+        (false, Step::Attaching) => before,
+        (false, _) => SHORT_CUT_OPEN,
+        (true, _) if before == SHORT_CUT_BLOCKED || step == Step::Drained => SHORT_CUT_BLOCKED,
+        (true, _) => SHORT_CUT_DRAINING,
+    }
 }
 
 impl Devices {
@@ -46,55 +117,39 @@ impl Devices {
         veths
     }
 
+    /// Gives the veths whose open flows must leave the short cut, and index 0 if an uplink's must.
     pub fn write(
         &mut self,
         devices: &[Device],
-        short_cut: impl Fn(&Device) -> bool,
-    ) -> Result<(), Error> {
-        let (mut rows, mut pods) = (HashMap::new(), HashMap::new());
+        node_device: u32,
+        step: Step,
+    ) -> Result<BTreeSet<u32>, Error> {
+        let (old_rows, old_pods) = (self.devices.read_all()?, self.pods.read_all()?);
+        let (mut rows, mut pods) = (HashMap::from([(node_device, node_row())]), HashMap::new());
+        let mut draining = BTreeSet::new();
         self.report.clear();
         for device in devices {
-            let (role, word) = match device.role {
-                Role::Pod { .. } => (ROLE_POD, "pod"),
-                Role::Uplink => (ROLE_UPLINK, "uplink"),
-                Role::Loopback => (ROLE_LOOPBACK, "loopback"),
-                Role::Bridge => (ROLE_BRIDGE, "bridge"),
-            };
-            let (addresses, peer_mac, peer_netns) = match &device.role {
-                Role::Pod { addresses, mac, netns, .. } => (addresses.as_slice(), *mac, *netns),
-                _ => Default::default(),
-            };
-            let snat = |family: Family| {
-                family.first(device.snat_addresses.iter().copied()).map(addr).unwrap_or_default()
-            };
-            let short_cut = [ROLE_POD, ROLE_UPLINK].contains(&role) && short_cut(device);
-            let row = layout::Device {
-                snat_v4: snat(Family::V4),
-                snat_v6: snat(Family::V6),
-                peer_mac,
-                mac: device.mac.unwrap_or_default(),
-                role,
-                l3_offset: device.mac.map_or(0, |_| ETHERNET_HEADER),
-                bridged: device.bridged.into(),
-                short_cut: short_cut.into(),
-                peer_netns,
-                pad: 0,
-            };
+            let before = old_rows.get(&device.index).map_or(SHORT_CUT_BLOCKED, |it| it.short_cut);
+            let row = row(device, next_state(before, !device.blockers.is_empty(), step));
             rows.insert(device.index, row);
+            let (word, addresses, end) = match &device.role {
+                Role::Pod { addresses, .. } => ("pod", addresses.as_slice(), device.index),
+                Role::Uplink => ("uplink", &[][..], 0),
+                Role::Loopback => ("loopback", &[][..], 0),
+                Role::Bridge => continue,
+            };
+            draining.extend((row.short_cut == SHORT_CUT_DRAINING).then_some(end));
             // Of two veths with one address the newer has it, and it comes later.
             pods.extend(addresses.iter().map(|&address| (addr(address), device.index)));
-            if role != ROLE_BRIDGE {
-                self.report.push(DeviceReport {
-                    name: device.name.clone(),
-                    role: word.into(),
-                    addresses: addresses.to_vec(),
-                    short_cut,
-                    short_cut_blocked_by: device.blockers.iter().map(ToString::to_string).collect(),
-                });
-            }
+            self.report.push(DeviceReport {
+                name: device.name.clone(),
+                role: word.into(),
+                addresses: addresses.to_vec(),
+                short_cut: row.short_cut == SHORT_CUT_OPEN,
+                short_cut_blocked_by: device.blockers.iter().map(ToString::to_string).collect(),
+            });
         }
 
-        let (old_rows, old_pods) = (self.devices.read_all()?, self.pods.read_all()?);
         let reports = [
             self.devices.report(rows.len(), self.devices.write_changed(&old_rows, &rows)?.len()),
             self.pods.report(pods.len(), self.pods.write_changed(&old_pods, &pods)?.len()),
@@ -102,7 +157,7 @@ impl Devices {
         self.pods.delete_gone(&old_pods, &pods)?;
         self.devices.delete_gone(&old_rows, &rows)?;
         match reports.iter().find(|report| report.missing > 0) {
-            None => Ok(()),
+            None => Ok(draining),
             Some(full) => Err(Error::full(full, "the number of nodes")),
         }
     }

@@ -26,6 +26,12 @@ pub struct Flows {
     counted: u64,
 }
 
+/// By the programs' clock.
+pub fn now() -> Result<u64, Error> {
+    let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).doing(|| "read the clock".into())?;
+    Ok(u64::try_from(Duration::from(now).as_nanos()).unwrap_or(u64::MAX))
+}
+
 impl Flows {
     pub fn new(maps: &Maps) -> Result<Self, Error> {
         Ok(Self {
@@ -41,10 +47,7 @@ impl Flows {
     /// Goes on through the table for one turn. The programs ignore an expired flow by themselves, so
     /// this only gives back its room.
     pub fn sweep(&mut self) -> Result<(), Error> {
-        let now = Duration::from(
-            clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).doing(|| "read the clock".into())?,
-        );
-        self.sweep_at(u64::try_from(now.as_nanos()).unwrap_or(u64::MAX)).map(drop)
+        self.sweep_at(now()?).map(drop)
     }
 
     /// Says whether the round has come to its end.

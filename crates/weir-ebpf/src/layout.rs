@@ -60,7 +60,7 @@ structs! {
     Settings = settings { node_cookie: u64, flags: u32, epoch: u32, seats: u32, first_snat_port: u16, snat_ports: u16 }
     Device = device {
         snat_v4: Addr, snat_v6: Addr, peer_mac: [u8; 6], mac: [u8; 6],
-        role: u8, l3_offset: u8, bridged: u8, short_cut: u8, peer_netns: u32, pad: u32,
+        role: u8, l3_offset: u8, bridged: u8, short_cut: u8, peer_netns: u32, is_pod: u32,
     }
     FrontendKey = frontend_key { addr: Addr, port: Port, protocol: u16, layer: u32 }
     Frontend = frontend { port: Id, sources: Id, backends: [u32; 2], affinity_seconds: u32, flags: u32 }
@@ -75,7 +75,7 @@ structs! {
     Flow = flow {
         client: Tuple, server: Tuple, opened: u64, expires: u64, listener_cgroup: u64,
         client_device: u32, server_device: u32, client_isn: u32, server_isn: u32, epoch: u32, seed: u32,
-        client_owner: u32, server_owner: u32, generation: u32, doubted: u32, seat: u32,
+        client_owner: u32, server_owner: u32, generation: u32, doubted: u8, netfilter_dnat: u8, pad: u16, seat: u32,
         flipped: u8, translated: u8, from_node: u8, midstream: u8, short_cut: u8, snat: u8,
         stage: u8, client_fin: u8, server_fin: u8, reset: u8, turns: u8, server_spoke_last: u8,
     }
@@ -104,6 +104,7 @@ constants! {
     HAS_REDIRECTS: u32 = 1 << 10;
     MOVING: u32 = 1 << 11;
     CHECKS_DELIVERY: u32 = 1 << 12;
+    HAS_IPSEC: u32 = 1 << 13;
 
     CHECK_SOURCE: u32 = 1 << 0;
     RESTRICTS_EGRESS: u32 = 1 << 1;
@@ -116,6 +117,22 @@ constants! {
     ROLE_UPLINK: u8 = 2;
     ROLE_LOOPBACK: u8 = 3;
     ROLE_BRIDGE: u8 = 4;
+    ROLE_NODE: u8 = 5;
+    SHORT_CUT_BLOCKED: u8 = 0;
+    SHORT_CUT_OPEN: u8 = 1;
+    SHORT_CUT_DRAINING: u8 = 2;
+    STAGE_OPENING: u8 = 0;
+    SNAT_ALWAYS: u8 = 1;
+
+    RESERVED_CLIENT: u32 = 2;
+    RESERVED_FRONTEND: u32 = 3;
+    RESERVED_V4: u32 = 0xa9fe_4c00;
+    RESERVED_V6: u64 = 0xfd77_6569_72ff_0000;
+    NODE_DEVICE_MAC: u64 = 0x0277_6569_7200;
+    REQUEST_TAG_MASK: u32 = 0x7f00_0000;
+    REQUEST_TAG: u32 = 0x7700_0000;
+    REQUEST_MASQUERADE: u32 = 1 << 23;
+    REQUEST_ZONE: u32 = 1 << 22;
 
     FRONTEND_CLUSTER_IP: u32 = 1 << 0;
     FRONTEND_LOCAL: u32 = 1 << 1;
@@ -130,6 +147,7 @@ constants! {
     SET_LOCAL: u32 = 1;
     LIST_POD_RANGES: u64 = 1;
     LIST_SERVICE_RANGES: u64 = 2;
+    LIST_HOST_RANGES: u64 = 3;
 
     ADDRESS_CLUSTER_IP: u32 = 1 << 0;
     ADDRESS_OF_NODE: u32 = 1 << 1;
@@ -209,5 +227,15 @@ impl RangeKey {
 impl Tuple {
     pub fn reversed(self) -> Self {
         Self { src: self.dst, dst: self.src, sport: self.dport, dport: self.sport, ..self }
+    }
+
+    /// The key that it shares with its reverse, and whether that is the reverse, as `sort_ends` has it.
+    pub fn sorted(self) -> (Self, bool) {
+        let rank = |address: Addr, port: Port| {
+            let [first, second]: [u64; 2] = bytemuck::cast(address);
+            (second, first, u16::from_ne_bytes(port))
+        };
+        let flipped = rank(self.src, self.sport) > rank(self.dst, self.dport);
+        (if flipped { self.reversed() } else { self }, flipped)
     }
 }

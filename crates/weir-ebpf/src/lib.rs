@@ -4,6 +4,7 @@
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod clsact;
+mod conntrack;
 mod datapath;
 mod devices;
 mod error;
@@ -20,8 +21,8 @@ mod pins;
 mod policy;
 mod preflight;
 mod probe;
-mod reserved;
 mod rows;
+mod stack;
 #[allow(unsafe_code)]
 mod sys;
 mod table;

@@ -17,6 +17,8 @@ pub struct Links {
     tc: Tc,
     /// The devices that have a clsact.
     qdiscs: BTreeSet<u32>,
+    /// Those that have an `ingress` qdisc, which is always another's.
+    ingress_qdiscs: BTreeSet<u32>,
     /// The filters that have this agent's programs. Writing one again would be announced as a change.
     filters: BTreeSet<(u32, Hook)>,
 }
@@ -31,19 +33,22 @@ pub enum Target {
 impl Links {
     pub fn new(dir: PathBuf, tcx: bool, namespace: u64) -> Result<Self, Error> {
         let tc = Tc::open().doing(|| "open a netlink socket".into())?;
-        Ok(Self { dir, tcx, namespace, tc, qdiscs: BTreeSet::new(), filters: BTreeSet::new() })
+        let (qdiscs, ingress_qdiscs, filters) = Default::default();
+        Ok(Self { dir, tcx, namespace, tc, qdiscs, ingress_qdiscs, filters })
     }
 
     /// Comes before each round of attaching.
     pub fn look(&mut self) -> Result<(), Error> {
-        self.qdiscs = self.tc.devices().doing(|| "list the qdiscs".into())?;
+        [self.qdiscs, self.ingress_qdiscs] =
+            self.tc.devices(["clsact", "ingress"]).doing(|| "list the qdiscs".into())?;
         self.filters.retain(|(index, _)| self.qdiscs.contains(index));
         Ok(())
     }
 
-    /// Whether a device that has weir's program at `hook` has another's program or filter there too.
-    pub fn is_shared(&self, index: u32, hook: Hook) -> bool {
-        sys::count_programs(index, hook).is_ok_and(|programs| programs > self.tcx.into())
+    /// Whether a device has another's program or filter at `hook`. `ours` says if it has weir's.
+    pub fn has_others(&self, index: u32, hook: Hook, ours: bool) -> bool {
+        sys::count_programs(index, hook).is_ok_and(|programs| programs > (self.tcx && ours).into())
+            || (hook == Hook::Ingress && self.ingress_qdiscs.contains(&index))
             || (self.qdiscs.contains(&index) && self.tc.has_others(index, hook).unwrap_or(true))
     }
 

@@ -19,7 +19,7 @@ use crate::sys::{self, Hook, RawMap};
 use crate::table::Table;
 
 /// The maps that outlive the agent, and the size of each whose size can be chosen.
-fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 22] {
+fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 25] {
     [
         ("settings", None),
         ("devices", None),
@@ -34,6 +34,9 @@ fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 22] {
         ("peers", Some(limits.policy_peers)),
         ("regions", Some(limits.policy_peers)),
         ("rules", Some(limits.policy_rules)),
+        ("backend_numbers", Some(limits.frontends)),
+        ("stand_ins", None),
+        ("node_device", None),
         ("packet_path", None),
         ("flows", Some(limits.flows)),
         ("aliases", Some(limits.flows.saturating_mul(2))),

@@ -11,7 +11,6 @@ pub struct Options {
     pub services: Clients,
     /// Whose TCP is translated at the socket.
     pub sockets: Clients,
-    pub short_cut: bool,
     /// Attach by tcx if the kernel has it. Only tests turn that off, to run the way of older kernels.
     pub tcx: bool,
     pub policing: Policing,

@@ -6,9 +6,13 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use aya::maps::MapData;
+
 use crate::error::{Doing, Error};
-use crate::layout::LAYOUT_VERSION;
-use crate::{clsact, preflight, sys};
+use crate::layout::{LAYOUT_VERSION, Settings};
+use crate::sys::RawMap;
+use crate::table::Table;
+use crate::{clsact, preflight, stack, sys};
 
 const MAPS: &str = "maps-v";
 
@@ -111,13 +115,31 @@ pub fn remove_link(path: &Path) -> Result<(), Error> {
     fs::remove_file(path).doing(|| format!("remove {}", path.display()))
 }
 
-/// Removes all that an agent installed, and says whether there was anything.
-pub fn cleanup(pin_dir: &Path) -> Result<bool, Error> {
+/// Removes all that an agent installed.
+pub fn cleanup(pin_dir: &Path) -> Result<Removed, Error> {
     preflight::privileges()?;
-    if !pin_dir.exists() {
-        return Ok(false);
+    let pins = pin_dir.exists().then(|| PinDir::open(pin_dir)).transpose()?;
+    let here = sys::netns_cookie().doing(|| "identify the network namespace".into())?;
+    let is_here = namespace_of(pin_dir).is_none_or(|namespace| namespace == here);
+    let was_pinned = pins.map_or(Ok(false), |pins| pins.clear())?;
+    if is_here {
+        stack::remove()?;
     }
-    PinDir::open(pin_dir)?.clear()
+    Ok(Removed { was_pinned, is_here })
+}
+
+/// What [`cleanup`] found.
+pub struct Removed {
+    pub was_pinned: bool,
+    /// If not, the pins were for another network namespace, which keeps Weir's device and rules.
+    pub is_here: bool,
+}
+
+/// The cookie of the network namespace that the pinned maps serve.
+fn namespace_of(pin_dir: &Path) -> Option<u64> {
+    let map = RawMap::new(MapData::from_pin(maps(pin_dir).join("settings")).ok()?).ok()?;
+    let settings = Table::<u32, Settings>::new("settings", map).ok()?.get(&0).ok()??;
+    Some(settings.node_cookie)
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ use crate::layout::LAYOUT_VERSION;
 use crate::object::{self, Loaded};
 use crate::pins;
 use crate::preflight::{self, LOOPBACK_INDEX};
+use crate::stack;
 use crate::sys::Hook;
 
 #[derive(Debug)]
@@ -34,6 +35,7 @@ pub fn probe(pin_dir: &Path, cgroup_root: Option<&Path>) -> Vec<Probe> {
             ]),
             Err(error) => probes.push(("kernel", Err(error))),
         }
+        probes.push(("nftables", stack::probe().map(|()| "it accepts weir's table".into())));
     }
     probes.push((
         "bpffs",

@@ -25,7 +25,7 @@ pub struct Rows {
 /// A port's plan, with each backend in the slot that it has in the kernel.
 #[derive(Debug)]
 pub struct PlacedPort {
-    plan: Arc<PortPlan>,
+    pub plan: Arc<PortPlan>,
     protocol: Protocol,
     /// By set. `None` while the plan's own order stands.
     slots: [Option<Vec<SocketAddr>>; 2],
@@ -98,7 +98,7 @@ pub fn port_id(key: &PortKey) -> Id {
     id_of_bytes([key.service.namespace.as_bytes(), key.service.name.as_bytes(), &family, &port])
 }
 
-fn frontend_key(spot: Spot) -> FrontendKey {
+pub fn frontend_key(spot: Spot) -> FrontendKey {
     let any = match spot.family {
         Family::V4 => IpAddr::V4(Ipv4Addr::UNSPECIFIED),
         Family::V6 => IpAddr::V6(Ipv6Addr::UNSPECIFIED),
@@ -193,9 +193,11 @@ impl Rows {
     }
 
     pub fn add_node_ranges(&mut self, node: &NodePlan) {
-        for (list, ranges) in
-            [(LIST_POD_RANGES, &node.pod_ranges), (LIST_SERVICE_RANGES, &node.service_ranges)]
-        {
+        for (list, ranges) in [
+            (LIST_POD_RANGES, &node.pod_ranges),
+            (LIST_SERVICE_RANGES, &node.service_ranges),
+            (LIST_HOST_RANGES, &node.host_ranges),
+        ] {
             self.ranges.extend(ranges.iter().map(|&range| (RangeKey::numbered(list, range), 1)));
         }
     }

@@ -324,25 +324,32 @@ impl RawMap {
 pub struct Cursor(Vec<u8>);
 
 /// Runs a tc program on `packet`, as if it were on `ifindex` and had come in by `came_by`.
-/// Gives the program's action and the packet afterwards.
+/// Gives the program's action, and the packet and its priority afterwards.
 #[cfg(test)]
-pub fn test_run(program: BorrowedFd, packet: &[u8], ifindex: u32, came_by: u32) -> (i32, Vec<u8>) {
+pub fn test_run(
+    program: BorrowedFd,
+    packet: &[u8],
+    ifindex: u32,
+    came_by: u32,
+) -> (i32, Vec<u8>, u32) {
     const PROG_TEST_RUN: u32 = 10;
     let mut out = vec![0; 4096];
     // The start of `struct __sk_buff`, up to `ingress_ifindex` and `ifindex`.
     let context = [0, 0, 0, 0, 0, 0, 0, 0, 0, came_by, ifindex];
+    let mut after = [0u32; 64];
     let fields = [
         number(program).into(),
         pair(packet.len() as u32, out.len() as u32),
         packet.as_ptr() as u64,
         out.as_mut_ptr() as u64,
         0,
-        size_of_val(&context) as u64,
+        pair(size_of_val(&context) as u32, size_of_val(&after) as u32),
         context.as_ptr() as u64,
+        after.as_mut_ptr() as u64,
     ];
-    // SAFETY: each of the three buffers is as long as is stated beside it.
+    // SAFETY: each of the four buffers is as long as is stated beside it.
     let (result, [action, sizes, ..]) = unsafe { bpf(PROG_TEST_RUN, fields) };
     result.unwrap();
     out.truncate((sizes >> 32) as usize);
-    ((action >> 32) as i32, out)
+    ((action >> 32) as i32, out, after[8])
 }

@@ -4,7 +4,7 @@
 use std::net::IpAddr;
 
 use foldhash::{HashMap, HashSet};
-use weir_plan::{Changes, ClusterIp, NodePlan, RedirectPlan, TableReport};
+use weir_plan::{Changes, ClusterIp, NodePlan, PortKey, PortPlan, RedirectPlan, TableReport};
 
 use crate::error::Error;
 use crate::layout::*;
@@ -71,6 +71,14 @@ impl Writer {
 
     pub fn node(&self) -> &NodePlan {
         &self.node
+    }
+
+    pub fn port(&self, key: &PortKey) -> Option<&PortPlan> {
+        self.ports.get(&port_id(key)).map(|port| &*port.plan)
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = &PortPlan> {
+        self.ports.values().map(|port| &*port.plan)
     }
 
     pub fn has_redirects(&self) -> bool {

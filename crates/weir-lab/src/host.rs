@@ -19,7 +19,7 @@ use socket2::{Domain, Socket, Type};
 use weir_model::Family;
 
 use crate::netns::{CLIENT_PORTS, Netns};
-use crate::preflight::tool;
+use crate::tool::tool;
 
 /// The arguments of `socket(2)`.
 pub type SocketKind = (Domain, Type, i32);

@@ -13,9 +13,10 @@ use weir_model::{Cluster, Key, Protocol, Service};
 use crate::layout::NodeLayout;
 use crate::network::{Network, pod_ranges};
 use crate::probe::{Stragglers, probe};
+use crate::wiring::router_link;
 use crate::{
-    Agent, AgentCommand, Host, Listener, Options, Outcome, Switch, in_parallel, lock, preflight,
-    wait_for,
+    Agent, AgentCommand, Host, Listener, Options, Outcome, Switch, Tap, in_parallel, lock,
+    preflight, wait_for,
 };
 
 /// The most flows that are probed at once, which bounds threads and sockets.
@@ -34,7 +35,9 @@ impl Lab {
         preflight(options)?;
         let network = Network::build(&cluster, options)?;
         network.sandbox.set_hosts(&hosts(&cluster))?;
-        let ranges: Vec<_> = pod_ranges(&cluster).iter().map(ToString::to_string).collect();
+        // In a real network, the agents must do with their defaults.
+        let ranges = if options.preset.is_some() { Vec::new() } else { pod_ranges(&cluster) };
+        let ranges: Vec<_> = ranges.iter().map(ToString::to_string).collect();
         let agent = |node: &NodeLayout| {
             let (name, dir) = (format!("node{}", node.index), &network.sandbox.dir);
             Ok(Agent {
@@ -136,6 +139,12 @@ impl Lab {
     /// What joins the nodes to each other and to the outside.
     pub fn router(&self) -> Host {
         lock(&self.network).router()
+    }
+
+    /// Starts to record what passes between the router and a node's first card.
+    pub fn tap_uplink(&self, node: &str) -> Result<Tap> {
+        let network = lock(&self.network);
+        network.router().tap_device(&router_link(network.node_layout(node)?))
     }
 
     /// Where the packets of `flow` are made.

@@ -26,13 +26,18 @@ pub enum Own {
     /// The next two are for a node that has no `podCIDR`.
     Gateway(usize),
     Tunnel(usize),
+    /// The next two make up a second subnet, the upper half of the router's block.
+    SecondRouter,
+    Second(usize),
 }
 
 impl Own {
     fn includes(address: IpAddr) -> bool {
-        let per_node =
-            (0..MAX_NODES).flat_map(|at| [Self::Node(at), Self::Gateway(at), Self::Tunnel(at)]);
-        let mut all = [Self::Router, Self::World, Self::Spare].into_iter().chain(per_node);
+        let per_node = (0..MAX_NODES)
+            .flat_map(|at| [Self::Node(at), Self::Gateway(at), Self::Tunnel(at), Self::Second(at)]);
+        let mut all = [Self::Router, Self::World, Self::Spare, Self::SecondRouter]
+            .into_iter()
+            .chain(per_node);
         all.any(|own| own.address(Family::of(address)) == address)
     }
 
@@ -41,6 +46,8 @@ impl Own {
             Self::Router => (0, 1),
             Self::World => (0, 2),
             Self::Spare => (0, 3),
+            Self::SecondRouter => (0, 129),
+            Self::Second(index) => (0, index as u8 + 130),
             Self::Node(index) => (1, index as u8 + 1),
             Self::Gateway(index) => (2, index as u8 + 1),
             Self::Tunnel(index) => (3, index as u8 + 1),

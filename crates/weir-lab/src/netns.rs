@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::sched::{CloneFlags, setns, unshare};
 
-use crate::preflight::tool;
+use crate::tool::tool;
 
 /// The ports that Linux gives to clients by default.
 pub const CLIENT_PORTS: Range<u16> = 32_768..61_000;
@@ -87,8 +87,17 @@ impl Netns {
     }
 
     pub fn run(&self, name: &str, arguments: &[&str], input: &str) -> Result<()> {
+        self.start(name, arguments, input, Stdio::null()).map(drop)
+    }
+
+    /// For a command that prints little before it has read its input.
+    pub fn output(&self, name: &str, arguments: &[&str], input: &str) -> Result<String> {
+        self.start(name, arguments, input, Stdio::piped())
+    }
+
+    fn start(&self, name: &str, arguments: &[&str], input: &str, stdout: Stdio) -> Result<String> {
         let mut command = Command::new(tool(name).unwrap_or_else(|| name.into()));
-        command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
+        command.args(arguments).stdin(Stdio::piped()).stdout(stdout).stderr(Stdio::piped());
         let mut child =
             self.enter(|| command.spawn().with_context(|| format!("cannot run {name}")))?;
         if let Some(mut stdin) = child.stdin.take() {
@@ -108,7 +117,7 @@ impl Netns {
             line().map_or_else(|| arguments.join(" "), str::to_owned),
             said.trim()
         );
-        Ok(())
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 }
 

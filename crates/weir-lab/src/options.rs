@@ -2,10 +2,14 @@
 
 use std::net::SocketAddr;
 
-use weir_model::{Key, Protocol};
+use weir_model::{Key, Pod, Protocol};
+
+use crate::Preset;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Options {
+    /// A real network. It takes the place of all others but `host_ports` and `systemd_cgroups`.
+    pub preset: Option<Preset>,
     pub pods: PodWiring,
     pub between: Between,
     /// `rp_filter=1` on the nodes.
@@ -24,6 +28,23 @@ pub struct Options {
     pub no_offloads: bool,
     /// The MTU of the nodes' uplinks. Pods and outside hosts are not told, and must discover it.
     pub uplink_mtu: Option<u32>,
+}
+
+impl Options {
+    /// With the fields that a preset decides set as it does.
+    pub(crate) fn resolved(&self) -> Self {
+        let Some(preset) = self.preset else { return self.clone() };
+        let bridged = preset.is_bridged();
+        Self {
+            preset: self.preset,
+            pods: if bridged { PodWiring::Bridge { hairpin: true } } else { PodWiring::Routed },
+            br_netfilter: bridged,
+            strict_rp_filter: true,
+            host_ports: self.host_ports.clone(),
+            systemd_cgroups: self.systemd_cgroups,
+            ..Self::default()
+        }
+    }
 }
 
 /// How a pod is joined to its node.
@@ -57,6 +78,22 @@ pub struct HostPort {
     pub protocol: Protocol,
     pub host_port: u16,
     pub container_port: u16,
+}
+
+impl HostPort {
+    /// Those of the pod's manifest, and its share of `more`.
+    pub(crate) fn all_of(pod: &Pod, more: &[Self]) -> Vec<Self> {
+        let declared = pod.ports.iter().filter_map(|port| {
+            let (protocol, container_port) = (port.protocol, port.number);
+            Some(Self {
+                pod: pod.key.clone(),
+                protocol,
+                host_port: port.host_port?,
+                container_port,
+            })
+        });
+        declared.chain(more.iter().filter(|port| port.pod == pod.key).cloned()).collect()
+    }
 }
 
 /// A rule on every node, like GKE's for its metadata server. It takes only what pods send.

@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{Between, Options, PodWiring};
+use crate::netns::Netns;
+use crate::tool::tool;
+use crate::{Between, Options, PodWiring, Preset};
 
 /// Fails with the cure if this process cannot build a lab with `options`.
 pub fn preflight(options: &Options) -> Result<()> {
@@ -13,6 +15,7 @@ pub fn preflight(options: &Options) -> Result<()> {
         "the lab makes network namespaces and loads eBPF programs, which needs root; \
          run the same command with sudo"
     );
+    let options = &options.resolved();
     let ovs = options.pods == PodWiring::Ovs;
     let tools = [
         ("ip", "iproute2", true),
@@ -21,6 +24,10 @@ pub fn preflight(options: &Options) -> Result<()> {
         ("ethtool", "ethtool", options.no_offloads || ovs),
         ("ovs-vswitchd", "openvswitch-switch", ovs),
     ];
+    let of_preset = options.preset.iter().flat_map(Preset::tools);
+    let tools = Vec::from_iter(
+        tools.into_iter().chain(of_preset.map(|(name, package)| (name, package, true))),
+    );
     let missing = tools.iter().filter(|(name, _, needed)| *needed && tool(name).is_none());
     let mut packages: Vec<_> = missing.map(|(_, package, _)| *package).collect();
     packages.dedup();
@@ -31,14 +38,24 @@ pub fn preflight(options: &Options) -> Result<()> {
         !options.br_netfilter || Path::new("/proc/sys/net/bridge").exists(),
         "br_netfilter is not loaded; run `modprobe br_netfilter`"
     );
+    options.preset.iter().try_for_each(check_kernel)?;
     own_cgroup().map(drop)
 }
 
-/// Looks in the `sbin` folders too, which a user's `PATH` often lacks.
-pub fn tool(name: &str) -> Option<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let folders = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
-    folders.map(|folder| folder.join(name)).find(|file| file.is_file())
+/// Tries each feature in a namespace of its own, which also has the kernel load its module.
+fn check_kernel(preset: &Preset) -> Result<()> {
+    for feature in preset.features() {
+        if let Err(error) = Netns::new()?.run("ip", &["-batch", "-"], &feature.trial) {
+            bail!(
+                "the network {} needs {}, which this kernel lacks; run `modprobe {}`, or use a \
+                 kernel that has that module\n{error:#}",
+                preset.name,
+                feature.name,
+                feature.module
+            );
+        }
+    }
+    Ok(())
 }
 
 /// The folder of this process's cgroup v2.

@@ -1,19 +1,32 @@
-//! Open vSwitch on one node: its database and its switch, with the datapath in user space.
+//! Open vSwitch on one node: its database and its switch.
 
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::sync::Mutex;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
-use crate::preflight::tool;
+use crate::tool::tool;
 use crate::{Host, lock, wait_for};
 
 /// As under the other wirings that have a bridge.
 pub const BRIDGE: &str = "cni0";
 
+/// Chooses the datapath. That in user space is the default, since it needs no module.
+const DATAPATH: &str = "WEIR_LAB_OVS";
+
+fn wants_kernel() -> Result<bool> {
+    match std::env::var_os(DATAPATH).unwrap_or_default().to_str() {
+        Some("" | "userspace") => Ok(false),
+        Some("kernel") => Ok(true),
+        _ => bail!("{DATAPATH} must be `userspace` or `kernel`"),
+    }
+}
+
 pub struct Switch {
     host: Host,
+    /// Its datapath is the kernel's module.
+    pub in_kernel: bool,
     /// Its sockets, its database and its logs.
     pub dir: PathBuf,
     /// The database, and then the switch while it runs.
@@ -23,8 +36,9 @@ pub struct Switch {
 impl Switch {
     /// `host` must be the node, with `dir` as its [`Host::ovs_dir`].
     pub(crate) fn build(host: Host, dir: &Path, mac: &str, mtu: u32) -> Result<Self> {
+        let in_kernel = wants_kernel()?;
         std::fs::create_dir(dir)?;
-        let switch = Self { host, dir: dir.into(), daemons: Mutex::default() };
+        let switch = Self { host, in_kernel, dir: dir.into(), daemons: Mutex::default() };
         // The package may be unpacked anywhere.
         let program = tool("ovs-vsctl").context("cannot find ovs-vsctl")?.canonicalize()?;
         let mut schemas =
@@ -37,10 +51,11 @@ impl Switch {
         }
         switch.spawn("ovsdb-server", &[&database.to_string_lossy(), "--remote=punix:db.sock"])?;
         switch.wait_for_socket("db.sock")?;
+        let datapath = if in_kernel { "system" } else { "netdev" };
         switch.vsctl(&format!(
             "--no-wait init -- set Open_vSwitch . other_config:n-handler-threads=1 \
              other_config:n-revalidator-threads=1 -- add-br {BRIDGE} -- set Bridge {BRIDGE} \
-             datapath_type=netdev fail_mode=secure other_config:hwaddr=\"{mac}\" \
+             datapath_type={datapath} fail_mode=secure other_config:hwaddr=\"{mac}\" \
              -- set Interface {BRIDGE} mtu_request={mtu}"
         ))?;
         switch.start()?;
@@ -69,8 +84,22 @@ impl Switch {
 
     /// Starts `ovs-vswitchd`, whose bridge then has no flows.
     pub fn start(&self) -> Result<()> {
-        self.spawn("ovs-vswitchd", &["--disable-system"])?;
-        self.wait_for_socket(&format!("{BRIDGE}.mgmt"))
+        let socket = format!("{BRIDGE}.mgmt");
+        if !self.in_kernel {
+            self.spawn("ovs-vswitchd", &["--disable-system"])?;
+            return self.wait_for_socket(&socket);
+        }
+        self.spawn("ovs-vswitchd", &[])?;
+        self.wait_for_socket(&socket)
+            .with_context(|| format!("{DATAPATH}=kernel needs the module `openvswitch`"))?;
+        // Only the module makes links of this kind. In user space the bridge's port is a TAP.
+        let links = self.host.run("ip -o link show type openvswitch")?;
+        ensure!(
+            links.contains(&format!(" {BRIDGE}: ")),
+            "{BRIDGE} is not on the kernel's datapath: {}",
+            self.log()
+        );
+        Ok(())
     }
 
     /// Kills `ovs-vswitchd`.

@@ -2,11 +2,13 @@
 
 use std::io::{ErrorKind, Read};
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use etherparse::{IpHeaders, LaxIpSlice};
-use nix::sys::socket::{setsockopt, sockopt};
+use nix::ifaddrs::getifaddrs;
+use nix::sys::socket::{bind, setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 use weir_model::Family;
 
@@ -32,6 +34,20 @@ impl Host {
         let socket = self.socket(Domain::PACKET, Type::DGRAM, all.into())?;
         setsockopt(&socket, sockopt::RcvBufForce, &(8 << 20))?;
         Ok(Tap(socket))
+    }
+
+    /// The same for one device.
+    pub(crate) fn tap_device(&self, name: &str) -> Result<Tap> {
+        let device = self.enter(|| {
+            let mut named = getifaddrs()?.filter(|it| it.interface_name == name);
+            let device = named.find_map(|it| it.address?.as_link_addr().copied());
+            device.with_context(|| format!("{} has no device {name}", self.name))
+        })?;
+        let tap = self.tap()?;
+        bind(tap.0.as_raw_fd(), &device)?;
+        // What came before the bind may be another device's.
+        tap.find(Duration::ZERO, |_| None::<()>)?;
+        Ok(tap)
     }
 }
 

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use weir_model::Family;
 
 use crate::layout::{Layout, NodeLayout, Own, Stack};
+use crate::presets::Site;
 use crate::{Between, Options, PodWiring, metadata};
 
 /// The router's IPv6 address on each of its links. IPv4 needs none there: it answers ARP on all.
@@ -19,6 +20,8 @@ macro_rules! add {
 pub struct Wiring {
     pub layout: Layout,
     pub options: Options,
+    /// Under a preset, which then wires the router and the nodes.
+    pub site: Option<Site>,
 }
 
 impl Wiring {
@@ -31,15 +34,25 @@ impl Wiring {
     }
 
     pub fn pod_mtu(&self) -> u32 {
-        if self.options.between == Between::Vxlan { 1500 - VXLAN_OVERHEAD } else { 1500 }
+        match &self.site {
+            Some(site) => site.pod_mtu(),
+            None if self.options.between == Between::Vxlan => 1500 - VXLAN_OVERHEAD,
+            None => 1500,
+        }
+    }
+
+    /// What the router has whatever the nodes are like.
+    pub fn router_base(&self) -> Vec<String> {
+        let mut lines = base();
+        for address in self.layout.own(Own::Router) {
+            add!(lines, "addr add {address} dev lo nodad");
+        }
+        lines
     }
 
     /// `namespaces` are the paths of the nodes' own, in order.
     pub fn router(&self, namespaces: &[String]) -> Vec<String> {
-        let (mut lines, mtu) = (base(), self.uplink_mtu());
-        for address in self.layout.own(Own::Router) {
-            add!(lines, "addr add {address} dev lo nodad");
-        }
+        let (mut lines, mtu) = (self.router_base(), self.uplink_mtu());
         add!(
             lines,
             "link add lan address 02:77:00:00:00:01 mtu {mtu} up type bridge mcast_snooping 0",
@@ -98,20 +111,7 @@ impl Wiring {
         if self.options.between == Between::Vxlan {
             self.overlay(node, &mut lines);
         }
-        if self.options.pods != PodWiring::Routed {
-            let (mtu, mac) = (self.pod_mtu(), bridge_mac(node));
-            match self.options.pods {
-                PodWiring::Ovs => add!(lines, "link set cni0 txqueuelen 10000 up"),
-                _ => add!(
-                    lines,
-                    "link add cni0 address {mac} mtu {mtu} up type bridge mcast_snooping 0"
-                ),
-            }
-            for stack in &node.stacks {
-                let address = self.with_prefix(stack, stack.gateway);
-                add!(lines, "addr add {address} dev cni0 nodad");
-            }
-        }
+        lines.extend(self.bridge(node));
         for peer in self.layout.nodes.iter().filter(|peer| peer.index != node.index) {
             for (own, theirs) in node.stacks.iter().zip(&peer.stacks) {
                 let (primary, source, tunnel) = (theirs.primary, own.primary, theirs.tunnel);
@@ -127,6 +127,26 @@ impl Wiring {
                 let hop = self.between_nodes(own, theirs);
                 let ranges = self.pod_side(theirs).filter(|range| *range != tunnel.to_string());
                 lines.extend(ranges.map(|range| format!("route replace {range} {hop}")));
+            }
+        }
+        lines
+    }
+
+    /// The bridge for a node's pods, if they have one.
+    pub fn bridge(&self, node: &NodeLayout) -> Vec<String> {
+        let mut lines = Vec::new();
+        if self.options.pods != PodWiring::Routed {
+            let (mtu, mac) = (self.pod_mtu(), bridge_mac(node));
+            match self.options.pods {
+                PodWiring::Ovs => add!(lines, "link set cni0 txqueuelen 10000 up"),
+                _ => add!(
+                    lines,
+                    "link add cni0 address {mac} mtu {mtu} up type bridge mcast_snooping 0"
+                ),
+            }
+            for stack in &node.stacks {
+                let address = self.with_prefix(stack, stack.gateway);
+                add!(lines, "addr add {address} dev cni0 nodad");
             }
         }
         lines
@@ -228,9 +248,10 @@ impl Wiring {
 
     /// Whether the routes for whole ranges miss `address`, which is behind `home` or else outside.
     pub fn is_stray(&self, address: IpAddr, home: Option<&NodeLayout>) -> bool {
-        match home {
-            Some(node) => !node.stacks.iter().any(|stack| stack.covers(address)),
-            None => self.layout.pod_cidrs().any(|cidr| cidr.contains(&address)),
+        match (home, &self.site) {
+            (Some(node), _) => !node.stacks.iter().any(|stack| stack.covers(address)),
+            (None, Some(site)) => site.is_stray(address),
+            (None, None) => self.layout.pod_cidrs().any(|cidr| cidr.contains(&address)),
         }
     }
 
@@ -245,7 +266,8 @@ impl Wiring {
         let Some(own) = node.stack(family) else { return lines };
         let hop = match home.and_then(|home| home.stack(family)) {
             Some(theirs) => self.between_nodes(own, theirs),
-            None => format!("{} src {}", self.default_hop(family), own.primary),
+            None => (self.site.as_ref().and_then(|site| site.default_hop(node.index, family)))
+                .unwrap_or_else(|| format!("{} src {}", self.default_hop(family), own.primary)),
         };
         add!(lines, "route replace {address} {hop}");
         // Bridged pods would look for it on their own segment.
@@ -253,6 +275,15 @@ impl Wiring {
             add!(lines, "neigh replace proxy {address} dev cni0");
         }
         lines
+    }
+
+    /// The router's route for all that `client` sends, which enters the cluster by the node `via`.
+    pub fn entry_route(&self, client: IpAddr, via: usize) -> String {
+        let family = Family::of(client);
+        match self.site.as_ref().and_then(|site| site.entry(via, client)) {
+            Some(hop) => format!("route replace {} {hop}", everywhere(family)),
+            None => self.router_route(everywhere(family), family, self.layout.nodes.get(via)),
+        }
     }
 
     /// The router's route to `range` by way of `node`, or else to the world.
@@ -320,7 +351,8 @@ fn overlay_mac(node: &NodeLayout) -> String {
     format!("02:77:00:00:02:{:02x}", node.index)
 }
 
-fn base() -> Vec<String> {
+/// What every host has.
+pub fn base() -> Vec<String> {
     let barred = metadata::ADDRESSES.iter().map(|address| format!("route add prohibit {address}"));
     std::iter::once("link set lo up".into()).chain(barred).collect()
 }

@@ -1,9 +1,23 @@
-//! Which of Weir's accept rules a forward chain needs, and where.
+//! Which of Weir's accept rules a chain needs, and where.
 
-use weir_plan::netfilter::{Action, Rule, Table};
+use std::collections::{BTreeMap, BTreeSet};
+
+use weir_plan::netfilter::{Action, Hook, Rule, Table};
 
 use crate::line::{Line, OWN};
 use crate::reach::Base;
+
+/// The hooks whose chains may have some.
+pub const HOOKS: [Hook; 2] = [Hook::Input, Hook::Forward];
+
+/// What must get past the node's firewall.
+#[derive(Clone, Copy, Debug)]
+pub struct Wanted<'a> {
+    /// The one through which the node's own packets reach Services.
+    pub device: &'a str,
+    /// Each Service's `healthCheckNodePort`.
+    pub health_ports: &'a [u16],
+}
 
 /// One of Weir's rules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,6 +27,7 @@ pub enum Accept<'a> {
     To(&'a str),
     Masqueraded,
     Established,
+    HealthPort(u16),
 }
 
 /// A rule of a chain as it should be.
@@ -31,15 +46,16 @@ impl Accept<'_> {
             Self::To(device) => format!("{OWN}to {device}"),
             Self::Masqueraded => format!("{OWN}masqueraded Service traffic"),
             Self::Established => format!("{OWN}established connections"),
+            Self::HealthPort(port) => format!("{OWN}health checks on port {port}"),
         }
     }
 }
 
-/// The chain as it should be, unless it already is. Without a `device`, no rule is wanted.
+/// The chain as it should be, unless it already is.
 pub fn arrange<'a>(
     table: &Table,
     (name, base, lines): &Base,
-    device: Option<&'a str>,
+    wanted: Option<Wanted<'a>>,
 ) -> Option<Vec<Slot<'a>>> {
     let may_drop = |line: &Line| table.may_drop(&line.rules);
     let end = lines.iter().position(|line| line.rules.iter().any(|rule| always_drops(table, rule)));
@@ -47,15 +63,17 @@ pub fn arrange<'a>(
     let end = end.unwrap_or(lines.len());
 
     let (mut head, mut tail) = (Vec::new(), Vec::new());
-    if let Some(device) = device {
-        if base.policy_drops || lines.iter().any(may_drop) {
+    if let Some(Wanted { device, health_ports }) = wanted {
+        if base.hook == Hook::Forward && (base.policy_drops || lines.iter().any(may_drop)) {
             head = vec![Accept::From(device), Accept::To(device)];
         }
-        let is_iptables = table.family.only().is_some()
-            && (table.name.as_str(), name.as_str()) == ("filter", "FORWARD");
-        if is_iptables && has_default {
-            tail = vec![Accept::Masqueraded, Accept::Established];
-        }
+        let is_iptables = table.family.only().is_some() && table.name.as_str() == "filter";
+        tail = match name.as_str() {
+            _ if !is_iptables || !has_default => Vec::new(),
+            "FORWARD" => vec![Accept::Masqueraded, Accept::Established],
+            "INPUT" => health_ports.iter().copied().map(Accept::HealthPort).collect(),
+            _ => Vec::new(),
+        };
     }
 
     // Calico puts its jump back at the top and its accepts back at the end, so those may pass ours.
@@ -64,11 +82,12 @@ pub fn arrange<'a>(
     let live = &lines[..end];
     let head_end = live.iter().position(|line| !line.is_own() && !only_jumps(line)).unwrap_or(end);
     let tail_start = live.iter().rposition(may_drop).map_or(0, |index| index + 1);
-    let mut placed = Vec::new();
-    for (wanted, zone) in [(&mut head, 0..head_end), (&mut tail, tail_start..end)] {
-        wanted.retain(|accept| {
-            let is_it = |line: &Line| line.is_own() && line.comment == accept.comment().as_bytes();
-            let found = zone.clone().find(|&index| is_it(&lines[index]));
+    let mut placed = BTreeSet::new();
+    for (missing, zone) in [(&mut head, 0..head_end), (&mut tail, tail_start..end)] {
+        let own = zone.rev().filter(|&index| lines[index].is_own());
+        let own = BTreeMap::from_iter(own.map(|index| (&lines[index].comment[..], index)));
+        missing.retain(|accept| {
+            let found = own.get(accept.comment().as_bytes()).copied();
             placed.extend(found);
             found.is_none()
         });

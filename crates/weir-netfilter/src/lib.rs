@@ -4,8 +4,8 @@
 //! Internal to weir: nothing here is a stable interface.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+pub mod accept;
 mod bytes;
-pub mod forward;
 mod layout;
 mod legacy;
 mod line;

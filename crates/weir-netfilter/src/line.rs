@@ -29,7 +29,7 @@ impl Line {
         self.act_if([], action);
         // They were tested before the action, which may have changed the mark.
         for condition in self.matches.iter_mut().filter(|it| matches!(it, Match::Mark { .. })) {
-            *condition = Match::Unknown(None);
+            *condition = Match::Unknown;
         }
     }
 

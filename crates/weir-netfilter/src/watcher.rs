@@ -5,12 +5,15 @@ use std::hash::{DefaultHasher, Hasher};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
+use netlink_packet_core::NetlinkBuffer;
 use netlink_sys::Socket;
 use weir_model::Family;
+use weir_netlink::Attributes;
 
 use crate::legacy;
 use crate::legacy::socket::{Info, Tables};
 use crate::legacy::table::Blob;
+use crate::nftables::listing::NFTA_TABLE;
 
 /// How many bytes of each legacy table one call may read, on average. It is some 300 rules.
 const BYTES_PER_CALL: u32 = 128 * 1024;
@@ -78,12 +81,31 @@ impl Watcher {
     fn nftables_has_changed(&mut self) -> bool {
         let mut changed = false;
         loop {
-            match self.socket.recv(&mut Vec::new(), 0) {
-                Ok(_) => changed = true,
+            match self.socket.recv_from_full() {
+                Ok((datagram, _)) => changed |= announcements(&datagram).any(is_of_note),
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => changed = true,
                 Err(error) => return changed || error.kind() != io::ErrorKind::WouldBlock,
             }
         }
+    }
+}
+
+/// The kind and payload of each message.
+fn announcements(mut datagram: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
+        let message = NetlinkBuffer::new_checked(datagram).ok()?;
+        datagram = datagram.get((message.length() as usize).next_multiple_of(4)..)?;
+        Some((message.message_type(), message.payload()))
+    })
+}
+
+/// Weir's own maps change with every endpoint, and a new generation ends every batch.
+fn is_of_note((kind, payload): (u16, &[u8])) -> bool {
+    let table = Attributes(payload.get(4..).unwrap_or_default()).text(NFTA_TABLE);
+    match i32::from(kind & 0xff) {
+        libc::NFT_MSG_NEWGEN => false,
+        libc::NFT_MSG_NEWSETELEM | libc::NFT_MSG_DELSETELEM => table != "weir",
+        _ => true,
     }
 }
 

@@ -91,13 +91,9 @@ const ALTERING: &[&str] = &[
 ];
 
 const CONNTRACK_FLAGS: usize = 146;
-const CONNTRACK_STATES: usize = 150;
 const XT_CONNTRACK_STATE: u16 = 1;
-const XT_CONNTRACK_ORIGDST: u16 = 1 << 3;
-const XT_CONNTRACK_ORIGDST_PORT: u16 = 1 << 9;
 const STATE_ESTABLISHED: u8 = 1 << 1;
 const STATE_RELATED: u8 = 1 << 2;
-const STATE_DNAT: u8 = 1 << 7;
 const XT_CT_NOTRACK: u16 = 1;
 const COMMENT: usize = 256;
 
@@ -120,6 +116,12 @@ impl Extension<Vec<u8>> {
         Self { name: "mark".into(), revision: 1, info }
     }
 
+    /// `--dport PORT`
+    pub fn tcp_port(port: u16) -> Self {
+        let info = padded([0, u16::MAX, port, port].map(u16::to_ne_bytes).concat(), 16);
+        Self { name: "tcp".into(), revision: 0, info }
+    }
+
     /// `--ctstate RELATED,ESTABLISHED`
     pub fn established() -> Self {
         let states = u16::from(STATE_ESTABLISHED | STATE_RELATED);
@@ -137,19 +139,17 @@ impl Extension<&[u8]> {
             ("addrtype", revision @ (0 | 1)) => {
                 family.and_then(|it| address_types(it, revision, info))
             }
-            ("conntrack", revision @ 1..=3) => conntrack(revision, info),
             ("iprange", 1) => family.and_then(|family| address_ranges(family, info)),
             ("mark", 1) => mark(info),
             ("multiport", 1) => port_list(info),
             ("tcp", 0) => tcp(info),
             ("udp" | "udplite", 0) => u8_at(info, 8).and_then(|inverted| ports(info, inverted)),
-            ("sctp" | "dccp", _) => Some(vec![Match::Unknown(Some(Field::DestinationPort))]),
             _ => None,
         };
         if !PASSIVE.contains(&name) {
             line.act(Action::Alter);
         }
-        matches.unwrap_or(vec![Match::Unknown(None)]).into_iter().for_each(|it| line.require(it));
+        matches.unwrap_or(vec![Match::Unknown]).into_iter().for_each(|it| line.require(it));
     }
 
     pub fn action(&self) -> Action {
@@ -200,17 +200,6 @@ fn address_types(family: Family, revision: u32, info: &[u8]) -> Option<Vec<Match
     Some(matches)
 }
 
-fn conntrack(revision: u32, info: &[u8]) -> Option<Vec<Match>> {
-    let flags = u16_at(info, CONNTRACK_FLAGS)?;
-    let states = match revision {
-        1 => u8_at(info, CONNTRACK_STATES)?.into(),
-        _ => u16_at(info, CONNTRACK_STATES)?,
-    };
-    let asks = flags & (XT_CONNTRACK_ORIGDST | XT_CONNTRACK_ORIGDST_PORT) != 0
-        || flags & XT_CONNTRACK_STATE != 0 && states & u16::from(STATE_DNAT) != 0;
-    asks.then(|| vec![Match::OriginalDestination])
-}
-
 fn address_ranges(family: Family, info: &[u8]) -> Option<Vec<Match>> {
     let length = if family == Family::V4 { 4 } else { 16 };
     let address = |index: usize| big_endian(info.get(16 * index..)?.get(..length)?);
@@ -247,7 +236,7 @@ fn tcp(info: &[u8]) -> Option<Vec<Match>> {
     let mut matches = ports(info, inversions)?;
     // An option, or flags.
     if info.get(8..11)? != [0; 3] || inversions > 0b11 {
-        matches.push(Match::Unknown(None));
+        matches.push(Match::Unknown);
     }
     Some(matches)
 }
@@ -256,7 +245,7 @@ fn port_list(info: &[u8]) -> Option<Vec<Match>> {
     let field = match u8_at(info, 0)? {
         0 => Field::SourcePort,
         1 => Field::DestinationPort,
-        _ => return Some(vec![Match::Unknown(Some(Field::DestinationPort))]),
+        _ => return None,
     };
     let port = |index: usize| u16_at(info.get(2..32)?, 2 * index).map(u128::from);
     let (mut ranges, mut index) = (Vec::new(), 0);

@@ -13,6 +13,7 @@ use netlink_packet_core::{
     NlasIterator,
 };
 use netlink_sys::Socket;
+use nix::sys::socket::{setsockopt, sockopt};
 
 const HEADER: usize = 16;
 /// The kernel fills a list's datagrams up to the largest buffer that it has seen, and at most this.
@@ -145,6 +146,23 @@ impl Netlink {
         generation: Option<u32>,
         changes: &[(u16, u16, H, A)],
     ) -> io::Result<()> {
+        self.send_batch(generation, changes, true)
+    }
+
+    /// As [`Self::batch`], but the kernel undoes them all.
+    pub fn try_batch<H: AsRef<[u8]>, A: AsRef<[u8]>>(
+        &self,
+        changes: &[(u16, u16, H, A)],
+    ) -> io::Result<()> {
+        self.send_batch(None, changes, false)
+    }
+
+    fn send_batch<H: AsRef<[u8]>, A: AsRef<[u8]>>(
+        &self,
+        generation: Option<u32>,
+        changes: &[(u16, u16, H, A)],
+        commit: bool,
+    ) -> io::Result<()> {
         let Some((first, ..)) = changes.first() else { return Ok(()) };
         let [subsystem, _] = first.to_be_bytes();
         let bracket = [0, 0, 0, subsystem];
@@ -153,7 +171,11 @@ impl Netlink {
         for (kind, flags, header, attributes) in changes {
             bytes.extend(request(*kind, *flags, header.as_ref(), attributes.as_ref()));
         }
-        bytes.extend(request(libc::NFNL_MSG_BATCH_END as u16, 0, &bracket, &[]));
+        if commit {
+            bytes.extend(request(libc::NFNL_MSG_BATCH_END as u16, 0, &bracket, &[]));
+        }
+        // A batch is one datagram. Where this is not allowed, the usual buffer may still do.
+        let _ = setsockopt(&self.socket, sockopt::SndBufForce, &bytes.len().max(1 << 17));
         self.socket.send(&bytes, 0)?;
 
         // The kernel runs a batch within `send`, so every error is queued by now. All are read, or

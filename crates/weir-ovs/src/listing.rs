@@ -61,6 +61,7 @@ pub fn list(cluster: &Cluster, settings: Settings, node: &Node) -> Listing {
         addresses: node.addresses().chain(wiring.own.iter().copied()).collect(),
         devices: wiring.ports.iter().map(|(&index, port)| veth(index, port)).collect(),
         ownership: trusting(cluster, &on_host),
+        ..NodeFacts::default()
     };
 
     let (mut copy, mut touched) = (Cluster::default(), Touched::default());

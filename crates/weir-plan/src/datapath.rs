@@ -45,6 +45,9 @@ pub trait Datapath {
     fn serve(&mut self, devices: &[Device])
     -> Result<(), Box<dyn std::error::Error + Send + Sync>>;
 
+    /// Lets these `healthCheckNodePort`s through the node's firewall, by the next `serve` or `maintain`.
+    fn admit_health_checks(&mut self, _ports: Vec<u16>) {}
+
     /// Called about once a second, to expire flows and to try again what has failed.
     fn maintain(&mut self);
 

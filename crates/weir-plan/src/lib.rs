@@ -6,13 +6,17 @@
 
 mod claims;
 mod datapath;
+mod hosts;
 mod id;
 pub mod netfilter;
+pub mod network;
 mod node;
+mod node_plan;
 mod ownership;
 mod planner;
 pub mod policy;
 mod port;
+mod ranges;
 mod redirects;
 mod services;
 mod short_cut;
@@ -23,11 +27,12 @@ pub use datapath::{
     Changes, Counters, Datapath, DeviceReport, Fault, Observed, Outcome, Report, TableReport,
 };
 pub use id::{Id, id_of_bytes};
-pub use node::{AddressUse, Device, NodeFacts, NodePlan, Role};
+pub use node::{Device, NodeFacts, Role};
+pub use node_plan::{AddressUse, NodePlan};
 pub use ownership::{Listener, Ownership, PodCgroup};
 pub use planner::Planner;
 pub use port::{ClusterIp, Entrance, HealthCheck, PortKey, PortPlan};
 pub use redirects::RedirectPlan;
 pub use services::{ServicePlanner, Totals};
-pub use short_cut::{Blocker, ShortCut};
+pub use short_cut::{Blocker, ShortCut, ShortCutOptions};
 pub use veths::Attachment;

@@ -1,19 +1,25 @@
-//! The node as the kernel describes it, and the part of the plan that is about no one Service.
+//! The node as the kernel describes it.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr};
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
 
-use ipnet::IpNet;
-use weir_model::{Cluster, Settings};
-
+use crate::netfilter::Ruleset;
+use crate::network::{Links, Routing};
 use crate::{Blocker, Ownership};
 
+/// All that the plan takes from the node itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeFacts {
     /// Every address of the node's own network.
     pub addresses: BTreeSet<IpAddr>,
     pub devices: Vec<Device>,
     pub ownership: Ownership,
+    pub links: Links,
+    pub routing: Arc<Routing>,
+    pub netfilter: Arc<Ruleset>,
+    /// The rules have changed since, and it will be a while until they are read.
+    pub netfilter_is_stale: bool,
 }
 
 /// A link that the datapath serves.
@@ -27,13 +33,23 @@ pub struct Device {
     /// It is a port of a bridge.
     pub bridged: bool,
     /// Why its packets may not take the short cut. A flow takes it only if neither the device that
-    /// it comes by nor the one that it leaves by has any.
+    /// it comes by nor the one that it leaves by has any. The planner finds them.
     pub blockers: Vec<Blocker>,
     /// What MASQUERADE gives to packets that leave by it, at most one address of each family. A
     /// family is left out if that depends on where the packet goes.
     pub snat_addresses: Vec<IpAddr>,
     /// One address of each family that the node has, its own if it has any.
     pub node_addresses: Vec<IpAddr>,
+}
+
+impl Device {
+    /// Those of the pod behind it, if there is one.
+    pub fn pod_addresses(&self) -> &[IpAddr] {
+        match &self.role {
+            Role::Pod { addresses, is_pod: true, .. } => addresses,
+            Role::Pod { .. } | Role::Uplink | Role::Loopback | Role::Bridge => &[],
+        }
+    }
 }
 
 /// What a device is to the datapath.
@@ -54,74 +70,4 @@ pub enum Role {
     Uplink,
     Loopback,
     Bridge,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct NodePlan {
-    pub addresses: BTreeMap<IpAddr, AddressUse>,
-    /// Sources that count as pods.
-    pub pod_ranges: Vec<IpNet>,
-    /// The ServiceCIDRs, without `host_ranges`.
-    pub service_ranges: Vec<IpNet>,
-    /// The parts of the ServiceCIDRs in which there are real hosts.
-    pub host_ranges: Vec<IpNet>,
-    /// Where the node's own packets need ARP or neighbour discovery for the destination itself.
-    /// Pods' veths and bridges do not count.
-    pub on_link_ranges: Vec<IpNet>,
-    /// The destinations of the IPsec policies for outgoing packets.
-    pub ipsec_ranges: Vec<IpNet>,
-    pub has_ipsec: bool,
-    /// There are routing rules other than the kernel's default ones.
-    pub has_routing_rules: bool,
-    /// Some netfilter rule before DNAT looks at the destination that a client dialled.
-    pub rules_read_original_destination: bool,
-    pub masquerade_all: bool,
-}
-
-/// What one of the node's own addresses is good for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AddressUse {
-    Plain,
-    NodePorts,
-    /// Node ports, for the node's own TCP alone.
-    Localhost,
-}
-
-impl NodePlan {
-    pub(crate) fn new(
-        cluster: &Cluster,
-        settings: &Settings,
-        name: &str,
-        addresses: &BTreeSet<IpAddr>,
-    ) -> Self {
-        let node = cluster.node(name);
-        let use_of = |address: IpAddr| {
-            if settings.node_port_addresses.admit(address, node) {
-                AddressUse::NodePorts
-            } else if address == Ipv4Addr::LOCALHOST
-                && settings.node_port_addresses.admit_localhost()
-            {
-                AddressUse::Localhost
-            } else {
-                AddressUse::Plain
-            }
-        };
-        let service_ranges =
-            cluster.service_cidrs().flat_map(|cidr| &cidr.cidrs).copied().collect();
-        Self {
-            addresses: addresses.iter().map(|&address| (address, use_of(address))).collect(),
-            pod_ranges: IpNet::aggregate(&settings.pod_ranges(cluster)),
-            service_ranges: IpNet::aggregate(&service_ranges),
-            masquerade_all: settings.masquerade_all,
-            ..Self::default()
-        }
-    }
-
-    pub fn node_port_addresses(&self) -> impl Iterator<Item = IpAddr> + '_ {
-        self.addresses.keys().copied().filter(|&address| self.has_node_ports(address))
-    }
-
-    pub(crate) fn has_node_ports(&self, address: IpAddr) -> bool {
-        self.addresses.get(&address) == Some(&AddressUse::NodePorts)
-    }
 }

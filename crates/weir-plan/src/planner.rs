@@ -3,13 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use weir_model::redirect::{Resolution, Site, resolve};
 use weir_model::{Cluster, Key, Name, Settings, Touched};
 
+use crate::netfilter::Obstacle;
 use crate::policy::{PolicyOptions, PolicyPlanner};
-use crate::veths::{Occupant, Residence, Tenancy, Veths};
+use crate::ranges::{holds, subtract, union};
+use crate::veths::{Occupant, PodRanges, Residence, Tenancy, Veths};
 use crate::{
-    Attachment, Changes, Device, NodeFacts, RedirectPlan, Role, ServicePlanner, redirects,
+    Attachment, Changes, Device, NodeFacts, RedirectPlan, Role, ServicePlanner, ShortCutOptions,
+    redirects, short_cut,
 };
 
 #[derive(Debug)]
@@ -18,6 +22,9 @@ pub struct Planner {
     services: ServicePlanner,
     policy: Option<PolicyPlanner>,
     settings: Settings,
+    short_cut: ShortCutOptions,
+    /// This Node's own.
+    pod_cidrs: Vec<IpNet>,
     /// This node's pods, and those of them that have a network of their own.
     pods: BTreeMap<Key, Residence>,
     local: BTreeSet<Key>,
@@ -41,6 +48,8 @@ impl Planner {
         Self {
             services: ServicePlanner::new(node_name.clone(), settings.clone()),
             settings,
+            short_cut: ShortCutOptions::default(),
+            pod_cidrs: Vec::new(),
             pods: BTreeMap::new(),
             resolution: Resolution::default(),
             redirects: Vec::new(),
@@ -54,6 +63,11 @@ impl Planner {
         }
     }
 
+    /// Must come before the first update.
+    pub fn with_short_cut(self, short_cut: ShortCutOptions) -> Self {
+        Self { short_cut, ..self }
+    }
+
     /// Plans again what `touched` names, which at the first call must be the whole cluster. Unless
     /// it has `all_pods`, and not only this node's, policy fails closed.
     pub fn update(
@@ -64,12 +78,20 @@ impl Planner {
         all_pods: bool,
     ) -> Changes {
         touched.nodes |= facts.addresses != self.facts.addresses;
-        let mut changes = self.services.update(cluster, &mut touched, &facts.addresses);
+        let facts_changed = *facts != self.facts;
+        let mut changes = self.services.update(cluster, &mut touched, facts, facts_changed);
 
         let mut moved = self.note_local_pods(cluster, &touched) || changes.node.is_some();
-        if *facts != self.facts {
+        if touched.nodes {
+            let node = cluster.node(&self.node_name);
+            let pod_cidrs = node.map(|node| node.pod_cidrs.clone()).unwrap_or_default();
+            moved |= pod_cidrs != self.pod_cidrs;
+            self.pod_cidrs = pod_cidrs;
+        }
+        if facts_changed {
+            // Routes and rules change often, and have no bearing on policy.
+            moved |= facts.devices != self.facts.devices || facts.ownership != self.facts.ownership;
             self.facts = facts.clone();
-            moved = true;
         }
         // Another node's pod can win or lose an address that a veth has.
         let contested = |tenancies: &BTreeMap<u32, Tenancy>| {
@@ -79,7 +101,12 @@ impl Planner {
         let all_ours = touched.pods.iter().all(|key| self.pods.contains_key(key));
         let kept = self.tenancies.take().filter(|kept| !moved && (all_ours || !contested(kept)));
         moved = kept.is_none();
-        let tenancies = kept.unwrap_or_else(|| self.settle(cluster, &mut changes));
+        let tenancies = kept.unwrap_or_else(|| self.settle(cluster));
+        if moved || facts_changed {
+            let devices = self.plan_devices(&tenancies);
+            changes.devices = devices != self.devices;
+            self.devices = devices;
+        }
 
         if touched.redirects || cluster.redirects().next().is_some() {
             self.redirect(cluster, &tenancies, all_pods, &mut changes);
@@ -133,13 +160,16 @@ impl Planner {
         any
     }
 
-    fn settle(&mut self, cluster: &Cluster, changes: &mut Changes) -> BTreeMap<u32, Tenancy> {
-        let tenancies = self.veths.settle(
-            &self.facts.devices,
-            cluster,
-            &self.local,
-            &self.services.node_plan().pod_ranges,
-        );
+    fn settle(&mut self, cluster: &Cluster) -> BTreeMap<u32, Tenancy> {
+        let all = &self.services.node_plan().pod_ranges;
+        let ranges = match self.settings.cluster_cidrs.is_empty() {
+            true => PodRanges { all, own: &self.pod_cidrs, by_operator: false },
+            false => PodRanges { all, own: all, by_operator: true },
+        };
+        self.veths.settle(&self.facts.devices, cluster, &self.local, ranges)
+    }
+
+    fn plan_devices(&self, tenancies: &BTreeMap<u32, Tenancy>) -> Vec<Device> {
         let mut devices = self.facts.devices.clone();
         for device in &mut devices {
             if let (Role::Pod { addresses, is_pod, .. }, Some(tenancy)) =
@@ -149,9 +179,26 @@ impl Planner {
                 *is_pod = tenancy.occupant != Occupant::NoPod;
             }
         }
-        changes.devices = devices != self.devices;
-        self.devices = devices;
-        tenancies
+        let pod_ranges = &self.services.node_plan().pod_ranges;
+        let blockers = short_cut::blockers(self.short_cut, &self.facts, &devices, pod_ranges);
+        for (device, blockers) in devices.iter_mut().zip(blockers) {
+            device.blockers = blockers;
+        }
+        devices
+    }
+
+    /// A rule that hides this node's pods behind its own address from other nodes' pods, so that
+    /// selectors there cannot match them.
+    pub fn masquerade_between_pods(&self) -> Option<Obstacle> {
+        let pod_ranges = &self.services.node_plan().pod_ranges;
+        // Ranges that do not hold this node's pods say nothing about where the others are.
+        let pods = self.devices.iter().flat_map(Device::pod_addresses).copied();
+        let pods = Vec::from_iter(pods.filter(|&pod| holds(pod_ranges, pod)));
+        let addresses = self.facts.links.values().flat_map(|link| &link.addresses);
+        let here = (addresses.map(|address| address.subnet))
+            .chain(self.pod_cidrs.iter().copied())
+            .chain(pods.iter().copied().map(IpNet::from));
+        self.facts.netfilter.masquerades_between_pods(&pods, &subtract(pod_ranges, &union(here)))
     }
 
     /// Takes the container runtime's word on whose a veth is, from the next update on and for as

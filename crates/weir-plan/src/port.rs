@@ -74,6 +74,8 @@ pub(crate) struct Context<'a> {
     pub node_name: &'a str,
     pub node: Option<&'a Node>,
     pub node_plan: &'a NodePlan,
+    /// Where the node's rules say NOTRACK, as NodeLocal DNSCache's do to get round kube-proxy.
+    pub untracked: &'a BTreeSet<(SocketAddr, Protocol)>,
 }
 
 /// Its ports in each family that it is served in. Of two with one number and protocol, the first.
@@ -138,7 +140,9 @@ impl Context<'_> {
             );
 
             let won = spots(service, port, family).filter(|(spot, frontend)| {
-                self.claims.wins(*spot, &frontend.rank(), self.node_plan) && taken.insert(*spot)
+                !self.is_untracked(*spot)
+                    && self.claims.wins(*spot, &frontend.rank(), self.node_plan)
+                    && taken.insert(*spot)
             });
             let mut entrances = tight(won.map(|(spot, frontend)| Entrance {
                 kind: frontend.kind,
@@ -164,6 +168,10 @@ impl Context<'_> {
             cluster_ips: cluster_ips(service),
             health: service.health_port().map(|port| HealthCheck { port, local_endpoints }),
         }
+    }
+
+    fn is_untracked(&self, Spot { address, port, protocol, .. }: Spot) -> bool {
+        address.is_some_and(|ip| self.untracked.contains(&(SocketAddr::new(ip, port), protocol)))
     }
 
     fn plan_port(

@@ -2,13 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use weir_model::frontends::{FrontendKind, Rank};
 use weir_model::{Cluster, Family, Key, Name, Protocol, Settings, Touched, TrafficPolicy};
 
 use crate::claims::Claims;
+use crate::hosts::Hosts;
+use crate::netfilter::Ruleset;
 use crate::port::{Context, ServicePlan, claims_of};
-use crate::{Changes, ClusterIp, HealthCheck, NodePlan, PortKey, PortPlan, Spot};
+use crate::{Changes, ClusterIp, HealthCheck, NodeFacts, NodePlan, PortKey, PortPlan, Spot};
 
 #[derive(Debug)]
 pub struct ServicePlanner {
@@ -17,6 +20,10 @@ pub struct ServicePlanner {
     /// `None` before the first update.
     outlook: Option<Outlook>,
     node_plan: NodePlan,
+    hosts: Hosts,
+    /// The rules from which the next two fields were read.
+    netfilter: Arc<Ruleset>,
+    untracked: BTreeSet<(SocketAddr, Protocol)>,
     claims: Claims,
     claims_by_service: BTreeMap<Key, Vec<(Spot, Rank)>>,
     services: BTreeMap<Key, ServicePlan>,
@@ -50,6 +57,9 @@ impl ServicePlanner {
             settings,
             outlook: None,
             node_plan: NodePlan::default(),
+            hosts: Hosts::default(),
+            netfilter: Arc::default(),
+            untracked: BTreeSet::new(),
             claims: Claims::default(),
             claims_by_service: BTreeMap::new(),
             services: BTreeMap::new(),
@@ -58,29 +68,26 @@ impl ServicePlanner {
         }
     }
 
-    /// Plans again what `touched` names; the first call plans everything. `addresses` are the node's
-    /// own, and a change in them counts as touching the nodes.
+    /// Plans again what `touched` names; the first call plans everything.
     pub(crate) fn update(
         &mut self,
         cluster: &Cluster,
         touched: &mut Touched,
-        addresses: &BTreeSet<IpAddr>,
+        facts: &NodeFacts,
+        facts_changed: bool,
     ) -> Changes {
         let mut changes = Changes::default();
         let mut dirty = std::mem::take(&mut touched.services);
-        if touched.nodes || touched.service_cidrs || self.outlook.is_none() {
-            let plan = NodePlan::new(cluster, &self.settings, &self.node_name, addresses);
-            if plan != self.node_plan || self.outlook.is_none() {
-                // A frontend on such an address competes with the node ports, or does so no more.
-                let all = plan.node_port_addresses().chain(self.node_plan.node_port_addresses());
-                let moved =
-                    all.filter(|&ip| plan.has_node_ports(ip) != self.node_plan.has_node_ports(ip));
-                dirty.extend(
-                    moved.flat_map(|ip| cluster.services_at(ip)).map(|service| service.key.clone()),
-                );
-                self.node_plan = plan.clone();
-                changes.node = Some(plan);
-            }
+        if !Arc::ptr_eq(&facts.netfilter, &self.netfilter) {
+            dirty.extend(self.read_rules(cluster, &facts.netfilter));
+        }
+        if facts_changed
+            || touched.nodes
+            || touched.service_cidrs
+            || self.outlook.is_none()
+            || touched.addresses.iter().any(|&address| self.hosts.depend_on_pod_at(address))
+        {
+            dirty.extend(self.plan_node(cluster, facts, &mut changes));
             let outlook = Some(self.outlook(cluster));
             if outlook != self.outlook {
                 self.outlook = outlook;
@@ -96,7 +103,40 @@ impl ServicePlanner {
         for key in dirty {
             self.replan(cluster, key, &mut changes);
         }
+        if changes.cluster_ips.keys().any(|ip| self.hosts.depend_on_cluster_ip(ip.address)) {
+            self.plan_node(cluster, facts, &mut changes);
+        }
         changes
+    }
+
+    /// Gives the Services that have a frontend which has become untracked, or is so no more.
+    fn read_rules(&mut self, cluster: &Cluster, rules: &Arc<Ruleset>) -> Vec<Key> {
+        self.netfilter = rules.clone();
+        let before =
+            std::mem::replace(&mut self.untracked, rules.untracked().into_iter().collect());
+        let changed = before.symmetric_difference(&self.untracked);
+        changed.flat_map(|(to, _)| cluster.services_at(to.ip())).map(|it| it.key.clone()).collect()
+    }
+
+    /// Gives the Services whose plans depend on what has changed.
+    fn plan_node(
+        &mut self,
+        cluster: &Cluster,
+        facts: &NodeFacts,
+        changes: &mut Changes,
+    ) -> Vec<Key> {
+        let plan;
+        (plan, self.hosts) = NodePlan::new(cluster, &self.settings, &self.node_name, facts);
+        if plan == self.node_plan && self.outlook.is_some() {
+            return Vec::new();
+        }
+        // A frontend on such an address competes with the node ports, or does so no more.
+        let all = plan.node_port_addresses().chain(self.node_plan.node_port_addresses());
+        let moved = all.filter(|&ip| plan.has_node_ports(ip) != self.node_plan.has_node_ports(ip));
+        let dirty = moved.flat_map(|ip| cluster.services_at(ip)).map(|it| it.key.clone()).collect();
+        self.node_plan = plan.clone();
+        changes.node = Some(plan);
+        dirty
     }
 
     fn outlook(&self, cluster: &Cluster) -> Outlook {
@@ -134,6 +174,7 @@ impl ServicePlanner {
             node_name: &self.node_name,
             node: cluster.node(&self.node_name),
             node_plan: &self.node_plan,
+            untracked: &self.untracked,
         };
         let mut new =
             cluster.service(&key).map(|service| context.plan(service)).unwrap_or_default();

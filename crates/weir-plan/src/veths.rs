@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use ipnet::IpNet;
 use weir_model::{Cluster, Family, Key, Pod, Timestamp, Uid};
 
+use crate::ranges::holds;
 use crate::{Device, Role};
 
 /// What the container runtime has said about a veth.
@@ -65,6 +66,16 @@ impl Residence {
     }
 }
 
+/// Where pods' addresses are said to come from. A CNI with an IPAM of its own ignores `podCIDRs`.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct PodRanges<'a> {
+    pub all: &'a [IpNet],
+    /// Those for this node's pods.
+    pub own: &'a [IpNet],
+    /// They are from `--cluster-cidr`, and so believed until a pod shows otherwise.
+    pub by_operator: bool,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Veths {
     /// In each family, the addresses that a veth had when it first had any. A pod that may change its
@@ -75,6 +86,8 @@ pub(crate) struct Veths {
     homes: BTreeMap<(Key, Option<Uid>), u32>,
     /// The veths that have been some pod's.
     lived_in: BTreeSet<u32>,
+    /// Whether the ranges held this node's pods, when it last had any.
+    ranges_hold: Option<bool>,
 }
 
 impl Veths {
@@ -88,7 +101,7 @@ impl Veths {
         devices: &[Device],
         cluster: &Cluster,
         local: &BTreeSet<Key>,
-        pod_ranges: &[IpNet],
+        ranges: PodRanges,
     ) -> BTreeMap<u32, Tenancy> {
         self.note_addresses(devices);
         self.attachments.retain(|index, _| self.first_addresses.contains_key(index));
@@ -111,6 +124,12 @@ impl Veths {
         let lacks_address =
             |key: &&Key| !attached.contains(key) && named(key).is_some_and(is_homeless);
         let waiting: Vec<Key> = local.iter().filter(lacks_address).cloned().collect();
+
+        let known = local.iter().filter_map(named).flat_map(|pod| &pod.ips);
+        let known = known.chain(self.attachments.values().flat_map(|it| &it.addresses));
+        let ranges_hold = known.map(|&ip| holds(ranges.own, ip)).reduce(|a, b| a && b);
+        self.ranges_hold = ranges_hold.or(self.ranges_hold);
+        let believed = self.ranges_hold.unwrap_or(ranges.by_operator).then_some(ranges.all);
 
         let mut tenancies = BTreeMap::new();
         for (&index, seen) in &self.first_addresses {
@@ -147,7 +166,7 @@ impl Veths {
                     }
                 }
                 (None, None) if self.lived_in.contains(&index) => tenancy(Occupant::Departed, seen),
-                (None, None) if is_foreign(seen, pod_ranges) => tenancy(Occupant::NoPod, seen),
+                (None, None) if is_foreign(seen, believed) => tenancy(Occupant::NoPod, seen),
                 (None, None) => tenancy(Occupant::OneOf(waiting.clone()), seen),
             };
             tenancies.insert(index, found);
@@ -176,10 +195,10 @@ impl Veths {
     }
 }
 
-fn is_foreign(addresses: &[IpAddr], pod_ranges: &[IpNet]) -> bool {
-    let in_range = |ip: &IpAddr| pod_ranges.iter().any(|range| range.contains(ip));
+fn is_foreign(addresses: &[IpAddr], pod_ranges: Option<&[IpNet]>) -> bool {
     // A pod has its address before any of its containers starts.
-    addresses.is_empty() || (!pod_ranges.is_empty() && !addresses.iter().any(in_range))
+    addresses.is_empty()
+        || pod_ranges.is_some_and(|ranges| !addresses.iter().any(|&ip| holds(ranges, ip)))
 }
 
 #[cfg(test)]
@@ -210,8 +229,9 @@ pub mod tests {
         };
         let cluster: Cluster = pods.iter().map(|it| pod(it).into()).collect();
         let local = pods.iter().map(|(name, _)| key(name)).collect();
-        let tenancies =
-            veths.settle(devices, &cluster, &local, &["10.244.0.0/16".parse().unwrap()]);
+        let [all, own] = ["10.244.0.0/16", "10.244.1.0/24"].map(crate::ranges::tests::nets);
+        let ranges = PodRanges { all: &all, own: &own, by_operator: false };
+        let tenancies = veths.settle(devices, &cluster, &local, ranges);
         tenancies.into_values().map(|tenancy| tenancy.occupant).collect()
     }
 
@@ -226,6 +246,28 @@ pub mod tests {
         let starting = || Occupant::OneOf(vec![key("new")]);
         let got = settle(&mut Veths::default(), &devices, &[("old", "10.244.1.1"), ("new", "")]);
         assert_eq!(got, [Occupant::Pod(key("old")), starting(), Occupant::NoPod, Occupant::NoPod]);
+    }
+
+    #[test]
+    fn pod_cidrs_are_believed_only_where_the_nodes_pods_bear_them_out() {
+        let starting = Occupant::OneOf(vec![key("new")]);
+        for (case, history, want) in [
+            ("the first pod", &[&[][..]][..], &starting),
+            ("pods within them", &[&["10.244.1.1"]], &Occupant::NoPod),
+            ("pods outside them", &[&["192.168.7.1"]], &starting),
+            ("pods in another node's", &[&["10.244.2.1"]], &starting),
+            ("one pod outside them", &[&["10.244.1.1", "192.168.7.1"]], &starting),
+            ("they held while there were pods", &[&["10.244.1.1"], &[]], &Occupant::NoPod),
+        ] {
+            let (mut veths, mut got) = (Veths::default(), Vec::new());
+            for &ips in history {
+                let mut devices = vec![veth(1, &["192.168.7.9"])];
+                devices.extend((2..).zip(ips).map(|(index, ip)| veth(index, &[ip])));
+                let pods = Vec::from_iter(ips.iter().map(|&ip| (ip, ip)).chain([("new", "")]));
+                got = settle(&mut veths, &devices, &pods);
+            }
+            assert_eq!(&got[0], want, "{case}");
+        }
     }
 
     #[test]
@@ -286,7 +328,8 @@ pub mod tests {
         let attachment =
             Attachment { container: "c".into(), pod: key("db-0"), uid: None, addresses: vec![] };
         let mut veths = Veths { attachments: [(1, attachment)].into(), ..Veths::default() };
-        let tenancies = veths.settle(&[veth(1, &[])], &cluster, &BTreeSet::new(), &[]);
+        let tenancies =
+            veths.settle(&[veth(1, &[])], &cluster, &BTreeSet::new(), PodRanges::default());
         assert_eq!(tenancies[&1].occupant, Occupant::Unheard);
     }
 }

@@ -5,12 +5,14 @@
 //! made from any thread, in any namespace, inside a runtime or not.
 #![forbid(unsafe_code)]
 
+mod fixed;
 mod objects;
 pub mod random;
 mod resident;
 mod server;
 mod watch;
 
+pub use fixed::FixedApi;
 pub use objects::documents;
 pub use server::{ApiServer, seal};
 pub use watch::Watch;

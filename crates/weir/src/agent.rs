@@ -48,10 +48,10 @@ pub struct Args {
     #[arg(default_value_if("datapath", "ovs", "off"))]
     socket_translation: Sockets,
 
-    /// Let pods' and Services' flows skip the node's stack, its FORWARD rules included
+    /// Let flows skip the node's stack: `on` where that changes nothing but speed, and `always` past netfilter's rules too
     #[arg(long, value_enum, default_value = "on")]
     #[arg(default_value_if("datapath", "ovs", "off"))]
-    short_cut: Switch,
+    short_cut: ShortCut,
 
     /// The cgroup v2 folder whose sockets this agent serves [default: the root of cgroup v2]
     #[arg(long, value_name = "DIR")]
@@ -188,6 +188,13 @@ enum Switch {
     Off,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum ShortCut {
+    On,
+    Off,
+    Always,
+}
+
 #[derive(Clone, Copy)]
 struct BindAddress(Option<SocketAddr>);
 
@@ -236,7 +243,7 @@ impl Args {
             (self.services == Services::Off, "--services off"),
             (self.policy == Policy::Audit, "--policy audit"),
             (self.socket_translation != Sockets::Off, "--socket-translation"),
-            (self.short_cut != Switch::Off, "--short-cut"),
+            (self.short_cut != ShortCut::Off, "--short-cut"),
             (on_loopback, "loopback addresses in --nodeport-addresses"),
             (self.limits.max_flows.is_some(), "--max-flows"),
             (self.limits.max_frontends.is_some(), "--max-frontends"),
@@ -300,8 +307,6 @@ impl Args {
                 pods: services.pods && self.socket_translation == Sockets::All,
                 others: services.others && self.socket_translation != Sockets::Off,
             },
-            // Another engine's rules are in the stack that the short cut skips.
-            short_cut: self.short_cut == Switch::On && self.policy != Policy::Off,
             policing: match self.policy {
                 Policy::Enforce => Policing::Enforce,
                 Policy::Audit => Policing::Audit,
@@ -337,6 +342,11 @@ fn serve(args: &Args) -> Result<ExitCode> {
                 .collect(),
             by_rule: ovs.is_some(),
         }),
+        short_cut: match args.short_cut {
+            ShortCut::On => weir_agent::ShortCut::On,
+            ShortCut::Off => weir_agent::ShortCut::Off,
+            ShortCut::Always => weir_agent::ShortCut::Always,
+        },
         run_dir: args.state.run.run_dir.clone(),
         cgroup_root: args.cgroup_root.clone().or_else(weir_ebpf::mounted_cgroup),
         cni_conf_dir: args.cni_conf_dir.clone(),
@@ -386,9 +396,16 @@ pub fn cleanup(CleanupArgs { state, cni_conf_dir, cni_bin_dir }: &CleanupArgs) -
             false => say("Removed any rules of weir's from the node. It had no flows on", &bridge)?,
         }
     } else {
-        match weir_ebpf::cleanup(&state.pin_dir)? {
+        let removed = weir_ebpf::cleanup(&state.pin_dir)?;
+        match removed.was_pinned {
             true => say("Detached weir's programs and removed its maps from", &state.pin_dir)?,
             false => say("Nothing of weir's is pinned in", &state.pin_dir)?,
+        }
+        if !removed.is_here {
+            output::print(
+                "They served another network namespace. Run `weir cleanup` there too, to remove \
+                 the device weir-node and weir's netfilter rules.\n",
+            )?;
         }
     }
     control::clear(&state.run.run_dir);

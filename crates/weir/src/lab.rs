@@ -10,7 +10,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
-use weir_lab::{AgentCommand, Between, Host, Lab, Options, PodWiring, interrupt};
+use clap::builder::{PossibleValue, PossibleValuesParser};
+use weir_lab::{AgentCommand, Between, Host, Lab, Options, PodWiring, Preset, interrupt};
 use weir_model::judge::resolve;
 use weir_model::{Cluster, Name, NodePortAddresses, Protocol, Query, Source, Target};
 
@@ -46,6 +47,10 @@ pub struct LabArgs {
     /// The datapath that the agents program
     #[arg(long, value_parser = ["ebpf", "ovs"], default_value = "ebpf")]
     datapath: String,
+    /// Build the nodes as a real CNI, cloud or host sets them up
+    #[arg(long, value_name = "NAME", value_parser = presets())]
+    #[arg(conflicts_with_all = ["wiring", "between_nodes"])]
+    network: Option<String>,
     /// How pods are joined to their node, under the ebpf datapath [default: routed]
     #[arg(long, value_enum)]
     wiring: Option<Wiring>,
@@ -57,12 +62,18 @@ pub struct LabArgs {
     #[arg(default_value_if("datapath", "ovs", "off"))]
     socket_translation: String,
     /// Whether packets may skip the node's stack
-    #[arg(long, value_parser = ["on", "off"], default_value = "on")]
+    #[arg(long, value_parser = ["on", "off", "always"], default_value = "on")]
     #[arg(default_value_if("datapath", "ovs", "off"))]
     short_cut: String,
     /// Have the agents attach by clsact, as on a kernel without tcx
     #[arg(long, hide = true)]
     no_tcx: bool,
+}
+
+fn presets() -> PossibleValuesParser {
+    PossibleValuesParser::new(
+        Preset::ALL.iter().map(|it| PossibleValue::new(it.name).help(it.summary)),
+    )
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -149,7 +160,11 @@ pub fn in_lab<T>(
     settings: &SettingsArgs,
     work: impl FnOnce(&Lab) -> Result<T>,
 ) -> Result<Result<T, ExitCode>> {
+    let preset = args.network.as_deref().and_then(Preset::named);
     let pods = match (args.datapath.as_str(), args.wiring) {
+        ("ovs", _) if preset.is_some() => {
+            bail!("--network is for the ebpf datapath; under ovs, pods are its bridge's ports")
+        }
         ("ovs", None) => PodWiring::Ovs,
         ("ovs", Some(_)) => {
             bail!("--wiring is for the ebpf datapath; under ovs, pods are its bridge's ports")
@@ -163,8 +178,8 @@ pub fn in_lab<T>(
         NodeLinks::Tun => Between::Tun,
     };
     interrupt::catch()?;
-    let result =
-        Lab::new(cluster, &Options { pods, between, ..Options::default() }).and_then(|lab| {
+    let result = Lab::new(cluster, &Options { preset, pods, between, ..Options::default() })
+        .and_then(|lab| {
             let paths = files.for_agents(&lab.dir())?;
             let command =
                 AgentCommand::for_files(std::env::current_exe()?, &paths, &files.namespace)

@@ -1,12 +1,12 @@
 //! `weir status`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use weir_agent::control;
-use weir_agent::status::Status;
+use weir_agent::status::{Report, Status};
 
 use crate::args::{Format, OutputArgs, RunDirArgs};
 use crate::output::{self, BAD, BOLD, DOUBTFUL, GOOD, Pen, clean, count};
@@ -69,6 +69,8 @@ fn describe(status: &Status, pen: Pen) -> String {
         [device.name.clone(), device.role.clone(), short_cut.into(), list(&device.addresses)]
     });
     text += &table(pen, ["DEVICE", "ROLE", "SHORT CUT", "POD ADDRESSES"], devices);
+    let blocked = fold_blockers(short_cut_devices(report)).into_iter();
+    text += &table(pen, ["NO SHORT CUT ON", "BECAUSE"], blocked);
 
     let maps = report.maps.iter().map(|map| {
         let used = if map.missing > 0 {
@@ -103,6 +105,29 @@ fn describe(status: &Status, pen: Pen) -> String {
     text + &table(pen, ["SERVICE", "PROTOCOL", "FRONTENDS", "SOURCE RANGES", "BACKENDS"], ports)
 }
 
+/// The devices that could take the short cut, each with what blocks it there.
+pub fn short_cut_devices(report: &Report) -> Vec<(String, Vec<String>)> {
+    let devices = report.devices.iter().filter(|it| ["pod", "uplink"].contains(&it.role.as_str()));
+    devices.map(|device| (device.name.clone(), device.short_cut_blocked_by.clone())).collect()
+}
+
+/// The devices and the reason, once for each reason, the most widespread first.
+pub fn fold_blockers(devices: Vec<(String, Vec<String>)>) -> Vec<[String; 2]> {
+    let (total, mut by_reason) = (devices.len(), BTreeMap::<_, Vec<_>>::new());
+    for (name, reasons) in devices {
+        for reason in reasons {
+            by_reason.entry(reason).or_default().push(name.clone());
+        }
+    }
+    let mut rows = Vec::from_iter(by_reason);
+    rows.sort_by_key(|(_, names)| std::cmp::Reverse(names.len()));
+    let devices = |names: &[String]| match names.len() == total {
+        true => "every device".into(),
+        false => list(names),
+    };
+    rows.into_iter().map(|(reason, names)| [devices(&names), reason]).collect()
+}
+
 /// The first few. JSON has them all.
 fn list(items: &[impl Display]) -> String {
     const SHOWN: usize = 4;
@@ -133,4 +158,18 @@ fn table<const N: usize>(
     };
     let body: String = rows.iter().map(|row| line(row) + "\n").collect();
     format!("\n{}\n{body}", pen.paint(BOLD, line(&titles.map(String::from))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::fold_blockers;
+
+    #[test]
+    fn a_hundred_pods_with_one_reason_make_one_line() {
+        let pods = (0..100).map(|n| (format!("veth{n}"), vec!["a qdisc".into(), "IPsec".into()]));
+        let devices = pods.chain([("eth0".into(), vec!["IPsec".into()])]).collect();
+        let want =
+            [["every device", "IPsec"], ["veth0, veth1, veth2, veth3 and 96 more", "a qdisc"]];
+        assert_eq!(fold_blockers(devices), want);
+    }
 }

@@ -50,6 +50,12 @@ capabilities: {drop: [ALL]}
 seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
+{{/* Whoever changes iptables-legacy takes this lock, or would undo another's change. */}}
+{{- define "weir.lockVolume" -}}
+- name: xtables-lock
+  hostPath: {path: /run/xtables.lock, type: FileOrCreate}
+{{- end }}
+
 {{- define "weir.cniVolumes" -}}
 - name: cni-conf
   hostPath: {path: {{ quote .Values.cni.confDir }}, type: DirectoryOrCreate}

@@ -7,7 +7,7 @@
   "services" $values.services
   "policy" $values.policy
   "socket-translation" $values.socketTranslation
-  "short-cut" (ternary "on" "off" $values.shortCut)
+  "short-cut" (get (dict "true" "on" "false" "off" "always" "always") (toString $values.shortCut))
   "cluster-cidr" (join "," $values.clusterCIDR)
   "nodeport-addresses" (join "," $values.nodePortAddresses)
   "masquerade-all" $values.masqueradeAll
@@ -130,6 +130,7 @@ spec:
             - {name: bpffs, mountPath: /host/sys/fs/bpf}
             - {name: cgroups, mountPath: /host/sys/fs/cgroup, readOnly: true}
             - {name: run, mountPath: /run/weir}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
             {{- if $values.cni.enabled }}
             - {name: cni-conf, mountPath: {{ quote $values.cni.confDir }}}
             - {name: cni-bin, mountPath: {{ quote $values.cni.binDir }}, readOnly: true}
@@ -141,4 +142,5 @@ spec:
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: run
           hostPath: {path: /run/weir, type: DirectoryOrCreate}
+        {{- include "weir.lockVolume" . | nindent 8 }}
         {{- include "weir.cniVolumes" . | nindent 8 }}

@@ -42,6 +42,7 @@ spec:
           volumeMounts:
             - {name: sys-fs, mountPath: /host/sys/fs, mountPropagation: {{ ternary "Bidirectional" "None" $values.mountBpffs }}}
             - {name: run, mountPath: /host/run}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: cni-conf, mountPath: {{ quote $values.cni.confDir }}}
             - {name: cni-bin, mountPath: {{ quote $values.cni.binDir }}}
       containers:
@@ -54,5 +55,6 @@ spec:
           hostPath: {path: /sys/fs, type: Directory}
         - name: run
           hostPath: {path: /run, type: Directory}
+        {{- include "weir.lockVolume" . | nindent 8 }}
         {{- include "weir.cniVolumes" . | nindent 8 }}
 {{- end }}

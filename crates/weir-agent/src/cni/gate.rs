@@ -54,10 +54,10 @@ impl Gate {
 
     async fn scan_since(&self, time: Instant) -> Result<()> {
         let _turn = self.scanning.lock().await;
-        if self.agent.borrow().snapshot.begun < Some(time) {
+        if self.agent.borrow().node.snapshot.begun < Some(time) {
             let snapshot = spawn_blocking(node::scan).await??;
             let mut agent = self.agent.borrow_mut();
-            agent.see(snapshot);
+            agent.see_links(snapshot);
             // The first sync can fail, and so is left to the loop.
             if agent.is_running() {
                 agent.sync()?;

@@ -1,51 +1,86 @@
 //! The kernel's announcements.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use netlink_sys::Socket;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-/// Tells that links, addresses, routes or qdiscs have changed, here or at the far end of a veth.
-pub struct News(Socket);
+const XFRMNLGRP_POLICY: u32 = 4;
 
-impl News {
-    pub fn subscribe() -> io::Result<Self> {
-        let mut socket = Socket::new(libc::NETLINK_ROUTE as isize)?;
-        socket.bind_auto()?;
-        socket.set_non_blocking(true)?;
-        for group in [
-            libc::RTNLGRP_LINK,
-            libc::RTNLGRP_TC,
-            libc::RTNLGRP_IPV4_IFADDR,
-            libc::RTNLGRP_IPV6_IFADDR,
-            libc::RTNLGRP_IPV4_ROUTE,
-            libc::RTNLGRP_IPV6_ROUTE,
-        ] {
-            socket.add_membership(group)?;
-        }
+/// Tells that something has changed, but not what.
+pub struct Subscription(Vec<Socket>);
+
+impl Subscription {
+    /// To links, their addresses and qdiscs, here or at the far end of a veth.
+    pub fn to_links() -> io::Result<Self> {
+        let socket = subscribe(
+            libc::NETLINK_ROUTE,
+            &[
+                libc::RTNLGRP_LINK,
+                libc::RTNLGRP_TC,
+                libc::RTNLGRP_IPV4_IFADDR,
+                libc::RTNLGRP_IPV6_IFADDR,
+                libc::RTNLGRP_IPV4_NETCONF,
+                libc::RTNLGRP_IPV6_NETCONF,
+            ],
+        )?;
         if socket.set_listen_all_namespaces(true).is_err() {
             tracing::warn!(
                 "without CAP_NET_BROADCAST a pod's address may be noticed some seconds late"
             );
         }
-        Ok(Self(socket))
+        Ok(Self(vec![socket]))
     }
 
-    /// Returns when there is news, which it throws away, or after `patience`.
-    pub fn wait(&self, patience: Duration) {
-        let timeout = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
-        let _ = poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], timeout);
-        // Bounded, since more may keep coming. An overrun only means that there was much news.
-        for _ in 0..4096 {
-            if self
-                .0
-                .recv(&mut &mut [0; 16][..], 0)
-                .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
-            {
-                break;
+    /// To the node's own routes, routing rules and IPsec policies.
+    pub fn to_routing() -> io::Result<Self> {
+        let routes = subscribe(
+            libc::NETLINK_ROUTE,
+            &[
+                libc::RTNLGRP_IPV4_ROUTE,
+                libc::RTNLGRP_IPV6_ROUTE,
+                libc::RTNLGRP_IPV4_RULE,
+                libc::RTNLGRP_IPV6_RULE,
+                // IPv4 routes go without a word when their link, address or next hop does.
+                libc::RTNLGRP_LINK,
+                libc::RTNLGRP_IPV4_IFADDR,
+                libc::RTNLGRP_NEXTHOP,
+            ],
+        )?;
+        // If there is no such socket, there are no policies, or reading them fails too.
+        let ipsec = subscribe(libc::NETLINK_XFRM, &[XFRMNLGRP_POLICY]).ok();
+        Ok(Self(std::iter::once(routes).chain(ipsec).collect()))
+    }
+
+    /// Returns when there are announcements, which it throws away, or after `timeout`.
+    pub fn wait(&self, timeout: Duration) {
+        wait_for_any(self.0.iter().map(AsFd::as_fd), timeout);
+        for socket in &self.0 {
+            // Bounded, since more may keep coming. An overrun only means that there were many.
+            for _ in 0..4096 {
+                if socket
+                    .recv(&mut &mut [0; 16][..], 0)
+                    .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+                {
+                    break;
+                }
             }
         }
     }
+}
+
+fn subscribe(protocol: i32, groups: &[u32]) -> io::Result<Socket> {
+    let mut socket = Socket::new(protocol as isize)?;
+    socket.bind_auto()?;
+    socket.set_non_blocking(true)?;
+    groups.iter().try_for_each(|&group| socket.add_membership(group))?;
+    Ok(socket)
+}
+
+/// Returns when one of `descriptors` can be read, or after `timeout`.
+pub fn wait_for_any<'a>(descriptors: impl IntoIterator<Item = BorrowedFd<'a>>, timeout: Duration) {
+    let each = descriptors.into_iter().map(|it| PollFd::new(it, PollFlags::POLLIN));
+    let _ = poll(&mut Vec::from_iter(each), timeout.try_into().unwrap_or(PollTimeout::MAX));
 }

@@ -1,55 +1,34 @@
 //! Reads the node's links from netlink. `/sys` would not do: it may be another namespace's.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io;
-use std::net::IpAddr;
 use std::time::Instant;
 
-use weir_netlink::{Attributes, Message, Netlink, number_at};
+use ipnet::IpNet;
+use weir_model::Family;
+use weir_netlink::{Attributes, Message, Netlink};
+use weir_plan::network::{Address, AddressState, Link, Links, Peer, Scope};
+
+/// The eBPF datapath's veth pair, which is no part of the node that it serves.
+const OWN_LINKS: [&str; 2] = ["weir-node", "weir-peer"];
 
 const IFA_TARGET_NETNSID: u16 = 10;
 const IFLA_TARGET_NETNSID: u16 = 46;
-const XFRM_MSG_GETSPDINFO: u16 = 0x25;
-const XFRMA_SPD_INFO: u16 = 1;
+const IFLA_BR_VLAN_FILTERING: u16 = 7;
+const IFLA_BRPORT_ISOLATED: u16 = 33;
+const IFLA_IPTUN_COLLECT_METADATA: u16 = 19;
+const IFLA_VXLAN_GBP: u16 = 23;
+const IFLA_VXLAN_COLLECT_METADATA: u16 = 25;
+const NETCONFA_IFINDEX: u16 = 1;
+const NETCONFA_FORWARDING: u16 = 2;
+const NETCONFA_IFINDEX_ALL: u32 = u32::MAX;
 
+/// The node's links at one time.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Snapshot {
-    /// By index.
-    pub links: BTreeMap<u32, Link>,
-    /// The node has IPsec policies, which only its stack applies.
-    pub ipsec: bool,
+    pub links: Links,
     /// It shows all that had happened by then.
     pub begun: Option<Instant>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Link {
-    pub name: String,
-    /// `veth`, `bridge` and so on. Empty for hardware.
-    pub kind: String,
-    /// An `ARPHRD_` number.
-    pub hardware: u16,
-    pub mac: Option<[u8; 6]>,
-    pub master: Option<u32>,
-    pub addresses: Vec<Address>,
-    pub has_default_route: bool,
-    pub has_qdisc: bool,
-    /// The far end of a veth that leads to another namespace.
-    pub peer: Option<Peer>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Address {
-    pub ip: IpAddr,
-    /// Not limited to its link or its host.
-    pub global: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Peer {
-    pub netns: u32,
-    pub mac: [u8; 6],
-    pub addresses: Vec<Address>,
 }
 
 /// A request's header of `N` bytes that names a link. Links and addresses have its index in one place.
@@ -62,7 +41,6 @@ fn header<const N: usize>(index: u32) -> [u8; N] {
 pub fn scan() -> io::Result<Snapshot> {
     let begun = Some(Instant::now());
     let netlink = Netlink::open(libc::NETLINK_ROUTE)?;
-    let defaults = default_routes(&netlink)?;
     let qdiscs = netlink.list(libc::RTM_GETQDISC, &[0; 20], &[])?;
     // A clsact only holds filters, which may be the datapath's own.
     let real = |qdisc: &&Message| {
@@ -71,37 +49,55 @@ pub fn scan() -> io::Result<Snapshot> {
     let with_qdisc: BTreeSet<u32> =
         qdiscs.iter().filter(real).map(|qdisc| qdisc.number_at(4)).collect();
 
-    let mut links = BTreeMap::new();
+    let mut links = Links::new();
     for message in netlink.list(libc::RTM_GETLINK, &header::<16>(0), &[])? {
         let (index, attributes) = (message.number_at(4), message.attributes());
-        let kind = Attributes(attributes.bytes(libc::IFLA_LINKINFO).unwrap_or_default())
-            .text(libc::IFLA_INFO_KIND);
+        let link = link(&message);
         let far_end =
             attributes.number(libc::IFLA_LINK_NETNSID).zip(attributes.number(libc::IFLA_LINK));
         // If that fails, the pod is on its way out, and its veth is about to follow.
-        let peer = far_end.filter(|_| kind == "veth").map(|(namespace, index)| {
+        let peer = far_end.filter(|_| link.kind == "veth").map(|(namespace, index)| {
             peer(&netlink, namespace, index).unwrap_or(Peer { netns: namespace, ..Peer::default() })
         });
-        let link = Link {
-            name: attributes.text(libc::IFLA_IFNAME),
-            kind,
-            hardware: u16::from_ne_bytes([message.byte_at(2), message.byte_at(3)]),
-            mac: mac(&message),
-            master: attributes.number(libc::IFLA_MASTER),
-            addresses: Vec::new(),
-            has_default_route: defaults.contains(&index),
-            has_qdisc: with_qdisc.contains(&index),
-            peer,
-        };
-        links.insert(index, link);
+        if !OWN_LINKS.contains(&link.name.as_str()) {
+            links.insert(index, Link { has_qdisc: with_qdisc.contains(&index), peer, ..link });
+        }
     }
     for message in netlink.list(libc::RTM_GETADDR, &header::<8>(0), &[])? {
         if let Some(link) = links.get_mut(&message.number_at(4)) {
             link.addresses.extend(address(&message));
         }
     }
-    // A kernel without IPsec has no such socket.
-    Ok(Snapshot { links, ipsec: has_ipsec_policies().unwrap_or(false), begun })
+    note_forwarding(&netlink, &mut links)?;
+    Ok(Snapshot { links, begun })
+}
+
+fn link(message: &Message) -> Link {
+    let attributes = message.attributes();
+    let info = Attributes(attributes.bytes(libc::IFLA_LINKINFO).unwrap_or_default());
+    let [own, as_port] = [libc::IFLA_INFO_DATA, libc::IFLA_INFO_SLAVE_DATA]
+        .map(|kind| Attributes(info.bytes(kind).unwrap_or_default()));
+    // A flag is either an empty attribute or a byte.
+    let is_set = |data: Attributes, flag| data.bytes(flag).is_some_and(|it| it.first() != Some(&0));
+    let kind = info.text(libc::IFLA_INFO_KIND);
+    let without_arp = (libc::IFF_NOARP | libc::IFF_LOOPBACK).cast_unsigned();
+    Link {
+        name: attributes.text(libc::IFLA_IFNAME),
+        hardware: u16::from_ne_bytes([message.byte_at(2), message.byte_at(3)]),
+        mac: mac(message),
+        master: attributes.number(libc::IFLA_MASTER),
+        needs_arp: message.number_at(8) & without_arp == 0,
+        uses_metadata: match kind.as_str() {
+            "vxlan" => is_set(own, IFLA_VXLAN_COLLECT_METADATA) || is_set(own, IFLA_VXLAN_GBP),
+            "ipip" => is_set(own, IFLA_IPTUN_COLLECT_METADATA),
+            _ => false,
+        },
+        filters_vlans: kind == "bridge" && is_set(own, IFLA_BR_VLAN_FILTERING),
+        is_isolated: info.text(libc::IFLA_INFO_SLAVE_KIND) == "bridge"
+            && is_set(as_port, IFLA_BRPORT_ISOLATED),
+        kind,
+        ..Link::default()
+    }
 }
 
 fn mac(link: &Message) -> Option<[u8; 6]> {
@@ -110,11 +106,25 @@ fn mac(link: &Message) -> Option<[u8; 6]> {
 
 fn address(message: &Message) -> Option<Address> {
     // On a point-to-point link `IFA_ADDRESS` is the other end's.
-    let ip = message
-        .attributes()
-        .address(libc::IFA_LOCAL)
-        .or(message.attributes().address(libc::IFA_ADDRESS))?;
-    Some(Address { ip, global: message.byte_at(3) < libc::RT_SCOPE_LINK })
+    let [local, on_link] =
+        [libc::IFA_LOCAL, libc::IFA_ADDRESS].map(|kind| message.attributes().address(kind));
+    let ip = local.or(on_link)?;
+    let has = |flags: u32| u32::from(message.byte_at(2)) & flags != 0;
+    let state = match Family::of(ip) {
+        // IPv4 takes no notice of an address being deprecated.
+        Family::V4 if has(libc::IFA_F_SECONDARY) => AddressState::Secondary,
+        Family::V6 if has(libc::IFA_F_OPTIMISTIC | libc::IFA_F_HOMEADDRESS) => AddressState::Other,
+        Family::V6 if has(libc::IFA_F_TENTATIVE) => AddressState::Tentative,
+        Family::V6 if has(libc::IFA_F_DEPRECATED) => AddressState::Deprecated,
+        Family::V4 | Family::V6 => AddressState::Preferred,
+    };
+    let scope = match message.byte_at(3) {
+        libc::RT_SCOPE_UNIVERSE => Scope::Global,
+        libc::RT_SCOPE_LINK.. => Scope::Local,
+        _ => Scope::Site,
+    };
+    let subnet = IpNet::new(on_link.unwrap_or(ip), message.byte_at(1)).unwrap_or(ip.into());
+    Some(Address { ip, subnet: subnet.trunc(), scope, state })
 }
 
 fn peer(netlink: &Netlink, namespace: u32, index: u32) -> io::Result<Peer> {
@@ -125,36 +135,31 @@ fn peer(netlink: &Netlink, namespace: u32, index: u32) -> io::Result<Peer> {
     )?;
     let addresses =
         netlink.list(libc::RTM_GETADDR, &header::<8>(index), &[(IFA_TARGET_NETNSID, namespace)])?;
+    let addresses = addresses.iter().filter_map(address).filter(|it| it.scope != Scope::Local);
     Ok(Peer {
         netns: namespace,
         mac: mac(&link).unwrap_or_default(),
-        addresses: addresses.iter().filter_map(address).collect(),
+        addresses: addresses.map(|address| address.ip).collect(),
     })
 }
 
-/// The links that the main table's default routes lead through.
-fn default_routes(netlink: &Netlink) -> io::Result<BTreeSet<u32>> {
-    let mut links = BTreeSet::new();
-    for route in netlink.list(libc::RTM_GETROUTE, &[0; 12], &[])? {
-        let (prefix_length, table) = (route.byte_at(1), route.byte_at(4));
-        if prefix_length == 0 && table == libc::RT_TABLE_MAIN {
-            links.extend(route.attributes().number(libc::RTA_OIF));
-            // Each hop starts with its length, and has its link's index in the second word.
-            let mut hops = route.attributes().bytes(libc::RTA_MULTIPATH).unwrap_or_default();
-            while let [low, high, ..] = hops {
-                links.insert(number_at(hops, 4));
-                hops = hops
-                    .get(usize::from(u16::from_ne_bytes([*low, *high])).max(8)..)
-                    .unwrap_or_default();
-            }
+/// IPv4 forwards by the setting of the link that a packet came by, and IPv6 by that of `all`.
+fn note_forwarding(netlink: &Netlink, links: &mut Links) -> io::Result<()> {
+    netlink.each(libc::RTM_GETNETCONF, &[0; 4], |message| {
+        let attributes = message.attributes();
+        if attributes.number(NETCONFA_FORWARDING) != Some(0) {
+            return;
         }
-    }
-    Ok(links)
-}
-
-fn has_ipsec_policies() -> io::Result<bool> {
-    let answer = Netlink::open(libc::NETLINK_XFRM)?.get(XFRM_MSG_GETSPDINFO, &[0; 4], &[])?;
-    let counts = answer.attributes().bytes(XFRMA_SPD_INFO).unwrap_or_default();
-    // Of policies for input, output and forwarding.
-    Ok([0, 4, 8].into_iter().any(|offset| number_at(counts, offset) > 0))
+        match (i32::from(message.byte_at(0)), attributes.number(NETCONFA_IFINDEX)) {
+            (libc::AF_INET, Some(index)) => {
+                if let Some(link) = links.get_mut(&index) {
+                    link.not_forwarding.push(Family::V4);
+                }
+            }
+            (libc::AF_INET6, Some(NETCONFA_IFINDEX_ALL)) => {
+                links.values_mut().for_each(|link| link.not_forwarding.push(Family::V6));
+            }
+            _ => {}
+        }
+    })
 }

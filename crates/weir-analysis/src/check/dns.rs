@@ -91,6 +91,7 @@ fn with_imagined_pods<'a>(scene: &Scene<'a>) -> (Cow<'a, Cluster>, HashMap<Key, 
             name: name.into(),
             protocol,
             number: PORT,
+            host_port: None,
         };
         let ports = [port("dns", Protocol::Udp), port("dns-tcp", Protocol::Tcp)].into();
         let dns = pod(Key::new(NAMESPACE, "assumed dns"), [LABEL].into_iter().collect());

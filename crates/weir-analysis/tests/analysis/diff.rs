@@ -94,6 +94,7 @@ fn witness(
                 name: name.clone(),
                 protocol: port.0,
                 number: port.1,
+                host_port: None,
             };
             let key = Key::new(namespace.name.clone(), format!("new-{at}"));
             let ports = flows.names.with.iter().map(named).collect();

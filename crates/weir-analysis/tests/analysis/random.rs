@@ -157,6 +157,7 @@ pub fn pod(rng: &mut Rng, namespace: &str, number: u8) -> Pod {
         name: name.into(),
         protocol: pick(rng, &Protocol::ALL),
         number: rng.u16(80..=82),
+        host_port: None,
     };
     Pod {
         key: Key::new(namespace, format!("p{number}")),

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use weir_model::judge::{self, Flow, Judgement, Origin, judge};
 use weir_model::{Cluster, Family, Protocol, Reason, Settings, Verdict};
+use weir_plan::ShortCut;
 
 use super::node::{Fate, NAME, Node, Side, ip, sealed};
 use super::packet::Ends;
@@ -134,11 +135,8 @@ fn expected(node: &Node, side: Side, judgement: &Judgement) -> BTreeSet<Landing>
 fn compare(short_cut: bool, policed: bool, clusters: u64) -> (usize, BTreeSet<Reason>) {
     let mut met = BTreeMap::new();
     sealed(|options| {
-        let node = Node::start(
-            crate::Options { short_cut, ..options },
-            Cluster::default(),
-            Settings::default(),
-        );
+        let mut node = Node::start(options, Cluster::default(), Settings::default());
+        node.short_cut.mode = if short_cut { ShortCut::On } else { ShortCut::Off };
         let mut trial = Trial {
             node,
             settings: Settings::default(),

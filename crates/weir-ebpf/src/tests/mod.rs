@@ -5,6 +5,7 @@ mod build;
 mod history;
 mod large;
 mod malformed;
+mod netfilter;
 pub mod node;
 mod odd;
 mod packet;

@@ -1,5 +1,6 @@
 //! One node in namespaces of its own, where the test plays the network and the node's stack.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, TcpListener};
 use std::process::Command;
@@ -8,9 +9,10 @@ use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use weir_model::{Cluster, Family, Reason, Settings, Touched, Update, Verdict};
 use weir_plan::policy::PolicyOptions;
-use weir_plan::{Datapath, Device, NodeFacts, Planner, Role};
+use weir_plan::{Datapath, Device, NodeFacts, Planner, Role, ShortCutOptions};
 pub use weir_testkit::random::node::*;
 
+use super::netfilter::{Client, Netfilter, asks_for_dnat};
 use super::packet::{self, Ends, MAC, Read, Turn};
 use crate::sys::{self, Hook};
 use crate::{Clients, Ebpf, Limits, Options, Policing};
@@ -51,7 +53,12 @@ pub struct Node {
     pub planner: Planner,
     pub facts: NodeFacts,
     pub all_pods: bool,
+    /// Holds from the next restart.
+    pub short_cut: ShortCutOptions,
     refusals: BTreeMap<String, u64>,
+    netfilter: Netfilter,
+    /// What the last frame asked of netfilter.
+    priority: Cell<u32>,
 }
 
 /// Runs `test` on a thread with its own network and mounts, and gives it the options to load with.
@@ -71,7 +78,6 @@ pub fn sealed(test: impl FnOnce(Options) + Send) {
             cgroup_root: None,
             services: Clients { pods: true, others: true },
             sockets: Clients { pods: false, others: false },
-            short_cut: true,
             tcx: true,
             policing: Policing::Enforce,
             limits: LIMITS,
@@ -129,7 +135,6 @@ fn facts() -> NodeFacts {
         )
     });
     NodeFacts {
-        ownership: Default::default(),
         addresses: BTreeSet::from_iter(
             [both(NODE_IP), both(HELD_IP), vec![[127, 0, 0, 1].into()]].concat(),
         ),
@@ -137,6 +142,7 @@ fn facts() -> NodeFacts {
             .into_iter()
             .chain(veths)
             .collect(),
+        ..NodeFacts::default()
     }
 }
 
@@ -153,7 +159,10 @@ impl Node {
             planner: new_planner(settings),
             facts: facts(),
             all_pods: true,
+            short_cut: ShortCutOptions::default(),
             refusals: BTreeMap::new(),
+            netfilter: Netfilter::default(),
+            priority: Cell::new(0),
         }
     }
 
@@ -168,7 +177,7 @@ impl Node {
     pub fn restart(&mut self, cluster: Cluster, settings: Settings) {
         self.datapath.writer = crate::writer::Writer::new(&self.datapath.maps).unwrap();
         self.datapath.policy = crate::policy::PolicyWriter::new(&self.datapath.maps).unwrap();
-        self.planner = new_planner(settings);
+        self.planner = new_planner(settings).with_short_cut(self.short_cut);
         self.cluster = Cluster::default();
         self.update(cluster.into_updates());
     }
@@ -211,25 +220,31 @@ impl Node {
         }
     }
 
-    /// Takes a frame through the hooks that it would meet, and gives what comes out, if anything.
+    fn run(&self, hook: Hook, frame: &[u8], device: u32, came_by: u32) -> (i32, Vec<u8>) {
+        let program = self.datapath.maps.program(hook).unwrap();
+        let (action, frame, priority) = sys::test_run(program, frame, device, came_by);
+        self.priority.set(priority);
+        (action, frame)
+    }
+
+    /// Takes a frame through the hooks that it would meet until netfilter DNATs it, and gives what
+    /// comes out, if anything.
     pub fn carry(
         &self,
         from: Side,
         frame: &[u8],
         target: impl Fn(&[u8]) -> Side,
     ) -> Option<Vec<u8>> {
-        let run = |hook, frame: &[u8], device, came_by| {
-            sys::test_run(self.datapath.maps.program(hook).unwrap(), frame, device, came_by)
-        };
         let came_by = if from == Side::Node { 0 } else { self.device_towards(from) };
         let (mut action, mut frame) = if from == Side::Node {
             (PASS, frame.to_vec())
         } else {
-            run(Hook::Ingress, frame, came_by, came_by)
+            self.run(Hook::Ingress, frame, came_by, came_by)
         };
-        if action == PASS && (from == Side::Node || target(&frame) != Side::Node) {
+        let is_forwarded = || target(&frame) != Side::Node && !asks_for_dnat(self.priority.get());
+        if action == PASS && (from == Side::Node || is_forwarded()) {
             (action, frame) =
-                run(Hook::Egress, &frame, self.device_towards(target(&frame)), came_by);
+                self.run(Hook::Egress, &frame, self.device_towards(target(&frame)), came_by);
         }
         assert!([PASS, DROP, REDIRECT].contains(&action), "action {action}");
         (action != DROP).then_some(frame)
@@ -255,7 +270,25 @@ impl Node {
     }
 
     pub fn send(&mut self, from: Side, ends: Ends, turn: Turn) -> Fate {
-        self.send_frame(from, &ends.frame(turn))
+        if let Some((reply, client)) = self.netfilter.translate_back(ends) {
+            let device = match client {
+                Client::Node => self.datapath.node_device.unwrap(),
+                Client::Outside => UPLINK,
+            };
+            let came_by = if from == Side::Node { 0 } else { self.device_towards(from) };
+            let (action, frame) = self.run(Hook::Egress, &reply.frame(turn), device, came_by);
+            return match packet::read(&frame) {
+                Read::Data(ends) if action != DROP => Fate::Delivered(ends),
+                _ => Fate::Refused(Verdict::Drop, self.new_refusal()),
+            };
+        }
+        match self.send_frame(from, &ends.frame(turn)) {
+            Fate::Delivered(seen) => {
+                let priority = self.priority.get();
+                Fate::Delivered(self.netfilter.translate(&self.datapath.maps, seen, priority))
+            }
+            refused => refused,
+        }
     }
 
     /// Opens a connection. If it lands, the answer must come back as the client expects it, and the

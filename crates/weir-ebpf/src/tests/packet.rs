@@ -9,7 +9,7 @@ pub const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const CLIENT_ISN: u32 = 1000;
 const SERVER_ISN: u32 = 5000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ends {
     pub from: SocketAddr,
     pub to: SocketAddr,

@@ -203,7 +203,7 @@ fn the_probes_pass_here_and_pin_nothing() {
             Vec::from_iter(probes.iter().filter(|it| it.outcome.is_ok()).map(|it| it.name));
         assert_eq!(
             passed,
-            ["privileges", "kernel", "attachment", "bpffs", "cgroup", "state"],
+            ["privileges", "kernel", "attachment", "nftables", "bpffs", "cgroup", "state"],
             "{probes:?}"
         );
         assert!(!options.pin_dir.exists());

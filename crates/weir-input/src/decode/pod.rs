@@ -102,6 +102,10 @@ pub fn template(
             ports.extend(container.get("ports").each(|it| it.skip_if_live(port(it)))?);
         }
     }
+    let host_network = spec.get("hostNetwork").flag()?.unwrap_or(false);
+    for port in ports.iter_mut().filter(|_| host_network) {
+        port.host_port.get_or_insert(port.number);
+    }
     Ok(Pod {
         key: meta.key()?,
         place: object.place(),
@@ -110,7 +114,7 @@ pub fn template(
         overrides: redirect::overrides(metadata.get("annotations").map()?)?,
         owner: meta.owner()?,
         node: spec.get("nodeName").name()?,
-        host_network: spec.get("hostNetwork").flag()?.unwrap_or(false),
+        host_network,
         ports: ports.into(),
         ..Pod::default()
     })
@@ -122,5 +126,7 @@ fn port(entry: Field<'_>) -> Result<Option<ContainerPort>> {
         name: entry.get("name").name()?.unwrap_or_default(),
         protocol: entry.get("protocol").protocol()?,
         number: entry.get("containerPort").port()?,
+        // No verdict depends on it, so a bad one is no reason to refuse the pod.
+        host_port: entry.get("hostPort").optional_port().unwrap_or_default(),
     }))
 }

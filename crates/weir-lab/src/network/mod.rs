@@ -2,6 +2,7 @@
 
 mod outside;
 mod pods;
+mod presets;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -16,6 +17,7 @@ use self::outside::Outsider;
 use self::pods::PodMember;
 use crate::layout::{self, Layout, NodeLayout, Own};
 use crate::netns::Netns;
+use crate::presets::Site;
 use crate::sandbox::Sandbox;
 use crate::server::{ANY_PORT, Runtime, Servers};
 use crate::wiring::{self, Wiring, everywhere};
@@ -48,6 +50,8 @@ pub struct Network {
     /// Outside addresses in a `podCIDR` that have been given routes of their own.
     strays: BTreeSet<IpAddr>,
     backends: BTreeMap<IpAddr, BTreeSet<(Protocol, u16)>>,
+    /// The nodes that have the chains for hostPorts, under a preset.
+    with_host_ports: BTreeSet<usize>,
     /// Numbers links, tables and cgroups, none of which is used twice.
     serial: usize,
     pub runtime: Runtime,
@@ -56,7 +60,9 @@ pub struct Network {
 
 impl Network {
     pub fn build(cluster: &Cluster, options: &Options) -> Result<Self> {
-        let wiring = Wiring { layout: Layout::of(cluster)?, options: options.clone() };
+        let (layout, options) = (Layout::of(cluster)?, &options.resolved());
+        let site = options.preset.map(|preset| Site::of(preset, &layout, cluster)).transpose()?;
+        let wiring = Wiring { layout, options: options.clone(), site };
         let sandbox = Sandbox::new()?;
         let host = |name, addresses, cgroup: &Path| {
             Host::new(
@@ -88,24 +94,31 @@ impl Network {
             outsiders: BTreeMap::new(),
             strays: BTreeSet::new(),
             backends: BTreeMap::new(),
+            with_host_ports: BTreeSet::new(),
             serial: 0,
             wiring,
             sandbox,
         };
-        network.wire_router()?;
-        network.switches = network.start_switches()?;
-        let (pods, ranges) = (layout::pods(cluster), pod_ranges(cluster));
-        in_parallel(&network.wiring.layout.nodes, |node| network.wire_node(node, &ranges, &pods))?;
+        network.set_sysctls()?;
+        if let Some(site) = &network.wiring.site {
+            network.wire_preset(site)?;
+        } else {
+            network.wire_router()?;
+            network.switches = network.start_switches()?;
+            let (pods, ranges) = (layout::pods(cluster), pod_ranges(cluster));
+            let nodes = &network.wiring.layout.nodes;
+            in_parallel(nodes, |node| network.wire_node(node, &ranges, &pods))?;
+        }
         network.wire_world()?;
         network.follow(cluster)?;
         Ok(network)
     }
 
-    fn wire_router(&self) -> Result<()> {
+    fn set_sysctls(&self) -> Result<()> {
         let router = &self.router.netns;
         router.sysctls(FORWARDING)?;
         set_br_netfilter(router, false)?;
-        for (node, Member { host, .. }) in self.wiring.layout.nodes.iter().zip(&self.nodes) {
+        for Member { host, .. } in &self.nodes {
             let strict = if self.wiring.options.strict_rp_filter { "1" } else { "0" };
             host.netns.sysctls(FORWARDING)?;
             host.netns.sysctls(&[
@@ -114,6 +127,13 @@ impl Network {
                 ("ipv6/conf/default/proxy_ndp", "1"),
             ])?;
             set_br_netfilter(&host.netns, self.wiring.options.br_netfilter)?;
+        }
+        Ok(())
+    }
+
+    fn wire_router(&self) -> Result<()> {
+        let router = &self.router.netns;
+        for (node, Member { host, .. }) in self.wiring.layout.nodes.iter().zip(&self.nodes) {
             if self.wiring.options.between == Between::Tun {
                 let near = tun::create(router, &wiring::router_link(node))?;
                 self.runtime.handle.spawn(tun::pump(near, tun::create(&host.netns, "tun0")?));
@@ -144,16 +164,18 @@ impl Network {
             self.stop_offloads(netns, "eth0")?;
             self.stop_offloads(&self.router.netns, &wiring::router_link(node))?;
         }
-        if options.pods != PodWiring::Routed {
-            netns.sysctls(&[
-                ("ipv4/neigh/cni0/proxy_delay", "0"),
-                ("ipv6/neigh/cni0/proxy_delay", "0"),
-            ])?;
-        }
+        self.hasten_proxy_arp(netns)?;
         match firewall::node(options, node, pod_ranges, pods).as_str() {
             "" => Ok(()),
             rules => netns.run("nft", &["-f", "-"], rules),
         }
+    }
+
+    fn hasten_proxy_arp(&self, node: &Netns) -> Result<()> {
+        if self.wiring.options.pods == PodWiring::Routed {
+            return Ok(());
+        }
+        node.sysctls(&[("ipv4/neigh/cni0/proxy_delay", "0"), ("ipv6/neigh/cni0/proxy_delay", "0")])
     }
 
     fn wire_world(&mut self) -> Result<()> {

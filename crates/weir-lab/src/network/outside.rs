@@ -9,7 +9,6 @@ use weir_model::Family;
 use super::{Member, Network, ip_flag};
 use crate::layout::Own;
 use crate::netns::Netns;
-use crate::wiring::everywhere;
 use crate::{Host, in_parallel, metadata};
 
 pub(super) struct Outsider {
@@ -34,17 +33,13 @@ impl Network {
     }
 
     pub fn outside(&mut self, address: IpAddr, via: &str) -> Result<Host> {
-        let (via, family) = (self.node_layout(via)?.index, Family::of(address));
+        let via = self.node_layout(via)?.index;
         if !self.outsiders.contains_key(&address) {
             self.add_outsider(address)?;
         }
         let outsider = self.outsiders.get_mut(&address).context("the outside host is gone")?;
         if outsider.via != Some(via) {
-            let route = self.wiring.router_route(
-                everywhere(family),
-                family,
-                self.wiring.layout.nodes.get(via),
-            );
+            let route = self.wiring.entry_route(address, via);
             self.router.netns.ip(&[format!("{route} table {}", outsider.table)])?;
             outsider.via = Some(via);
         }

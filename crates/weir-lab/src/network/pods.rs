@@ -9,6 +9,7 @@ use weir_model::{Cluster, Family, Key, Pod, Protocol};
 
 use super::{Member, Network};
 use crate::netns::Netns;
+use crate::presets::Site;
 use crate::{BRIDGE, Host, Listener, PodWiring, in_parallel, layout};
 
 pub(super) struct PodMember {
@@ -58,8 +59,9 @@ impl Network {
                 }
             }
         }
+        let add_ons = self.wiring.site.as_ref().map(Site::node_ports).unwrap_or_default();
         for node in &mut self.nodes {
-            node.servers.open(&node.host, &self.runtime, [])?;
+            node.servers.open(&node.host, &self.runtime, add_ons.iter().copied())?;
         }
         // A server of ours there would keep the agent from binding.
         let agents: Vec<_> = cluster
@@ -104,7 +106,8 @@ impl Network {
             let node = self.node_layout(pod.node.as_deref().unwrap_or_default())?;
             let container = container_cgroup(pod, self.serial, self.wiring.options.systemd_cgroups);
             let cgroup = self.node_cgroup(node.index).join(container);
-            let link = (!pod.host_network).then(|| format!("veth{}", self.serial));
+            let prefix = self.wiring.site.as_ref().map_or("veth", Site::veth_prefix);
+            let link = (!pod.host_network).then(|| format!("{prefix}{}", self.serial));
             let netns = match link {
                 Some(_) => Arc::new(Netns::new()?),
                 None => self.nodes[node.index].host.netns.clone(),
@@ -116,7 +119,10 @@ impl Network {
                 cgroup,
                 self.sandbox.mounts.clone(),
             )?;
-            if let Some(link) = &link {
+            let index = node.index;
+            if let (Some(link), Some(_)) = (&link, &self.wiring.site) {
+                self.wire_preset_pod(index, pod, &host, link)?;
+            } else if let Some(link) = &link {
                 let [outer, inner] = self.wiring.pod(node, link, &host.netns.path(), &pod.ips);
                 on_nodes[node.index].extend(outer);
                 wired.push((host.clone(), inner, node.index, link.clone()));
@@ -140,7 +146,7 @@ impl Network {
             let member = PodMember {
                 member: host.into(),
                 pod: pod.clone(),
-                node: node.index,
+                node: index,
                 link,
                 listeners: BTreeMap::new(),
             };
@@ -159,7 +165,7 @@ impl Network {
             in_parallel(batch, |(host, lines, node, link)| {
                 let node = &self.nodes[*node].host.netns;
                 host.netns.ip(lines)?;
-                if !self.switches.is_empty() {
+                if self.switches.iter().any(|switch| !switch.in_kernel) {
                     // A datapath in user space would pass the unfinished checksums on.
                     host.netns.run("ethtool", &["-K", "eth0", "tx", "off"], "")?;
                 }
@@ -173,7 +179,7 @@ impl Network {
                 links.map(|(.., link)| format!(" -- add-port {BRIDGE} {link}")).collect();
             if words.is_empty() { Ok(()) } else { switch.vsctl(&words) }
         })?;
-        if self.wiring.options.pods != PodWiring::Routed && !wired.is_empty() {
+        if self.wiring.options.pods != PodWiring::Routed && !pods.is_empty() {
             in_parallel(&self.nodes, |node| node.host.netns.ip(&["link show cni0".into()]))?;
         }
         Ok(())

@@ -2,17 +2,19 @@
 
 use std::net::Ipv4Addr;
 
+use ipnet::IpNet;
+
 use super::facts::{Admission, Client, Fact, NearMiss};
 use super::{Case, Hop, Landing, Refusal};
 use crate::endpoints::{Endpoints, LeftOut, Viewpoint};
 use crate::frontends::{Frontend, FrontendKind, Guard, frontends};
-use crate::{Family, Protocol, Reason, Service, TrafficPolicy, Verdict};
+use crate::{Family, Node, Protocol, Reason, Service, TrafficPolicy, Verdict};
 
 impl<'a> Case<'a> {
     /// The backends that this node may pick, or `None` if it leaves the flow alone.
     pub(super) fn serve(&mut self, hop: Hop<'a>) -> Result<Option<Vec<Landing>>, Refusal> {
         let Some(frontend) = self.match_frontend(hop) else {
-            return self.check_stray().map(|()| None);
+            return self.check_stray(hop).map(|()| None);
         };
         self.check_ranges(hop, frontend)?;
         self.choose(hop, frontend).map(Some)
@@ -55,8 +57,24 @@ impl<'a> Case<'a> {
         node.is_some_and(|node| node.holds(target)) && addresses.admit(target, node)
     }
 
+    /// Whether the target is the node's own, or a node's or a pod's that a ServiceCIDR overlaps.
+    fn is_real_host(&self, hop: Hop) -> bool {
+        let (cluster, target) = (self.cluster, self.flow.target.ip());
+        let holds = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&target));
+        let is_known = || {
+            cluster.nodes().flat_map(Node::status_addresses).any(|address| address == target)
+                || cluster.pod_at(target).is_some()
+                || holds(&self.settings.pod_ranges(cluster))
+        };
+        cluster.node(hop.node).is_some_and(|node| node.holds(target))
+            || (cluster.service_cidrs().any(|cidr| holds(&cidr.cidrs)) && is_known())
+    }
+
     /// A flow that matches no frontend is still stopped if its target can only be a Service's.
-    fn check_stray(&mut self) -> Result<(), Refusal> {
+    fn check_stray(&mut self, hop: Hop) -> Result<(), Refusal> {
+        if self.is_real_host(hop) {
+            return Ok(());
+        }
         let (cluster, target, family) = (self.cluster, self.flow.target.ip(), self.family());
         if let Some(service) = cluster.services().find(|s| s.served_ip(family) == Some(target)) {
             self.facts.push(Fact::NoSuchPort(service));

@@ -120,6 +120,8 @@ pub struct ContainerPort {
     pub name: Name,
     pub protocol: Protocol,
     pub number: u16,
+    /// Read only by the lab. On a real node it is the CNI that serves it.
+    pub host_port: Option<u16>,
 }
 
 /// An owner reference. Manifests that people write may leave out the kind.

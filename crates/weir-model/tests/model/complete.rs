@@ -180,8 +180,13 @@ fn addresses_are_made_in_the_families_that_the_input_uses() {
 /// The port and endpoint that a Service makes of `web-a`, which names port 9090 `http`.
 fn endpoint_of(service: Edit<Service>, edit: Edit<Pod>) -> Option<(u16, Endpoint)> {
     let (mut web, mut backend) = (balancer(), pod("web-a", "a", "10.244.1.10"));
-    backend.ports =
-        [ContainerPort { name: "http".into(), protocol: Protocol::Tcp, number: 9090 }].into();
+    backend.ports = [ContainerPort {
+        name: "http".into(),
+        protocol: Protocol::Tcp,
+        number: 9090,
+        host_port: None,
+    }]
+    .into();
     service(&mut web);
     edit(&mut backend);
     let zoned = Node { zone: Some("z".into()), ..node("a", "172.18.0.1", "") };

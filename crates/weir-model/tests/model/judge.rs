@@ -202,3 +202,20 @@ fn a_backend_is_named_by_its_target_ref_and_else_by_its_address() {
     let rows = [("ns/client-c 10.96.0.1:80", "gone web-b web-h 172.18.0.2:8080")];
     check(&cluster, &Settings::default(), &rows);
 }
+
+#[test]
+fn a_service_cidr_does_not_hide_the_nodes_and_pods_inside_it() {
+    let everything = ServiceCidr { cidrs: nets("0.0.0.0/0"), ..ServiceCidr::default() };
+    let cluster = cluster_with([balancer().into(), everything.into()]);
+    for (target, want) in [
+        ("node:a:22", None),
+        ("node:b:22", None),
+        ("ns/web-b:22", None),
+        ("10.244.3.99:22", None),
+        ("10.96.0.1:22", Some(Reason::NoSuchPort)),
+        ("10.96.0.9:22", Some(Reason::NoSuchService)),
+    ] {
+        let judgement = ask(&cluster, &Settings::default(), &format!("ns/client-a {target}"));
+        assert_eq!(judgement.reason, want, "{target}");
+    }
+}

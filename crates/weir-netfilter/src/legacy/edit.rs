@@ -1,4 +1,4 @@
-//! Writes Weir's accept rules into iptables-legacy's FORWARD chains, by replacing their tables.
+//! Writes Weir's accept rules into iptables-legacy's chains, by replacing their tables.
 
 use std::fs::{File, TryLockError};
 use std::time::Duration;
@@ -9,32 +9,38 @@ use weir_plan::netfilter::Hook;
 
 use super::socket::Tables;
 use super::table::{Blob, Replacement};
-use crate::layout;
+use crate::layout::{self, Wanted};
 
 /// A writer waits for the lock, or for a table to stand still, this many times.
 const ATTEMPTS: usize = 100;
 const PAUSE: Duration = Duration::from_millis(10);
 
-/// Without a `device`, no rule is wanted.
-pub fn reconcile(device: Option<&str>) -> io::Result<()> {
+pub fn reconcile(wanted: Option<Wanted>) -> io::Result<()> {
     let mut outcome = Ok(());
     for family in Family::ALL {
         let Some(tables) = Tables::open(family)? else { continue };
         for name in &tables.names {
-            outcome = outcome.and(reconcile_table(&tables, name, device));
+            for hook in layout::HOOKS {
+                outcome = outcome.and(reconcile_chain(&tables, name, hook, wanted));
+            }
         }
     }
     outcome
 }
 
-fn reconcile_table(tables: &Tables, name: &str, device: Option<&str>) -> io::Result<()> {
-    let has_forward = tables.info(name)?.valid_hooks >> libc::NF_INET_FORWARD & 1 != 0;
-    if !has_forward || plan(tables, name, device)?.is_none() {
+fn reconcile_chain(
+    tables: &Tables,
+    name: &str,
+    hook: Hook,
+    wanted: Option<Wanted>,
+) -> io::Result<()> {
+    // A nat table cannot drop, and may be very large.
+    if name == "nat" || plan(tables, name, hook, wanted)?.is_none() {
         return Ok(());
     }
     let _lock = lock()?;
     for _ in 0..ATTEMPTS {
-        let Some((old_entries, new)) = plan(tables, name, device)? else { return Ok(()) };
+        let Some((old_entries, new)) = plan(tables, name, hook, wanted)? else { return Ok(()) };
         let old = match tables.replace(name, old_entries, &new.info, &new.bytes) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
             counters => counters?,
@@ -49,13 +55,14 @@ fn reconcile_table(tables: &Tables, name: &str, device: Option<&str>) -> io::Res
 fn plan(
     tables: &Tables,
     name: &str,
-    device: Option<&str>,
+    hook: Hook,
+    wanted: Option<Wanted>,
 ) -> io::Result<Option<(u32, Replacement)>> {
     let (info, bytes) = tables.entries(name)?;
     let blob = Blob::new(tables.family, &info, &bytes)?;
-    let (table, bases) = blob.read(name, |_, hook| hook == Hook::Forward)?;
-    let slots = bases.first().and_then(|base| layout::arrange(&table, base, device));
-    slots.map(|slots| Ok((info.entries, blob.with_forward(&slots)?))).transpose()
+    let (table, bases) = blob.read(name, |_, it| it == hook)?;
+    let slots = bases.first().and_then(|base| layout::arrange(&table, base, wanted));
+    slots.map(|slots| Ok((info.entries, blob.with_rules(hook, &slots)?))).transpose()
 }
 
 /// The lock that iptables-legacy takes. Without its file, only the kernel's check of the number of

@@ -31,10 +31,14 @@ struct Form {
     /// The counters come last.
     size: usize,
     goto_flag: u8,
+    /// Says that the protocol counts.
+    protocol_flag: u8,
 }
 
-const V4: Form = Form { address: 4, flags: 82, offsets: 88, size: 112, goto_flag: 0x02 };
-const V6: Form = Form { address: 16, flags: 131, offsets: 140, size: 168, goto_flag: 0x04 };
+const V4: Form =
+    Form { address: 4, flags: 82, offsets: 88, size: 112, goto_flag: 0x02, protocol_flag: 0 };
+const V6: Form =
+    Form { address: 16, flags: 131, offsets: 140, size: 168, goto_flag: 0x04, protocol_flag: 0x01 };
 
 fn form(family: Family) -> &'static Form {
     if family == Family::V4 { &V4 } else { &V6 }
@@ -137,7 +141,7 @@ impl<'a> Entry<'a> {
             let (network, host) = (address(index)?, ones(form.address) & !address(index + 2)?);
             let inverted = inversions & INVERT_ADDRESS[index] != 0;
             if host & host.wrapping_add(1) != 0 || network & host != 0 {
-                line.require(Match::Unknown(Some(field)));
+                line.require(Match::Unknown);
             } else if inverted || host != ones(form.address) {
                 let addresses = Ranges::between(network, network | host);
                 line.require(Match::Within(field, addresses.inverted_if(inverted)));
@@ -153,7 +157,7 @@ impl<'a> Entry<'a> {
         };
         if names_a_device || wants_fragment || inversions & (INVERT_DEVICES | INVERT_FRAGMENT) != 0
         {
-            line.require(Match::Unknown(None));
+            line.require(Match::Unknown);
         }
         let protocol = u16_at(bytes, masks + 2 * DEVICE)?;
         if has_protocol && protocol != 0 {
@@ -180,6 +184,7 @@ pub fn encode(family: Family, accept: &Accept) -> Vec<u8> {
         Accept::To(device) => (["", device], None),
         Accept::Masqueraded => (["", ""], Some(Extension::marked(MASQUERADE_MARK))),
         Accept::Established => (["", ""], Some(Extension::established())),
+        Accept::HealthPort(port) => (["", ""], Some(Extension::tcp_port(port))),
     };
     let pack = |Extension { name, revision, info }: Extension<Vec<u8>>| {
         let size = ((EXTENSION + info.len()) as u16).to_ne_bytes();
@@ -195,6 +200,11 @@ pub fn encode(family: Family, accept: &Accept) -> Vec<u8> {
     // A mask that takes in the NUL makes the name exact.
     let mask = |name: &str| vec![0xff; if name.is_empty() { 0 } else { name.len() + 1 }];
     header.extend(devices.iter().flat_map(|name| padded(mask(name), DEVICE)));
+    if matches!(accept, Accept::HealthPort(_)) {
+        header.extend((libc::IPPROTO_TCP as u16).to_ne_bytes());
+        header.resize(form.flags, 0);
+        header.push(form.protocol_flag);
+    }
     header.resize(form.offsets, 0);
     let ends = [matches.len(), matches.len() + target.len()];
     header.extend(ends.iter().flat_map(|end| ((form.size + end) as u16).to_ne_bytes()));

@@ -20,7 +20,6 @@ const BUILT_IN: [(Hook, &str); HOOKS] = [
     (Hook::Output, "OUTPUT"),
     (Hook::Postrouting, "POSTROUTING"),
 ];
-const FORWARD: usize = libc::NF_INET_FORWARD as usize;
 
 /// A table whose entries have been found, but not decoded.
 pub struct Blob<'a> {
@@ -123,13 +122,14 @@ impl<'a> Blob<'a> {
         Ok((table, bases))
     }
 
-    /// The table with these rules in its FORWARD chain.
-    pub fn with_forward(&self, slots: &[Slot]) -> io::Result<Replacement> {
-        self.try_with_forward(slots).ok_or_else(malformed)
+    /// The table with these rules in its built-in chain at `hook`.
+    pub fn with_rules(&self, hook: Hook, slots: &[Slot]) -> io::Result<Replacement> {
+        let edited = BUILT_IN.iter().position(|(it, _)| *it == hook);
+        edited.and_then(|edited| self.try_with_rules(edited, slots)).ok_or_else(malformed)
     }
 
-    fn try_with_forward(&self, slots: &[Slot]) -> Option<Replacement> {
-        let chain = self.built_in(FORWARD)?;
+    fn try_with_rules(&self, edited: usize, slots: &[Slot]) -> Option<Replacement> {
+        let chain = self.built_in(edited)?;
         let inside = slots.iter().map(|&slot| match slot {
             Slot::Keep(index) => Slot::Keep(chain.start + index),
             added => added,
@@ -163,8 +163,8 @@ impl<'a> Blob<'a> {
         let mut info = Info { entries: parts.len() as u32, size, ..self.info.clone() };
         for hook in self.hooks() {
             info.policies[hook] = *moved.get(&(info.policies[hook] as usize))?;
-            // Nothing before the FORWARD chain has moved, and its first rule may be another.
-            if hook != FORWARD {
+            // Nothing before the edited chain has moved, and its first rule may be another.
+            if hook != edited {
                 info.starts[hook] = *moved.get(&(info.starts[hook] as usize))?;
             }
         }

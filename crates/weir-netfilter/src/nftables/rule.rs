@@ -20,8 +20,6 @@ pub const NFTA_EXPR_DATA: u16 = 2;
 pub const UDATA_COMMENT: u8 = 0;
 
 const VERDICT_REGISTER: u32 = 0;
-const NFT_CT_DST_IP: i32 = 20;
-const NFT_CT_DST_IP6: i32 = 22;
 const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
 const NFT_OBJECT_COUNTER: u32 = 1;
 
@@ -48,7 +46,7 @@ pub fn decode(
         let name = c_string(expression.bytes(NFTA_EXPR_NAME).unwrap_or_default());
         if decoder.run(name, expression.nested(NFTA_EXPR_DATA)).is_none() {
             decoder.line.act(Action::Unknown);
-            decoder.line.require(Match::Unknown(None));
+            decoder.line.require(Match::Unknown);
             decoder.registers = Registers::default();
         }
     }
@@ -73,7 +71,7 @@ impl<S: FnMut(&[u8]) -> Option<Set>> Decoder<S> {
         match name {
             b"counter" | b"last" => {}
             b"objref" if data.big_endian(1) == Some(NFT_OBJECT_COUNTER) => {}
-            b"limit" | b"quota" | b"connlimit" => self.line.require(Match::Unknown(None)),
+            b"limit" | b"quota" | b"connlimit" => self.line.require(Match::Unknown),
             b"match" => extension(data)?.add_match(self.table.only(), &mut self.line),
             b"target" => self.line.act(extension(data)?.action()),
             b"immediate" => self.immediate(data)?,
@@ -84,7 +82,7 @@ impl<S: FnMut(&[u8]) -> Option<Set>> Decoder<S> {
             b"payload" if has(1) => self.payload(data)?,
             b"meta" if has(1) => self.meta(data)?,
             b"meta" => self.set_meta(data)?,
-            b"ct" if has(1) => self.conntrack(data)?,
+            b"ct" if has(1) => self.load_unknown(data, 1)?,
             b"fib" => self.fib(data)?,
             b"exthdr" | b"rt" | b"osf" | b"numgen" | b"xfrm" if has(1) => {
                 self.load_unknown(data, 1)?
@@ -95,7 +93,7 @@ impl<S: FnMut(&[u8]) -> Option<Set>> Decoder<S> {
             }
             b"dynset" | b"objref" => {
                 self.line.act(Action::Alter);
-                self.line.require(Match::Unknown(None));
+                self.line.require(Match::Unknown);
             }
             b"log" => self.line.act(Action::Log),
             b"reject" => self.line.act(Action::Reject),
@@ -121,8 +119,8 @@ impl<S: FnMut(&[u8]) -> Option<Set>> Decoder<S> {
 
     /// A load ends the rule if the packet has no such thing.
     fn load_unknown(&mut self, data: Attributes, destination: u16) -> Option<()> {
-        self.registers.set(data.big_endian(destination)?, Value::Unknown(None));
-        self.line.require(Match::Unknown(None));
+        self.registers.set(data.big_endian(destination)?, Value::Unknown);
+        self.line.require(Match::Unknown);
         Some(())
     }
 
@@ -134,7 +132,7 @@ impl<S: FnMut(&[u8]) -> Option<Set>> Decoder<S> {
             (register, datum) => {
                 let word = u32_at(set::value(datum)?, 0)
                     .filter(|_| set::value(datum).is_some_and(|it| it.len() == 4));
-                let value = word.map_or(Value::Unknown(None), |flip| Value::Mark { keep: 0, flip });
+                let value = word.map_or(Value::Unknown, |flip| Value::Mark { keep: 0, flip });
                 self.registers.set(register, value);
             }
         }
@@ -167,26 +165,20 @@ impl<S: FnMut(&[u8]) -> Option<Set>> Decoder<S> {
 
     fn look_up(&mut self, data: Attributes) -> Option<()> {
         let (set, register) = ((self.sets)(c_string(data.bytes(1)?))?, data.big_endian(2)?);
-        let (key, opaque) =
-            (self.registers.get(register), self.registers.opaque_from(register, set.key_length));
+        let key = self.registers.get(register);
         // A jump may change the mark before the map's next verdict is tried.
         let is_verdict_map = data.big_endian(3) == Some(VERDICT_REGISTER);
         let keys = set.keys.filter(|_| !(is_verdict_map && matches!(key, Value::Mark { .. })));
-        let test = |ranges: &Ranges| match key.within(set.key_length, ranges) {
-            matches if matches.iter().any(|it| matches!(it, Match::Unknown(_))) => {
-                [matches, opaque.clone()].concat()
-            }
-            matches => matches,
-        };
+        let test = |ranges: &Ranges| key.within(set.key_length, ranges);
         match keys {
             Some(groups) if is_verdict_map => {
                 for (action, ranges) in groups {
                     action.into_iter().for_each(|action| self.line.act_if(test(&ranges), action));
                 }
-                self.line.require(Match::Unknown(None));
+                self.line.require(Match::Unknown);
             }
             None if is_verdict_map => {
-                self.require(opaque);
+                self.line.require(Match::Unknown);
                 set.verdicts.into_iter().for_each(|action| self.line.act(action));
             }
             Some(groups) => {
@@ -194,10 +186,10 @@ impl<S: FnMut(&[u8]) -> Option<Set>> Decoder<S> {
                 let inverted = data.big_endian(5).unwrap_or(0) & 1 != 0;
                 self.require(test(&all.inverted_if(inverted)));
             }
-            None => self.require(opaque),
+            None => self.line.require(Match::Unknown),
         }
         if let Some(destination) = data.big_endian(3).filter(|_| !is_verdict_map) {
-            self.registers.set(destination, Value::Unknown(None));
+            self.registers.set(destination, Value::Unknown);
         }
         Some(())
     }
@@ -222,7 +214,6 @@ impl<S: FnMut(&[u8]) -> Option<Set>> Decoder<S> {
             (NETWORK, Some(Family::V6), 6) if length == 1 => Value::NextHeader,
             (NETWORK, Some(Family::V6), 8) => Value::load(Field::Source, 16, length),
             (NETWORK, Some(Family::V6), 24) => Value::load(Field::Destination, 16, length),
-            (TRANSPORT, _, 0) if length > 2 => Value::Unknown(Some(Field::DestinationPort)),
             (TRANSPORT, _, 0) => Value::load(Field::SourcePort, 2, length),
             (TRANSPORT, _, 2) => Value::load(Field::DestinationPort, 2, length),
             _ => return self.load_unknown(data, 1),
@@ -259,21 +250,6 @@ impl<S: FnMut(&[u8]) -> Option<Set>> Decoder<S> {
         self.line.act(action);
         // Some may hold the mark as it was.
         self.registers = Registers::default();
-        Some(())
-    }
-
-    fn conntrack(&mut self, data: Attributes) -> Option<()> {
-        let is_original = data.bytes(3) == Some(&[0]);
-        self.load_unknown(data, 1)?;
-        match data.big_endian(2)?.cast_signed() {
-            libc::NFT_CT_STATUS => self.registers.set(data.big_endian(1)?, Value::Status(u32::MAX)),
-            libc::NFT_CT_DST | libc::NFT_CT_PROTO_DST | NFT_CT_DST_IP | NFT_CT_DST_IP6
-                if is_original =>
-            {
-                self.line.require(Match::OriginalDestination);
-            }
-            _ => {}
-        }
         Some(())
     }
 

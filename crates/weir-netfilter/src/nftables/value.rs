@@ -4,7 +4,6 @@ use weir_plan::netfilter::{Field, Match, Ranges};
 
 use crate::bytes::{big_endian, ones, u32_at};
 
-const IPS_DST_NAT: u32 = 1 << 5;
 /// Hop-by-hop options, routing, fragment, AH and destination options.
 const EXTENSION_HEADERS: [u128; 5] = [0, 43, 44, 51, 60];
 
@@ -28,9 +27,7 @@ pub enum Value {
         keep: u32,
         flip: u32,
     },
-    /// These bits of conntrack's status.
-    Status(u32),
-    Unknown(Option<Field>),
+    Unknown,
 }
 
 /// The registers that are known, each by its first 32-bit word.
@@ -42,7 +39,7 @@ impl Value {
     pub fn load(field: Field, width: usize, length: usize) -> Self {
         match length {
             1.. if length <= width => Self::Prefix { field, width, length, mask: ones(length) },
-            _ => Self::Unknown(Some(field)),
+            _ => Self::Unknown,
         }
     }
 
@@ -51,23 +48,7 @@ impl Value {
             Self::Prefix { length, .. } => *length,
             Self::Choice(_, choices) => choices.first().map_or(0, |(_, bytes)| bytes.len()),
             Self::NextHeader => 1,
-            Self::Mark { .. } | Self::Status(_) | Self::Unknown(_) => 4,
-        }
-    }
-
-    /// A match of which nothing is known but that it reads this.
-    pub fn opaque(&self) -> Match {
-        match self {
-            Self::Status(bits) if bits & IPS_DST_NAT != 0 => Match::OriginalDestination,
-            _ => Match::Unknown(self.field()),
-        }
-    }
-
-    fn field(&self) -> Option<Field> {
-        match *self {
-            Self::Prefix { field, .. } | Self::Choice(field, _) => Some(field),
-            Self::Unknown(field) => field,
-            Self::NextHeader | Self::Mark { .. } | Self::Status(_) => None,
+            Self::Mark { .. } | Self::Unknown => 4,
         }
     }
 
@@ -83,21 +64,20 @@ impl Value {
                 if host & host.wrapping_add(1) == 0 {
                     Self::Prefix { field, width, length, mask: mask & and }
                 } else {
-                    Self::Unknown(Some(field))
+                    Self::Unknown
                 }
             }
             (Self::Mark { keep, flip }, _, Some((and, xor))) if fits => {
                 Self::Mark { keep: keep & and, flip: flip & and ^ xor }
             }
-            (Self::Status(bits), _, Some((and, _))) => Self::Status(bits & and),
-            _ => Self::Unknown(self.field()),
+            _ => Self::Unknown,
         }
     }
 
     /// The matches that hold when its first `length` bytes, as a big-endian number, are in `set`.
     pub fn within(&self, length: usize, set: &Ranges) -> Vec<Match> {
         match *self {
-            _ if length != self.length() => vec![self.opaque()],
+            _ if length != self.length() => vec![Match::Unknown],
             Self::Prefix { field, width, length, mask } => {
                 let (host, shift) = (ones(length) & !mask, 8 * (width - length));
                 let ranges = set.ranges().iter().filter_map(|&(first, last)| {
@@ -113,7 +93,7 @@ impl Value {
                 vec![Match::Within(field, Ranges::of(values))]
             }
             Self::NextHeader if !EXTENSION_HEADERS.iter().any(|&header| set.contains(header)) => {
-                vec![Match::Within(Field::Protocol, set.clone()), Match::Unknown(None)]
+                vec![Match::Within(Field::Protocol, set.clone()), Match::Unknown]
             }
             Self::Mark { keep, flip } => {
                 let equal = set.single().map(|value| (value, false));
@@ -122,9 +102,9 @@ impl Value {
                     let value = u32::from_ne_bytes(u32::try_from(value).ok()?.to_be_bytes()) ^ flip;
                     Some(Match::Mark { mask: keep, value, inverted })
                 });
-                vec![mark.unwrap_or(Match::Unknown(None))]
+                vec![mark.unwrap_or(Match::Unknown)]
             }
-            Self::NextHeader | Self::Status(_) | Self::Unknown(_) => vec![self.opaque()],
+            Self::NextHeader | Self::Unknown => vec![Match::Unknown],
         }
     }
 }
@@ -145,13 +125,6 @@ impl Registers {
 
     pub fn get(&self, register: u32) -> Value {
         let found = self.0.iter().find(|(start, _)| *start == Self::word(register));
-        found.map_or(Value::Unknown(None), |(_, value)| value.clone())
-    }
-
-    /// The matches for an unknown test of a key that starts at `register`, and may join several values.
-    pub fn opaque_from(&self, register: u32, length: usize) -> Vec<Match> {
-        let words = Self::word(register)..Self::word(register) + length.div_ceil(4);
-        let parts = self.0.iter().filter(|(start, _)| words.contains(start));
-        parts.map(|(_, value)| value.opaque()).chain([Match::Unknown(None)]).collect()
+        found.map_or(Value::Unknown, |(_, value)| value.clone())
     }
 }

@@ -1,8 +1,8 @@
-//! Weir's accept rules in other programs' forward chains.
+//! Weir's accept rules in other programs' chains.
 
 use super::*;
 use crate::Watcher;
-use crate::forward::{ensure, remove};
+use crate::accept::{self, Wanted, remove};
 
 const DEVICE: &str = "weir-node";
 const OWN: [(&str, &str); 4] = [
@@ -29,6 +29,10 @@ fn forward(tool: Tool) -> String {
             .to_owned()
     };
     Vec::from_iter(rules.map(name)).join(" ")
+}
+
+fn ensure(device: &str) -> std::io::Result<()> {
+    accept::ensure(Wanted { device, health_ports: &[] })
 }
 
 fn ensure_changes_nothing() {
@@ -102,6 +106,34 @@ fn the_rules_follow_what_others_do_to_the_chain() {
                 ensure(DEVICE).unwrap();
                 assert_eq!(forward(tool), want, "{change}, by {tool:?}");
             }
+        });
+    }
+}
+
+#[test]
+fn an_input_chain_that_drops_by_default_accepts_the_health_ports_of_the_moment() {
+    for tool in IPTABLES {
+        sealed(|| {
+            tool.load("-P FORWARD DROP\n-N X\n-A X -s $POD -j DROP\n-A INPUT -j X\n-A OUTPUT -j X");
+            let own = |health_ports: &[u16]| {
+                accept::ensure(Wanted { device: DEVICE, health_ports }).unwrap();
+                let saved = tool.save();
+                let rules = saved.lines().filter_map(|line| line.split_once("-A INPUT "));
+                Vec::from_iter(rules.map(|(_, rule)| rule.to_owned()).skip(1))
+            };
+            let rule = |port| {
+                let comment = format!("weir: accept health checks on port {port}");
+                format!(
+                    r#"-p tcp -m tcp --dport {port} -m comment --comment "{comment}" -j ACCEPT"#
+                )
+            };
+            assert_eq!(own(&[31000]), [""; 0], "{tool:?}");
+            tool.load("-P INPUT DROP");
+            assert_eq!(own(&[31000, 31001]), [31000, 31001].map(rule), "{tool:?}");
+            assert_eq!(own(&[31001, 31002]), [31001, 31002].map(rule), "{tool:?}");
+            assert_eq!(forward(tool), "from to marked established");
+            remove().unwrap();
+            assert!(!tool.save().contains("weir"), "{tool:?}");
         });
     }
 }

@@ -42,17 +42,13 @@ fn damaged_legacy_tables_are_refused_or_read() {
             let bytes = damaged(&mut random, bytes);
             let outcome = Blob::new(tool.1, info, &bytes).and_then(|blob| {
                 let (table, bases) = blob.read(name, |_, _| true)?;
-                for slots in
-                    bases.iter().filter_map(|base| layout::arrange(&table, base, Some("d")))
-                {
-                    let _ = blob.with_forward(&slots);
+                let wanted = Some(layout::Wanted { device: "d", health_ports: &[1] });
+                for base in bases.iter().filter(|base| layout::HOOKS.contains(&base.1.hook)) {
+                    let slots = layout::arrange(&table, base, wanted);
+                    let _ = slots.map(|slots| blob.with_rules(base.1.hook, &slots));
                 }
                 let ruleset = Ruleset { tables: vec![table], unreadable: Vec::new() };
-                Ok((
-                    ruleset.obstacle(&traffic()),
-                    ruleset.untracked(),
-                    ruleset.reads_original_destination(),
-                ))
+                Ok((ruleset.obstacle(&traffic()), ruleset.untracked()))
             });
             *if outcome.is_ok() { &mut read } else { &mut refused } += 1;
         }

@@ -276,7 +276,6 @@ fn rules_beyond_those_that_are_read_are_an_obstacle() {
             obstacle.ends_with("X is beyond the number of rules that weir checks"),
             "{obstacle}"
         );
-        assert!(ruleset.reads_original_destination());
     }
 }
 
@@ -292,7 +291,8 @@ fn reading_makes_no_table() {
     sealed(|| {
         assert_eq!(crate::read().unwrap().tables, []);
         crate::Watcher::new().unwrap().has_changed();
-        crate::forward::ensure("weir-node").unwrap();
+        crate::accept::ensure(crate::accept::Wanted { device: "weir-node", health_ports: &[] })
+            .unwrap();
         assert_eq!(crate::names().unwrap().len(), 0);
         for tool in [NFT[0], IPTABLES[2], IPTABLES[3]] {
             assert_eq!(tool.save(), "");

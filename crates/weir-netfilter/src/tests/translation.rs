@@ -69,41 +69,6 @@ fn masquerading_between_pods_is_reported_only_if_it_is_certain() {
 }
 
 #[test]
-fn rules_that_read_the_original_destination_are_found() {
-    let usual = [KUBELET, PORTMAP, "*filter", FLANNEL, NODE_LOCAL_DNS, CALICO].join("\n");
-    let forward = |rules| inet("filter hook forward priority 0", rules);
-    let mangle = |rules| inet("filter hook prerouting priority mangle", rules);
-    for (tools, rules, want) in [
-        (&IPTABLES[..], usual, false),
-        (&IPTABLES, "-A FORWARD -m conntrack --ctstate DNAT -j ACCEPT".into(), true),
-        (&IPTABLES, "-A FORWARD -m conntrack --ctstate SNAT,NEW -j ACCEPT".into(), false),
-        (
-            &IPTABLES,
-            "-N X\n-A INPUT -j X\n-A X -m conntrack --ctorigdstport 30080 -j DROP".into(),
-            true,
-        ),
-        (&IPTABLES, "*raw\n-A PREROUTING -p tcp --dport 30080 -j DROP".into(), true),
-        (&IPTABLES, "*raw\n-A PREROUTING -p tcp --sport 30080 -j DROP".into(), false),
-        (&IPTABLES, "*mangle\n-A PREROUTING -p udp -m multiport --ports 1,2 -j DROP".into(), true),
-        (&NFT, forward("ct status dnat accept"), true),
-        (&NFT, forward("ct status snat accept; tcp dport 80 drop"), false),
-        (&NFT, forward("meta l4proto tcp ct original proto-dst 30080 drop"), true),
-        (&NFT, forward("meta l4proto tcp ct reply proto-dst 30080 drop"), false),
-        (&NFT, forward("ct status dnat accept").replace("inet t", "$IP kube-proxy"), false),
-        (&NFT, mangle("$IP saddr . tcp dport { $POD . 80 } drop"), true),
-        (&NFT, mangle("tcp dport 80 counter"), false),
-    ] {
-        for tool in tools {
-            assert_eq!(
-                tool.read(&rules).reads_original_destination(),
-                want,
-                "{rules}, by {tool:?}"
-            );
-        }
-    }
-}
-
-#[test]
 fn chains_are_listed_by_name_whether_or_not_anything_leads_to_them() {
     for tool in IPTABLES {
         let names = sealed(|| {

@@ -49,3 +49,18 @@ fn a_change_of_equal_size_in_a_large_legacy_table_is_seen_within_a_few_calls() {
         assert_eq!((0..4).filter(|_| watcher.has_changed()).count(), 1);
     });
 }
+
+#[test]
+fn an_element_is_a_change_in_any_table_but_weirs() {
+    sealed(|| {
+        let nft = |script: String| run("nft", &["-f", "-"], &script);
+        for (table, is_seen) in [("weir", false), ("other", true)] {
+            nft(format!("table inet {table} {{ set s {{ type inet_service; }}; }}"));
+            let mut watcher = Watcher::new().unwrap();
+            for verb in ["add", "delete"] {
+                nft(format!("{verb} element inet {table} s {{ 80 }}"));
+                assert_eq!(watcher.has_changed(), is_seen, "{verb} in {table}");
+            }
+        }
+    });
+}

@@ -156,6 +156,10 @@ impl Pipeline {
             };
         }
         let dirty = &mut self.dirty;
+        if let Some(node) = &changes.node {
+            let moved = |ip: &&ClusterIp| node.is_host(ip.address) != self.node.is_host(ip.address);
+            dirty.extend(self.cluster_ips.iter().filter(moved).map(|&ip| Part::ClusterIp(ip)));
+        }
         renew(&mut self.node, changes.node, dirty, &[Part::Node]);
         renew(&mut self.regions, changes.policy.regions, dirty, &[Part::Regions]);
         renew(&mut self.veths, changes.policy.veths, dirty, &[Part::Node, Part::Policy]);
@@ -189,7 +193,11 @@ impl Pipeline {
                 self.peers.get(address).into_iter().for_each(|id| sheet.peer(*address, id))
             }
             Part::ClusterIp(ip) => {
-                self.cluster_ips.get(ip).into_iter().for_each(|ip| sheet.cluster_ip(*ip))
+                if self.cluster_ips.contains(ip) {
+                    // A real host's other ports are as little weir's as another proxy's are.
+                    let foreign = ip.foreign || self.node.is_host(ip.address);
+                    sheet.cluster_ip(ClusterIp { foreign, ..*ip });
+                }
             }
             Part::Service(key) => {
                 if let Some((plan, number)) = self.services.get(key).zip(number()) {

@@ -10,11 +10,11 @@ use weir_plan::policy::VethPolicy;
 
 use super::{Port, Refusal, Sheet, Wiring};
 use crate::flow::Action::{Commit, Goto, SetMacs, Track};
-use crate::flow::Match::{InPort, Ip, Source, SourceMac, State, Target, TargetMac};
+use crate::flow::Match::{InPort, Ip, Source, State, Target, TargetMac};
 use crate::flow::Table::*;
 use crate::flow::field::*;
 use crate::flow::{Action, GATEWAY, Match, Nat, SNAT_ZONE, all};
-use crate::steering::{NEXT_HOP, REJECTOR};
+use crate::steering::NEXT_HOP;
 
 const LINK_LOCAL: IpNet =
     IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 10));
@@ -117,7 +117,6 @@ impl Sheet {
         // An answer goes back the way that its request came, since the node may have translated that.
         let answer = all![State("+rpl"), CAME_FROM_POD.off(), FROM_POD.on()];
         self.add(L3Forwarding, 210, answer, to_node.clone());
-        self.add(L3Forwarding, 170, all![SourceMac(REJECTOR)], to_node.clone());
         for leaving in [FROM_POD.on().into(), TargetMac(NEXT_HOP)] {
             self.add(Destination, 170, vec![leaving], all![Goto(SNATMark)]);
             self.add(L3Forwarding, 170, vec![leaving], to_node.clone());

@@ -25,7 +25,7 @@ pub const NEXT_HOP: Mac = Mac([0x02, b'w', b'e', b'i', b'r', 1]);
 /// The sources of what the node itself made, and of what a hostNetwork pod made that a redirect spares.
 pub const MADE_BY_NODE: Mac = Mac([0x02, b'w', b'e', b'i', b'r', 2]);
 pub const MADE_BY_SPARED: Mac = Mac([0x02, b'w', b'e', b'i', b'r', 3]);
-/// The node answers whatever is sent to it with a reset or an unreachable.
+/// The node answers whatever is sent to it with a reset or an unreachable. Those for pods are from it.
 pub const REJECTOR: Mac = Mac([0x02, b'w', b'e', b'i', b'r', 4]);
 
 /// The packet mark that leads into the routing table.

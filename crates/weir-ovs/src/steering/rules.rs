@@ -10,9 +10,14 @@ use super::{Element, Frame, MADE_BY_NODE, MADE_BY_SPARED, REJECTOR, STEER};
 /// Packet marks, which last from the output hook to the gateway.
 const OWN: u32 = 0x2_0000;
 const SPARED: u32 = 0x4_0000;
+/// What is spared is also the node's own. So that bit alone is free to mean a reset or an unreachable.
+const MAKER: u32 = OWN | SPARED;
+const REJECTION: u32 = SPARED;
 /// Connection marks: which direction is steered. So a TCP connection outlives its Service.
 const REQUESTS: u32 = 0x1_0000;
 const ANSWERS: u32 = 0x2_0000;
+/// The bridge had it rejected. The answer inherits the connection, and nothing else of the packet.
+const REJECTED: u32 = 0x4_0000;
 
 /// Its header, its type of address, and the end of its sets' names.
 fn words(family: Family) -> (&'static str, &'static str, u8) {
@@ -107,6 +112,10 @@ pub fn table(gateway: &str, frame: &Frame, cgroups: &BTreeMap<u64, String>) -> S
         )
     };
     let (routed, own) = (opening("services"), opening("redirects"));
+    // Debian's kernels cannot reject in the netdev family. Nor can any, before routing, make an ICMP
+    // error for one of the node's own IPv4 addresses, so such a packet is routed first.
+    let asked = format!("iifname \"{gateway}\" ether daddr {REJECTOR}");
+    let not_own = !OWN;
     clear("inet")
         + &format!(
             "table inet weir {{
@@ -114,8 +123,19 @@ pub fn table(gateway: &str, frame: &Frame, cgroups: &BTreeMap<u64, String>) -> S
             chain take {{ ct mark set ct mark | {REQUESTS:#x} meta mark set meta mark | {STEER:#x}; }}
             chain services {{\n{services}}}
             chain redirects {{\n{redirects}goto services\n}}
+            chain refuse {{
+                ct mark set ct mark | {REJECTED:#x}
+                meta l4proto tcp reject with tcp reset
+                meta nfproto ipv4 fib saddr type local meta mark set meta mark | {STEER:#x} accept
+                reject
+            }}
+            chain forward {{
+                type filter hook forward priority raw;
+                {asked} reject
+            }}
             chain prerouting {{
                 type filter hook prerouting priority mangle;
+                {asked} goto refuse
                 ip6 saddr fe80::/10 return
                 iifname \"{gateway}\" ct direction original ct mark set ct mark | {ANSWERS:#x}
                 iifname {{ \"{gateway}\", \"lo\" }} return
@@ -128,6 +148,8 @@ pub fn table(gateway: &str, frame: &Frame, cgroups: &BTreeMap<u64, String>) -> S
             chain made_here {{
                 type filter hook postrouting priority mangle;
                 oifname \"{gateway}\" meta iif 0 meta mark set meta mark | {OWN:#x}
+                oifname \"{gateway}\" meta iif 0 ct direction reply ct mark & {REJECTED:#x} != 0 \
+                    meta mark set meta mark & {not_own:#x} | {REJECTION:#x}
             }}
             chain postrouting {{
                 type nat hook postrouting priority srcnat - 10;
@@ -150,14 +172,14 @@ pub fn devices(gateway: &str, ports: &[String]) -> String {
             "table netdev weir {{
             chain to_bridge {{
                 type filter hook egress device \"{gateway}\" priority 0;
-                meta mark & {OWN:#x} != 0 ether saddr set {MADE_BY_NODE}
-                meta mark & {SPARED:#x} != 0 ether saddr set {MADE_BY_SPARED}
+                meta mark & {MAKER:#x} == {OWN:#x} ether saddr set {MADE_BY_NODE}
+                meta mark & {MAKER:#x} == {MAKER:#x} ether saddr set {MADE_BY_SPARED}
+                meta mark & {MAKER:#x} == {REJECTION:#x} ether saddr set {REJECTOR}
                 meta mark set meta mark & {kept:#x}
             }}
             chain from_bridge {{
                 type filter hook ingress device \"{gateway}\" priority 0;
-                ether daddr {REJECTOR} meta l4proto tcp reject with tcp reset
-                ether daddr {REJECTOR} reject
+                ether daddr {REJECTOR} meta pkttype set host
             }}
             {shut}}}\n"
         )

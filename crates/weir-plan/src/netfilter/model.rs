@@ -95,10 +95,8 @@ pub enum Match {
         value: u32,
         inverted: bool,
     },
-    /// It asks conntrack whether the destination was translated, or what it was before.
-    OriginalDestination,
-    /// It may or may not hold. The field is one that it is known to read.
-    Unknown(Option<Field>),
+    /// It may or may not hold.
+    Unknown,
 }
 
 /// A property of a packet, as a number.
@@ -165,23 +163,13 @@ impl Table {
             Action::Drop | Action::Reject | Action::Queue | Action::Unknown => true,
             action => action.target().is_some_and(|name| !self.chains.contains_key(name)),
         };
-        self.any_reachable(rules, |_| true, drops)
-    }
-
-    /// Whether `test` holds for one of `rules`, or one that they lead to through chains that `enter` allows.
-    pub(super) fn any_reachable(
-        &self,
-        rules: &[Rule],
-        enter: impl Fn(&Name) -> bool,
-        test: impl Fn(&Rule) -> bool,
-    ) -> bool {
         let (mut pending, mut seen) = (vec![rules], BTreeSet::new());
         while let Some(rules) = pending.pop() {
-            if rules.iter().any(&test) {
+            if rules.iter().any(drops) {
                 return true;
             }
             let targets = rules.iter().filter_map(|rule| rule.action.target());
-            let new = targets.filter(|&name| enter(name) && seen.insert(name));
+            let new = targets.filter(|&name| seen.insert(name));
             pending.extend(new.filter_map(|name| Some(self.chains.get(name)?.rules.as_slice())));
         }
         false

@@ -16,7 +16,7 @@ pub const MASQUERADE_MARK: u32 = 0x4000;
 /// The priority of Weir's own NAT chain at postrouting.
 pub const MASQUERADE_PRIORITY: i32 = 99;
 /// Where the kernel translates, whatever the priorities of the NAT chains among themselves.
-pub(super) const DNAT_PRIORITY: i32 = -100;
+const DNAT_PRIORITY: i32 = -100;
 const SNAT_PRIORITY: i32 = 100;
 
 /// The addresses from which the flows that may take the short cut follow.

@@ -117,7 +117,7 @@ impl Packets {
                 Match::Mark { mask, value, inverted } => {
                     self.mark.equals(mask, value).map(|equal| equal != inverted)
                 }
-                Match::OriginalDestination | Match::Unknown(_) => None,
+                Match::Unknown => None,
             };
             if holds == Some(false) {
                 return (None, vec![self]);

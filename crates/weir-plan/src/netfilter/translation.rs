@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 use weir_model::{Family, Protocol};
 
-use super::model::{Action, Field, Hook, Match, Name, Rule, Ruleset, Table, TableFamily};
-use super::obstacle::{DNAT_PRIORITY, Obstacle};
+use super::model::{Action, Field, Hook, Name, Ruleset, Table, TableFamily};
+use super::obstacle::Obstacle;
 use super::packets::{self, Mark, Packets, RTN_LOCAL, RTN_UNICAST};
 use super::ranges::Ranges;
 use super::walk::{self, Effect};
@@ -51,37 +51,6 @@ impl Ruleset {
             Some(Obstacle { reason, devices: Vec::new() })
         })
     }
-
-    /// Whether some rule would act differently because Weir, not conntrack, did the DNAT.
-    pub fn reads_original_destination(&self) -> bool {
-        self.base_chains().into_iter().any(|(table, name, base)| {
-            let test: fn(&Rule) -> bool = match base.hook {
-                Hook::Input | Hook::Forward | Hook::Postrouting => asks_conntrack,
-                Hook::Prerouting if base.is_nat => return false,
-                Hook::Prerouting if base.priority <= DNAT_PRIORITY => reads_port,
-                Hook::Prerouting => asks_conntrack,
-                Hook::Ingress | Hook::Output | Hook::Egress => return false,
-            };
-            let is_foreign = |name: &Name| !name.as_str().starts_with("KUBE-");
-            table.family != TableFamily::Bridge
-                && table.name.as_str() != "kube-proxy"
-                && (table.chains.get(name))
-                    .is_some_and(|chain| table.any_reachable(&chain.rules, is_foreign, test))
-        })
-    }
-}
-
-fn asks_conntrack(rule: &Rule) -> bool {
-    rule.matches.contains(&Match::OriginalDestination)
-}
-
-fn reads_port(rule: &Rule) -> bool {
-    const PORT: Field = Field::DestinationPort;
-    rule.action != Action::NoTrack
-        && rule
-            .matches
-            .iter()
-            .any(|it| matches!(it, Match::Within(PORT, _) | Match::Unknown(Some(PORT))))
 }
 
 fn untracked(table: &Table, base: &Name, family: Family) -> Vec<(SocketAddr, Protocol)> {

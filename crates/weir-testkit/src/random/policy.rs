@@ -25,6 +25,7 @@ impl Random {
             name: random.pick(&PORT_NAMES).into(),
             protocol: random.pick(&Protocol::ALL),
             number: random.pick(&[80, BACKEND_PORTS[0], BACKEND_PORTS[1]]),
+            host_port: None,
         };
         self.some(4, port)
     }

@@ -1,6 +1,6 @@
 //! Whether the node's CNI gives pods the veths that weir needs, and can take the plugin.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use weir_agent::cni::install::{self, CONFIG, PLUGIN};
 
@@ -13,10 +13,27 @@ const WITH_OWN_DATAPATH: [&str; 4] = ["cilium-cni", "antrea", "kube-ovn", "ovn-k
 /// Where a runtime looks, if not in the usual folders.
 const ELSEWHERE: &str = "give the runtime's folders as --cni-conf-dir and --cni-bin-dir, and to the chart as cni.confDir and cni.binDir";
 
-pub fn check(conf_dir: &Path, bin_dir: &Path) -> Finding {
+/// The config that a runtime would take.
+fn first_config(conf_dir: &Path) -> Option<PathBuf> {
     let own = Some(conf_dir.join(CONFIG)).filter(|own| own.exists());
-    let Some(file) = install::configs(conf_dir).unwrap_or_default().into_iter().chain(own).min()
-    else {
+    install::configs(conf_dir).unwrap_or_default().into_iter().chain(own).min()
+}
+
+/// Says so if the config has a plugin masquerade all that leaves the node's own pod subnet.
+pub fn ip_masq(conf_dir: &Path) -> Option<String> {
+    let file = first_config(conf_dir)?;
+    let config = install::read(&file).ok()?;
+    let masquerades = |plugin: &serde_json::Value| match plugin["type"].as_str() {
+        Some("bridge" | "ptp") => plugin["ipMasq"] == true,
+        Some("flannel") => plugin["delegate"]["ipMasq"] == true,
+        _ => false,
+    };
+    let is_set = install::plugins(&config).iter().any(masquerades);
+    is_set.then(|| format!("{} sets ipMasq", file.display()))
+}
+
+pub fn check(conf_dir: &Path, bin_dir: &Path) -> Finding {
+    let Some(file) = first_config(conf_dir) else {
         return warning(format!("{} has no config; {ELSEWHERE}", conf_dir.display()));
     };
     let config = match install::read(&file) {

@@ -1,9 +1,8 @@
 //! `weir doctor`: whether this node can run the agent, and beside what. It changes nothing.
 
 mod cni;
-#[allow(unsafe_code)]
-mod legacy;
 mod neighbours;
+mod network;
 
 use std::fmt::Display;
 use std::fs;
@@ -11,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use ipnet::IpNet;
 use serde::Serialize;
 use serde_json::json;
 use weir_agent::control;
@@ -33,6 +33,10 @@ pub struct Args {
     /// The runtime's folder of CNI plugins
     #[arg(long, value_name = "DIR", default_value = "/opt/cni/bin")]
     cni_bin_dir: PathBuf,
+
+    /// The pods' ranges, for judging the node's rules while no agent runs
+    #[arg(long, value_name = "CIDR[,CIDR]", value_delimiter = ',')]
+    cluster_cidr: Vec<IpNet>,
 
     #[command(flatten)]
     state: StateArgs,
@@ -72,12 +76,21 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let probes = weir_ebpf::probe(&args.state.pin_dir, args.cgroup_root.as_deref());
     let mut checks = Vec::from_iter(probes.into_iter().map(|it| (it.name, judge(it, args))));
     let [proxies, engines] = neighbours::check();
+    let run_dir = &args.state.run.run_dir;
+    let answer = control::is_answering(run_dir).then(|| control::status(run_dir, false));
+    let [short_cut, masquerade] = match &answer {
+        // An agent that has not listed the cluster has judged no device.
+        Some(Ok(status)) if !status.datapath.devices.is_empty() => network::by_agent(status),
+        _ => network::by_survey(&args.cluster_cidr, &args.cni_conf_dir),
+    };
     checks.extend([
         ("forwarding", forwarding()),
         ("cni", cni::check(&args.cni_conf_dir, &args.cni_bin_dir)),
         ("proxies", proxies),
         ("policy-engines", engines),
-        ("agent", agent(&args.state.run.run_dir)),
+        ("short-cut", short_cut),
+        ("masquerade", masquerade),
+        ("agent", agent(run_dir, answer)),
     ]);
     let number = |wanted| checks.iter().filter(|(_, (status, _))| *status == wanted).count();
     match args.output.format {
@@ -140,13 +153,11 @@ fn forwarding() -> Finding {
     }
 }
 
-fn agent(run_dir: &Path) -> Finding {
-    if !control::is_answering(run_dir) {
-        return ok(format!("none answers in {}", run_dir.display()));
-    }
-    let status = match control::status(run_dir, false) {
-        Ok(status) => status,
-        Err(cause) => return error(cause),
+fn agent(run_dir: &Path, answer: Option<Result<weir_agent::status::Status>>) -> Finding {
+    let status = match answer {
+        None => return ok(format!("none answers in {}", run_dir.display())),
+        Some(Ok(status)) => status,
+        Some(Err(cause)) => return error(cause),
     };
     match (status.ready, status.problems.first()) {
         (true, None) => ok("it runs, and is ready"),

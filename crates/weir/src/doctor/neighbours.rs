@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Finding, legacy, ok, warning};
+use super::{Finding, ok, warning};
 
 /// A program, and how the names that it makes begin.
 type Known = (&'static str, &'static [&'static str]);
@@ -26,10 +26,7 @@ const ENGINES: &[Known] = &[
 
 /// The proxies, then the engines.
 pub fn check() -> [Finding; 2] {
-    let marks = weir_agent::marks().and_then(|mut marks| {
-        marks.extend(legacy::chains()?);
-        Ok(marks)
-    });
+    let marks = weir_agent::marks();
     let proxy = "its rules stay until they are cleaned up, so run weir with --services pods, and see docs/migrate.md";
     let engine = "turn its policy off, or run weir with --policy off";
     [(PROXIES, proxy), (ENGINES, engine)].map(|(known, advice)| match &marks {

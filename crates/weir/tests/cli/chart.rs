@@ -157,6 +157,28 @@ fn values_become_flags() {
 }
 
 #[test]
+fn the_short_cut_has_three_settings() {
+    for (value, flag) in [("true", "on"), ("false", "off"), ("always", "always")] {
+        let chart = Rendered::with(&format!("{API} --set shortCut={value}"));
+        chart.check_commands();
+        assert!(chart.flags().contains(&format!("--short-cut={flag} ")), "{value}");
+    }
+}
+
+#[test]
+fn the_agent_and_cleanup_can_change_the_nodes_rules() {
+    let chart = Rendered::with(&format!("{API} --set mountBpffs=false"));
+    for (name, list) in [("weir", "containers"), ("weir-cleanup", "initContainers")] {
+        let pod = &chart.get("DaemonSet", name)["spec"]["template"]["spec"];
+        let container = &pod[list][0];
+        assert_eq!(pod["hostNetwork"], true, "{name}");
+        assert!(words(&container["securityContext"]["capabilities"]["add"]).contains(&"NET_ADMIN"));
+        let lock = json!({"name": "xtables-lock", "mountPath": "/run/xtables.lock"});
+        assert!(container["volumeMounts"].as_array().unwrap().contains(&lock), "{name}");
+    }
+}
+
+#[test]
 fn the_service_monitor_finds_the_port() {
     for (address, port) in [("", 10249), ("::", 10249), ("0.0.0.0:9100", 9100), ("[::]:81", 81)] {
         let values = format!("metrics.serviceMonitor.enabled=true,metrics.bindAddress={address}");
@@ -177,6 +199,7 @@ fn wrong_values_are_refused_by_name() {
         ("apiServer.host=https://api.example", "host"),
         ("apiServer.host=10.0.0.1:6443", "host"),
         ("policy=on", "policy"),
+        ("shortCut=never", "shortCut"),
         ("localRedirectPolicies.toIpRange=10.0.0.0/8", "toIpRange"),
         ("localRedirectPolicies.toIPRange=169.254.77.252", "toIPRange"),
         ("localRedirectPolicies.enabled=yes", "enabled"),

@@ -51,6 +51,14 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     weir_lab::wait_for(what, || Ok(holds().then_some(()))).unwrap();
 }
 
+/// Runs commands that are separated by ` && `.
+#[track_caller]
+pub fn run(host: &Host, commands: &str) {
+    for command in commands.split(" && ") {
+        host.run(command).unwrap();
+    }
+}
+
 /// A closed socket keeps its port for as long as a child that another test has forked holds a copy.
 #[track_caller]
 pub fn bind_when_free(socket: &Socket, address: SocketAddr) {
@@ -158,6 +166,17 @@ impl Bed {
     pub fn attached(&self, node: &str, device: &str) -> bool {
         let status = self.agent(node).status().unwrap();
         status["devices"].as_array().unwrap().iter().any(|it| it["name"] == device)
+    }
+
+    /// Why `device` does not take the short cut.
+    pub fn blockers(&self, node: &str, device: &str) -> Vec<String> {
+        let status = self.agent(node).status().unwrap();
+        let found = status["devices"].as_array().unwrap().iter().find(|it| it["name"] == device);
+        let Some(found) = found else { return vec!["not served".into()] };
+        let blockers: Vec<String> =
+            serde_json::from_value(found["shortCutBlockedBy"].clone()).unwrap();
+        assert_eq!(found["shortCut"], blockers.is_empty(), "{found}");
+        blockers
     }
 
     /// The value of one series of a node's metrics.

@@ -49,6 +49,8 @@ fn a_fit_node_passes_and_each_fault_is_named() {
     let fit = doctor(&bed, "", &[]);
     assert!(fit.values().all(|it| it.starts_with("ok")), "{fit:#?}");
     assert!(node.run(&format!("test -e {}", bed.agent(A).pin_dir.display())).is_err());
+    says(&fit["nftables"], "ok", "accepts");
+    assert!(node.run("nft list table inet weir").is_err());
 
     // The rest goes without privileges where it can, which spares the kernel's verifier.
     let weak = "setpriv --inh-caps=-all --bounding-set=-all,+net_admin";

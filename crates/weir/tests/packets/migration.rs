@@ -1,22 +1,17 @@
 //! From the real kube-proxy to weir and back, by the steps of docs/migrate.md, with connections open.
 
 use std::ops::RangeInclusive;
-use std::process::{Child, Command, Stdio};
 
 use serde_json::json;
 use weir_lab::{Connection, Datagrams, Options};
 use weir_model::Family;
 
-use crate::bed::{Client, cross, eventually};
+use crate::bed::{Client, eventually};
 use crate::doctor::{doctor, says};
+use crate::kube_proxy::KubeProxy;
 use crate::live::cluster::{Live, objects};
 use crate::manifests::*;
 use crate::policy::scene::{egress, named, no_ingress, pod, ports};
-
-/// The kernel translates kube-proxy's old connections only while the node has some NAT chain.
-const KEEP_NAT: &str = "nft add table inet keep-nat ; \
-    add chain inet keep-nat c { type nat hook postrouting priority 100 ; } ; \
-    add rule inet keep-nat c ct state new";
 
 /// Gives what kube-proxy masquerades the very ports that weir will want first.
 const FIRST_PORTS: &str = "nft add table inet unlucky ; \
@@ -48,33 +43,9 @@ impl Held {
 }
 
 impl Move {
-    fn kube_proxy(&self, node: &str) -> Command {
-        // The zeros keep it from touching settings of the whole machine.
-        let flags = format!(
-            "--proxy-mode {} --hostname-override {node} --oom-score-adj 0 \
-             --cluster-cidr 10.244.0.0/16,fd00:10:244::/48 --conntrack-max-per-core 0 \
-             --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0",
-            self.mode
-        );
-        let mut command = self.live.bed.node(node).command("kube-proxy").unwrap();
-        command.args(flags.split(' ')).arg("--kubeconfig").arg(self.live.server.kubeconfig());
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        command
-    }
-
-    /// The lab ends them, if the test fails first.
-    fn start_kube_proxies(&self) -> [Child; 2] {
-        let proxies = [A, B].map(|node| self.kube_proxy(node).spawn().unwrap());
-        let list = if self.mode == "nftables" {
-            ["nft list ruleset"; 2]
-        } else {
-            ["iptables-save", "ip6tables-save"]
-        };
-        for (node, (family, list)) in cross([A, B], Family::ALL.into_iter().zip(list)) {
-            let backend = WEB_B.ips().ip(family).to_string();
-            let rules = || self.live.bed.node(node).run(list).unwrap();
-            eventually("kube-proxy's rules", || rules().contains(&backend));
-        }
+    fn start_kube_proxies(&self) -> [KubeProxy; 2] {
+        let proxies = [A, B].map(|node| KubeProxy::start(&self.live, node, self.mode));
+        proxies.iter().for_each(|proxy| proxy.wait_for(WEB_B));
         proxies
     }
 
@@ -169,13 +140,9 @@ fn there_and_back(mode: &'static str, masquerade: bool) {
 
     it.agents("all", "enforce");
     it.all_is_well(&[&first, &second], &streams);
-    for (node, mut proxy) in [A, B].into_iter().zip(proxies) {
-        proxy.kill().unwrap();
-        proxy.wait().unwrap();
-        if !masquerade {
-            bed.node(node).run(KEEP_NAT).unwrap();
-        }
-        it.kube_proxy(node).arg("--cleanup").status().unwrap();
+    for (node, proxy) in [A, B].into_iter().zip(proxies) {
+        drop(proxy);
+        KubeProxy::command(&it.live, node, mode).arg("--cleanup").status().unwrap();
         // It takes over the port that kube-proxy held.
         bed.agent(node).wait_until_ready().unwrap();
     }
@@ -196,15 +163,11 @@ fn there_and_back(mode: &'static str, masquerade: bool) {
         let cleanup = agent.weir("cleanup").unwrap().arg("--pin-dir").arg(&agent.pin_dir).output();
         assert!(cleanup.unwrap().status.success());
     }
-    it.all_is_well(&[&first, &second, &fourth], &streams);
+    it.all_is_well(&[&first, &second, &third, &fourth], &streams);
     // Only weir knew how it had rewritten their packets.
-    for (_, connection) in third.0.iter().chain(&unlucky.0) {
+    for (_, connection) in &unlucky.0 {
         connection.stream.set_read_timeout(Some(std::time::Duration::from_secs(2))).unwrap();
     }
-    assert_eq!(
-        third.broken(),
-        ["node port IPv4", "balancer IPv4", "node port IPv6", "balancer IPv6"]
-    );
     assert_eq!(unlucky.broken(), ["pod IPv4", "pod IPv6"]);
 }
 

@@ -29,6 +29,7 @@ fn snat_takes_no_port_of_a_silent_one() {
         old.extend([bed.node(A), bed.pod(CLIENT_A)].map(|it| it.connect(backend).unwrap()));
     }
     assert!(old.iter().all(|it| it.report.peer.port() <= 1026), "{old:?}");
+    bed.node(A).run("nft flush chain inet t c").unwrap();
 
     bed.lab.start_agents(&bed.agent_command(&[])).unwrap();
     for (service, family) in cross([&near, &far], Family::ALL) {

@@ -1,9 +1,9 @@
 //! UDP has no close, so a flow must be moved when its backend goes.
 
-use weir_lab::{Datagrams, Report};
+use weir_lab::{Datagrams, Options, Report};
 use weir_model::Family;
 
-use crate::bed::{Bed, clients, cross, is_refusal};
+use crate::bed::{Bed, SLOW, clients, cross, is_refusal};
 use crate::manifests::*;
 
 /// A connected socket of each kind of client, to two frontends in each family.
@@ -39,10 +39,9 @@ fn all_are_refused(sockets: &[Datagrams]) {
     }
 }
 
-#[test]
-fn the_next_datagram_goes_to_a_live_backend() {
+fn the_next_datagram_goes_to_a_live_backend(flags: &[&str]) {
     let web = Service::new(1, &[WEB_A]);
-    let bed = Bed::new(&[&web]);
+    let bed = Bed::with(&Options::default(), flags, &[&web]);
     let sockets = sockets(&bed, &web);
     all_reach(&sockets, WEB_A, BACKEND_PORT);
     for pod in [WEB_B, HOST_A, WEB_A2, HOST_B, WEB_A] {
@@ -51,6 +50,16 @@ fn the_next_datagram_goes_to_a_live_backend() {
     }
     bed.update(&[&web.backend_port(9090)]);
     all_reach(&sockets, WEB_A, 9090);
+}
+
+#[test]
+fn a_flow_on_the_short_cut_follows_its_backends() {
+    the_next_datagram_goes_to_a_live_backend(&[]);
+}
+
+#[test]
+fn a_flow_that_conntrack_translates_follows_its_backends() {
+    the_next_datagram_goes_to_a_live_backend(SLOW);
 }
 
 #[test]

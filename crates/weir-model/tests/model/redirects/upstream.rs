@@ -9,8 +9,12 @@ fn apply(cluster: &mut Cluster, update: Update) {
 }
 
 fn declaring(text: &str) -> Pod {
-    let port =
-        |it: RedirectPort| ContainerPort { name: it.name, protocol: it.protocol, number: it.port };
+    let port = |it: RedirectPort| ContainerPort {
+        name: it.name,
+        protocol: it.protocol,
+        number: it.port,
+        host_port: None,
+    };
     Pod { ports: ports(text).into_iter().map(port).collect(), ..proxy() }
 }
 

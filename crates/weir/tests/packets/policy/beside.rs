@@ -1,7 +1,6 @@
 //! Weir with only one of its jobs, beside what does the other.
 
 use std::net::Ipv4Addr;
-use std::process::{Child, Stdio};
 
 use serde_json::json;
 use weir_model::Verdict::{Allow, Drop};
@@ -9,7 +8,8 @@ use weir_model::Verdict::{Allow, Drop};
 use super::live::{becomes, with_pods};
 use super::scene::*;
 use super::*;
-use crate::live::cluster::{Live, objects};
+use crate::kube_proxy::KubeProxy;
+use crate::live::cluster::objects;
 
 #[test]
 fn with_policy_off_another_engines_forward_rules_see_pods_packets() {
@@ -58,30 +58,6 @@ fn start_without_health_port(bed: &Bed, command: &AgentCommand) {
     }
 }
 
-struct KubeProxy(Child);
-
-impl KubeProxy {
-    fn start(live: &Live, node: &str) -> Self {
-        // The zeros keep it from touching settings of the whole machine.
-        let flags = format!(
-            "--proxy-mode nftables --hostname-override {node} --oom-score-adj 0 \
-             --cluster-cidr 10.244.0.0/16,fd00:10:244::/48 --conntrack-max-per-core 0 \
-             --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0"
-        );
-        let mut command = live.bed.node(node).command("kube-proxy").unwrap();
-        command.args(flags.split(' ')).arg("--kubeconfig").arg(live.server.kubeconfig());
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        Self(command.spawn().expect("kube-proxy is not on PATH; `./dev test` installs it"))
-    }
-}
-
-impl std::ops::Drop for KubeProxy {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
 #[test]
 fn beside_kube_proxy_egress_sees_the_backend_and_the_rest_is_left_to_it() {
     let (near, far) = (Service::new(2, &[WEB_A]), Service::new(3, &[WEB_B]));
@@ -112,7 +88,7 @@ fn beside_kube_proxy_egress_sees_the_backend_and_the_rest_is_left_to_it() {
     through(bed, |family| far.balancer(family), &rows);
     assert!(get(10256, "/healthz").is_err() && health_check().is_err());
 
-    let _proxies = [A, B].map(|node| KubeProxy::start(&live, node));
+    let _proxies = [A, B].map(|node| KubeProxy::start(&live, node, "nftables"));
     eventually("kube-proxy", || health_check().is_ok_and(|answer| answer.status == 200));
     for (node, family) in cross([A, B], Family::ALL) {
         becomes(bed, Client::Node(node), far.cluster_ip(family), |it| {
@@ -127,4 +103,35 @@ fn beside_kube_proxy_egress_sees_the_backend_and_the_rest_is_left_to_it() {
     through(bed, |family| local.node_port(A, family), &[(office, to_near), (cafe, Want::Drop)]);
     assert_eq!(get(10249, "/proxyMode").unwrap().body, "nftables");
     assert_eq!([A, B].map(|node| problems(bed, node)), ["", ""]);
+}
+
+#[test]
+fn with_services_off_isolated_pods_reach_through_kube_proxy_the_backends_that_they_may() {
+    let (near, far) = (Service::new(2, &[WEB_A]), Service::new(3, &[WEB_B]));
+    let (barred, mixed) = (Service::new(4, &[WEB_A2]), Service::new(5, &[WEB_A2, WEB_B]));
+    let services = [&near, &far, &barred, &mixed];
+    let live = with_pods(&services);
+    let allowed = json!([{"to": [named(WEB_A), named(WEB_B)], "ports": ports([BACKEND_PORT])}]);
+    let policies = [egress(CLIENT_A, allowed), no_ingress(CLIENT_A)];
+    for object in services.into_iter().flat_map(objects).chain(policies) {
+        live.server.apply(&object).unwrap();
+    }
+    let proxies = [A, B].map(|node| KubeProxy::start(&live, node, "iptables"));
+    proxies.iter().for_each(|proxy| proxy.wait_for(WEB_B));
+    let bed = &live.bed;
+    start_without_health_port(bed, &live.agent_command().with(["--services", "off"]));
+    becomes(bed, by(CLIENT_A), far.cluster_ip(Family::V4), |it| it.verdict() == Allow);
+
+    let rows = [
+        (CLIENT_A, &near, Want::Lands(&[WEB_A])),
+        (CLIENT_A, &far, Want::Lands(&[WEB_B])),
+        (CLIENT_A, &barred, Want::Drop),
+        // Weir cannot know which of the two kube-proxy is going to pick.
+        (CLIENT_A, &mixed, Want::Drop),
+        (CLIENT_B, &near, Want::Lands(&[WEB_A])),
+        (WEB_A, &far, Want::Lands(&[WEB_B])),
+    ];
+    let rows = cross(rows, Family::ALL).into_iter();
+    bed.expect(rows.map(|((pod, it, want), family)| (by(pod), it.cluster_ip(family), want)));
+    reach(bed, &[(by(CLIENT_B), CLIENT_A, Drop), (by(WEB_A), CLIENT_A, Drop)]);
 }

@@ -1,24 +1,26 @@
-//! Weir's accept rules in other programs' forward chains.
+//! Weir's accept rules in other programs' forward and input chains.
 //!
 //! An accept in one table does not undo a drop in another, so these cannot live in Weir's own.
 
 use std::io;
 
+pub use crate::layout::Wanted;
 use crate::{legacy, nftables};
 
 /// Adds the rules that are missing, and removes those that are no longer needed.
 ///
-/// `device` is the one through which the node's own packets reach Services. Every forward chain that
-/// could drop accepts what comes from it or goes to it. Where iptables' FORWARD chain drops by
-/// default, it also accepts what kube-proxy would have it accept.
-pub fn ensure(device: &str) -> io::Result<()> {
+/// Every forward chain that could drop accepts what comes from the device or goes to it. Where
+/// iptables' FORWARD and INPUT chains drop by default, they also accept what kube-proxy would have
+/// them accept.
+pub fn ensure(wanted: Wanted) -> io::Result<()> {
+    let device = wanted.device;
     if !(1..libc::IFNAMSIZ).contains(&device.len()) || device.contains('\0') {
         return Err(io::Error::new(
             io::ErrorKind::InvalidInput,
             format!("{device:?} is no device's name"),
         ));
     }
-    reconcile(Some(device))
+    reconcile(Some(wanted))
 }
 
 /// Removes all of them.
@@ -26,7 +28,7 @@ pub fn remove() -> io::Result<()> {
     reconcile(None)
 }
 
-fn reconcile(device: Option<&str>) -> io::Result<()> {
+fn reconcile(wanted: Option<Wanted>) -> io::Result<()> {
     // A failure in one backend is no reason to leave the other as it is.
-    nftables::edit::reconcile(device).and(legacy::edit::reconcile(device))
+    nftables::edit::reconcile(wanted).and(legacy::edit::reconcile(wanted))
 }

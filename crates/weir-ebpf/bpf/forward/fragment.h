@@ -1,31 +1,29 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
-/* Fragments a datagram that the node sized for the frontend's route, and not for the backend's.
+/* Fragments an IPv6 datagram that the node sized for the frontend's route. The kernel is only going
+ * to forward it to the backend, and an IPv6 router never fragments.
  *
- * The stack has done its fragmenting by then, and a program can only make a packet by cloning one.
- * So `split` sends a copy for each piece to the ingress of `lo`, with its orders in `cb`, and there
- * `send_piece` cuts the copy down and sends it on. */
+ * A program can only make a packet by cloning one. So `fragment` sends a copy for each fragment to
+ * the ingress of `lo`, with its orders in `cb`, and there `send_fragment` cuts the copy down. */
 #pragma once
 
-#include "answer.h"
-#include "route.h"
+#include "../route.h"
 
-#define MAX_PIECE 1480
-#define MIN_MTU 576
-/* Of MIN_MTU or of SUM_STEP, in 64 KiB. */
-#define MAX_PIECES 128
+#define IP6_MIN_MTU 1280
+/* What a packet of that size holds after its two headers. */
+#define FRAGMENT_SIZE 1232
 /* The most that older kernels add up in one call. */
 #define SUM_STEP 512
+/* Of SUM_STEP, in 64 KiB. */
+#define MAX_STEPS 128
 /* More than the Ethernet and IP headers together. */
 #define PAST_HEADERS 64
 
-#define IP4_MORE_FRAGMENTS 0x2000
-#define IP4_DONT_FRAGMENT 0x4000
 #define IP6_MORE_FRAGMENTS 1
 
 enum order {
-	ORDER_DEVICE,
+	ORDER_HANDOFF,
 	ORDER_ID,
-	/* Where the IP payload starts in the frame, and where the piece starts in that. */
+	/* Where the IP payload starts in the frame, and where the fragment starts in that. */
 	ORDER_PAYLOAD,
 	ORDER_START,
 	ORDER_SIZE,
@@ -39,20 +37,19 @@ struct fragment_header {
 };
 
 struct buffer {
-	__be32 words[MAX_PIECE / 4];
+	__be32 words[FRAGMENT_SIZE / 4];
 };
 
 MAP(buffer, PERCPU_ARRAY, __u32, struct buffer, 1, 0);
 
-/* UDP that is not to be segmented, with no options or extension headers to share out. */
-static __always_inline bool can_split(const struct __sk_buff *skb, const struct packet *p,
-				      __u32 mtu)
+/* UDP that is not to be segmented, with no extension headers to share out. */
+static __always_inline bool can_fragment(const struct __sk_buff *skb, const struct packet *p)
 {
 	const struct header *h = &p->ip;
-	__u32 extension = h->v6 && h->piece != WHOLE ? sizeof(struct fragment_header) : 0;
+	__u32 extension = h->piece != WHOLE ? sizeof(struct fragment_header) : 0;
 
 	return h->tuple.protocol == IPPROTO_UDP && !p->quoted_l3 && !skb->gso_size &&
-	       h->l4 - h->l3 == ip_header_size(h) + extension && mtu >= MIN_MTU;
+	       h->l4 - h->l3 == sizeof(struct ipv6hdr) + extension;
 }
 
 /* Adds SUM_STEP bytes from `at` on, or as many as there are. Negative on failure. */
@@ -85,7 +82,7 @@ static __always_inline int finish_check(struct __sk_buff *skb, __u32 l4, const s
 	if (bpf_skb_store_bytes(skb, l4 + UDP_CHECK_OFFSET, &none, sizeof(none), 0))
 		return -1;
 #pragma nounroll
-	for (__u32 i = 0; i < MAX_PIECES && l4 + i * SUM_STEP < skb->len; i++) {
+	for (__u32 i = 0; i < MAX_STEPS && l4 + i * SUM_STEP < skb->len; i++) {
 		sum = add_to_sum(skb, l4 + i * SUM_STEP, sum);
 		if (sum < 0)
 			return -1;
@@ -94,72 +91,45 @@ static __always_inline int finish_check(struct __sk_buff *skb, __u32 l4, const s
 	return bpf_skb_store_bytes(skb, l4 + UDP_CHECK_OFFSET, &check, sizeof(check), 0);
 }
 
-/* From an egress hook to `hop` in pieces. The packet has been rewritten to `to`. */
-VERIFIED_ONCE int split(struct __sk_buff *skb, const struct header *h, const struct tuple *to,
-			const struct hop *hop)
+/* From an egress hook to the node device, in fragments. The packet has been rewritten to `to`. */
+VERIFIED_ONCE int fragment(struct __sk_buff *skb, const struct header *h, const struct tuple *to,
+			   __u32 handoff)
 {
-	if (!h || !to || !hop || need_ethernet(skb, h->l3))
+	if (!h || !to || need_ethernet(skb, h->l3))
 		return TC_ACT_SHOT;
 
 	__u32 payload = ETH_HLEN + h->l4 - h->l3;
-	__u32 room = hop->mtu - ip_header_size(h) - (h->v6 ? sizeof(struct fragment_header) : 0);
 
 	/* Each copy would otherwise gather the pages itself, and count twice against the memory
-	 * that a pod has for reassembly. */
+	 * that there is for reassembly. */
 	if (bpf_skb_pull_data(skb, skb->len) ||
 	    (h->piece == WHOLE && finish_check(skb, payload, to)))
 		return TC_ACT_SHOT;
-	skb->tc_index = HANDOFF_PIECE;
-	skb->cb[ORDER_DEVICE] = hop->ifindex;
+	skb->tc_index = HANDOFF_FRAGMENT;
+	skb->cb[ORDER_HANDOFF] = handoff;
 	skb->cb[ORDER_ID] = h->piece == WHOLE ? bpf_get_prandom_u32() : h->fragment_id;
 	skb->cb[ORDER_PAYLOAD] = payload;
 	skb->cb[ORDER_START] = 0;
-	skb->cb[ORDER_SIZE] = room < MAX_PIECE ? room & ~7 : MAX_PIECE;
+	skb->cb[ORDER_SIZE] = FRAGMENT_SIZE;
 #pragma nounroll
-	for (int i = 0; i < MAX_PIECES; i++) {
+	for (int i = 0; i <= 0xffff / FRAGMENT_SIZE; i++) {
 		__u32 left = skb->len - payload - skb->cb[ORDER_START];
 
 		/* The packet itself is the last copy, since dropping it would fail the send. */
-		if (left <= skb->cb[ORDER_SIZE]) {
+		if (left <= FRAGMENT_SIZE) {
 			skb->cb[ORDER_SIZE] = left;
 			return bpf_redirect(LOOPBACK_INDEX, BPF_F_INGRESS);
 		}
 		if (bpf_clone_redirect(skb, LOOPBACK_INDEX, BPF_F_INGRESS))
 			break;
-		skb->cb[ORDER_START] += skb->cb[ORDER_SIZE];
+		skb->cb[ORDER_START] += FRAGMENT_SIZE;
 	}
 	return TC_ACT_SHOT;
 }
 
-/* Leaves `header` and room for the piece. Part of the excess goes from the front, as that is the
- * one way to call off the device's checksum: the kernel does so once its start lies before the
- * frame. */
-static __always_inline int cut_down(struct __sk_buff *skb, const void *header, __u32 size)
-{
-	return bpf_skb_change_tail(skb, ETH_HLEN + size + skb->cb[ORDER_SIZE] + PAST_HEADERS, 0) ||
-	       bpf_skb_adjust_room(skb, -PAST_HEADERS, BPF_ADJ_ROOM_NET, 0) ||
-	       bpf_skb_store_bytes(skb, ETH_HLEN, header, size, 0);
-}
-
-/* If the packet was a fragment already, its own offset and "more" flag carry over. */
-static __always_inline int become_piece_v4(struct __sk_buff *skb, bool more)
-{
-	struct iphdr ip;
-
-	if (bpf_skb_load_bytes(skb, ETH_HLEN, &ip, sizeof(ip)))
-		return -1;
-
-	__u16 offset = (bpf_ntohs(ip.frag_off) & ~IP4_DONT_FRAGMENT) + skb->cb[ORDER_START] / 8;
-
-	ip.frag_off = bpf_htons(offset | (more ? IP4_MORE_FRAGMENTS : 0));
-	ip.tot_len = bpf_htons(sizeof(ip) + skb->cb[ORDER_SIZE]);
-	ip.id = skb->cb[ORDER_ID];
-	ip.check = 0;
-	ip.check = ~fold(bpf_csum_diff(NULL, 0, (__be32 *)&ip, sizeof(ip), 0));
-	return cut_down(skb, &ip, sizeof(ip));
-}
-
-static __always_inline int become_piece_v6(struct __sk_buff *skb, bool more)
+/* Leaves the headers and room for the data. If the packet was a fragment already, its own offset
+ * and "more" flag carry over. */
+static __always_inline int become_fragment(struct __sk_buff *skb, bool more)
 {
 	struct {
 		struct ipv6hdr ip;
@@ -177,30 +147,31 @@ static __always_inline int become_piece_v6(struct __sk_buff *skb, bool more)
 	h.fragment.id = skb->cb[ORDER_ID];
 	h.ip.nexthdr = IPPROTO_FRAGMENT;
 	h.ip.payload_len = bpf_htons(sizeof(h.fragment) + skb->cb[ORDER_SIZE]);
-	return cut_down(skb, &h, sizeof(h));
+	/* Part of the excess goes from the front, as that is the one way to call off the device's
+	 * checksum: the kernel does so once its start lies before the frame. */
+	return bpf_skb_change_tail(skb, ETH_HLEN + sizeof(h) + skb->cb[ORDER_SIZE] + PAST_HEADERS,
+				   0) ||
+	       bpf_skb_adjust_room(skb, -PAST_HEADERS, BPF_ADJ_ROOM_NET, 0) ||
+	       bpf_skb_store_bytes(skb, ETH_HLEN, &h, sizeof(h), 0);
 }
 
-/* At the ingress of `lo`, for a copy that `split` made. */
-VERIFIED_ONCE int send_piece(struct __sk_buff *skb)
+/* At the ingress of `lo`, for a copy that `fragment` made. */
+VERIFIED_ONCE int send_fragment(struct __sk_buff *skb)
 {
 	struct buffer *b = lookup_number(&buffer, 0);
-	bool v6 = skb->protocol == bpf_htons(ETH_P_IPV6);
 	__u32 from = skb->cb[ORDER_PAYLOAD] + skb->cb[ORDER_START];
-	__u32 to = ETH_HLEN + (v6 ? sizeof(struct ipv6hdr) + sizeof(struct fragment_header)
-				  : sizeof(struct iphdr));
+	__u32 to = ETH_HLEN + sizeof(struct ipv6hdr) + sizeof(struct fragment_header);
 	__u64 last = skb->cb[ORDER_SIZE] - 1;
 
 	/* Older verifiers follow the bound only if it is tested on the very register. */
 	asm volatile("" : "+r"(last));
-	if (!b || last >= MAX_PIECE)
+	if (!b || last >= FRAGMENT_SIZE)
 		return TC_ACT_SHOT;
 
 	bool more = from + last + 1 < skb->len;
 
-	if (bpf_skb_load_bytes(skb, from, b, last + 1) ||
-	    (v6 ? become_piece_v6(skb, more) : become_piece_v4(skb, more)) ||
+	if (bpf_skb_load_bytes(skb, from, b, last + 1) || become_fragment(skb, more) ||
 	    bpf_skb_store_bytes(skb, to, b, last + 1, 0))
 		return TC_ACT_SHOT;
-	skb->tc_index = HANDOFF_DONE;
-	return bpf_redirect_neigh(skb->cb[ORDER_DEVICE], NULL, 0, 0);
+	return from_node_device(skb, ETH_HLEN, skb->cb[ORDER_HANDOFF]);
 }

@@ -5,37 +5,21 @@
 //! flow, for as long as conntrack has it. `is_reservation` in `bpf/ports.h` is the other half.
 
 use std::cmp::Reverse;
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use weir_netlink::{Attributes, Netlink};
 
+use super::netlink::{Conntrack, Entry};
 use crate::error::{Doing, Error};
-use crate::layout::{Flow, Tuple, addr};
+use crate::layout::{Flow, Tuple};
 use crate::maps::Maps;
 use crate::table::Table;
 
 /// Between two looks at which of them have ended.
 const PAUSE: Duration = Duration::from_secs(300);
-
-const GET_CONNECTIONS: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8 | 1) as u16;
-const CTA_TUPLE_ORIG: u16 = 1;
-const CTA_TUPLE_REPLY: u16 = 2;
-const CTA_STATUS: u16 = 3;
-const CTA_TIMEOUT: u16 = 7;
-const IPS_SEEN_REPLY: u32 = 1 << 1;
-const CTA_TUPLE_IP: u16 = 1;
-const CTA_TUPLE_PROTO: u16 = 2;
-/// In IPv4 and in IPv6.
-const CTA_IP_SRC: [u16; 2] = [1, 3];
-const CTA_IP_DST: [u16; 2] = [2, 4];
-const CTA_PROTO_NUM: u16 = 1;
-const CTA_PROTO_SRC_PORT: u16 = 2;
-const CTA_PROTO_DST_PORT: u16 = 3;
 
 pub struct Reserved {
     pub(crate) book: Arc<Book>,
@@ -50,12 +34,6 @@ pub struct Book {
     flows: Table<Tuple, Flow>,
     aliases: Table<Tuple, Tuple>,
     ports: Range<u16>,
-}
-
-struct Connection {
-    /// By the client.
-    sent: Tuple,
-    seconds_left: u32,
 }
 
 impl Reserved {
@@ -115,23 +93,23 @@ impl Book {
         // The flows keep most of the room, and closed connections come last.
         new.sort_unstable_by_key(|(_, connection)| Reverse(connection.seconds_left));
         new.truncate((self.aliases.limit() as usize / 4).saturating_sub(kept));
-        for (answer, Connection { sent, .. }) in &new {
-            self.aliases.add(answer, &Tuple { protocol: 0, ..*sent })?;
+        for (answer, Entry { original, .. }) in &new {
+            self.aliases.add(answer, &Tuple { protocol: 0, ..*original })?;
         }
         Ok(kept + new.len() > 0)
     }
 
     /// By their answers, the connections that a new flow might look like.
-    fn at_risk(&self) -> Result<HashMap<Tuple, Connection>, Error> {
+    fn at_risk(&self) -> Result<HashMap<Tuple, Entry>, Error> {
         let mut all = HashMap::default();
         // The client's own kernel keeps its ports apart only where the tuple stays as it was sent.
-        let at_risk = |(answer, connection): &(Tuple, Connection)| {
-            self.ports.contains(&u16::from_be_bytes(answer.dport))
-                || (answer.protocol == libc::IPPROTO_TCP as u32
-                    && answer.reversed() != connection.sent)
+        let note = |entry @ Entry { original, reply, seen_reply, .. }| {
+            let at_risk = self.ports.contains(&u16::from_be_bytes(reply.dport))
+                || (reply.protocol == libc::IPPROTO_TCP as u32 && reply.reversed() != original);
+            all.extend((seen_reply && at_risk).then_some((reply, entry)));
         };
         if conntrack_has_entries() {
-            each_connection(|entry| all.extend(answered(entry).filter(at_risk)))
+            (Conntrack::open().and_then(|conntrack| conntrack.each(note)))
                 .doing(|| "list conntrack's entries".into())?;
         }
         Ok(all)
@@ -142,32 +120,4 @@ impl Book {
 fn conntrack_has_entries() -> bool {
     let count = std::fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count");
     count.is_ok_and(|count| count.trim() != "0")
-}
-
-fn each_connection(mut visit: impl FnMut(Attributes)) -> io::Result<()> {
-    let netlink = Netlink::open(libc::NETLINK_NETFILTER)?;
-    netlink.each(GET_CONNECTIONS, &[0; 4], |entry| visit(entry.attributes()))
-}
-
-/// With the tuple of its answers, if it has ports and has been answered.
-fn answered(entry: Attributes) -> Option<(Tuple, Connection)> {
-    let number = |kind| entry.number(kind).map(u32::from_be);
-    let side = |kind| tuple(Attributes(entry.bytes(kind)?));
-    let connection =
-        Connection { sent: side(CTA_TUPLE_ORIG)?, seconds_left: number(CTA_TIMEOUT).unwrap_or(0) };
-    (number(CTA_STATUS)? & IPS_SEEN_REPLY != 0).then_some((side(CTA_TUPLE_REPLY)?, connection))
-}
-
-fn tuple(tuple: Attributes) -> Option<Tuple> {
-    let ips = Attributes(tuple.bytes(CTA_TUPLE_IP)?);
-    let ports = Attributes(tuple.bytes(CTA_TUPLE_PROTO)?);
-    let ip = |kinds: [u16; 2]| kinds.into_iter().find_map(|kind| ips.address(kind)).map(addr);
-    let port = |kind| ports.bytes(kind)?.first_chunk().copied();
-    Some(Tuple {
-        src: ip(CTA_IP_SRC)?,
-        dst: ip(CTA_IP_DST)?,
-        sport: port(CTA_PROTO_SRC_PORT)?,
-        dport: port(CTA_PROTO_DST_PORT)?,
-        protocol: (*ports.bytes(CTA_PROTO_NUM)?.first()?).into(),
-    })
 }

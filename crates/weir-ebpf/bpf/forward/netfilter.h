@@ -1,0 +1,50 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* Off the short cut, Weir chooses and judges, and asks netfilter to do the NAT that the node's
+ * rules, routes and IPsec policies must see. src/stack/table.rs has the rules that obey.
+ *
+ * The request travels in `priority`, which no rule reads before routing. A mark would not do: the
+ * node's own rules clear and restore marks before they come to NAT. */
+#pragma once
+
+#include "../route.h"
+
+/* The request to DNAT a drafted flow to its backend, or zero if netfilter's map lacks that. */
+VERIFIED_ONCE __u32 dnat_request(const struct flow *flow)
+{
+	if (!flow)
+		return 0;
+
+	struct backend backend = {flow->server.dst, flow->server.dport};
+	__u32 number = value_or_zero(&backend_numbers, &backend);
+
+	/* A datagram flow that moves to another backend must not find its old conntrack entry. */
+	return number && flow->client.protocol == IPPROTO_UDP ? number | REQUEST_ZONE : number;
+}
+
+/* Tells the hook of one veth that policy has admitted the packet, whatever its source is by then.
+ */
+static __always_inline __u16 admitted_to(__u32 ifindex)
+{
+	return HANDOFF_ADMITTED | ifindex;
+}
+
+/* For a packet of the client's that goes on through the stack. */
+static __always_inline void instruct_netfilter(struct __sk_buff *skb, const struct flow *flow)
+{
+	__u32 request = flow->netfilter_dnat ? flow->seed : 0;
+
+	if (flow->snat == SNAT_ALWAYS)
+		request |= REQUEST_MASQUERADE;
+	if (!request)
+		return;
+	skb->priority = REQUEST_TAG | request;
+	if (flow->server_device)
+		skb->tc_index = admitted_to(flow->server_device);
+}
+
+/* IPv6 forwards a packet with the priority that it came with, and a qdisc would go by it. */
+static __always_inline void clear_request(struct __sk_buff *skb)
+{
+	if ((skb->priority & REQUEST_TAG_MASK) == REQUEST_TAG)
+		skb->priority = 0;
+}

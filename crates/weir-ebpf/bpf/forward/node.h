@@ -1,0 +1,145 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* Forwards the node's own packets to Services.
+ *
+ * The stack has routed such a packet to the frontend before any hook sees it. So the node counts as
+ * one more client, behind the node device: the packet gets its backend and a reserved source, and
+ * enters the stack again there. The kernel then routes, masquerades, fragments and encrypts it, and
+ * routes the replies back to that device. */
+#pragma once
+
+#include "../ports.h"
+#include "../redirect.h"
+#include "fragment.h"
+#include "netfilter.h"
+
+/* A firewall such as firewalld forwards what conntrack has DNATed, and little else. So a packet
+ * from the reserved source has this bit of its port wrong, and a DNAT rule puts it right. */
+#define PORT_FLIP bpf_htons(1)
+
+static __always_inline bool is_node_client(const struct addr *addr)
+{
+	return reserved_host(addr) == RESERVED_CLIENT;
+}
+
+/* The node would have fragmented a datagram that is too large for the backend's route. */
+static __always_inline int allow_fragmenting(struct __sk_buff *skb, const struct header *h)
+{
+	struct {
+		__be16 id;
+		__be16 offset;
+	} old, new = {bpf_get_prandom_u32()};
+
+	if (bpf_skb_load_bytes(skb, h->l3 + offsetof(struct iphdr, id), &old, sizeof(old)))
+		return -1;
+	if (!old.offset)
+		return 0;
+	return bpf_skb_store_bytes(skb, h->l3 + offsetof(struct iphdr, id), &new, sizeof(new), 0) ||
+	       bpf_l3_csum_replace(skb, h->l3 + IP4_CHECK_OFFSET, old.id, new.id, sizeof(__u16)) ||
+	       bpf_l3_csum_replace(skb, h->l3 + IP4_CHECK_OFFSET, old.offset, 0, sizeof(__u16));
+}
+
+/* Whether an IPv6 datagram may be too large for the way to `to`. No lookup shows what IPsec adds.
+ */
+static __always_inline bool may_not_fit(struct __sk_buff *skb, const struct packet *p,
+					const struct tuple *to, __u32 node_device)
+{
+	struct hop hop = {};
+
+	if (!can_fragment(skb, p) || p->ip.size <= IP6_MIN_MTU)
+		return false;
+	if (!is_set(HAS_IPSEC))
+		find_hop(skb, p, to, node_device, &hop);
+	return !hop.ifindex;
+}
+
+VERIFIED_ONCE int forward_from_device(struct __sk_buff *skb, const struct packet *p,
+				      const struct flow *flow)
+{
+	if (!p || !flow)
+		return TC_ACT_SHOT;
+
+	struct tuple to = flow->server;
+	/* A packet that keeps its source is not tracked, and leaves as it is now. */
+	__u16 handoff = HANDOFF_DONE;
+
+	if (is_node_client(&to.src)) {
+		to.dport ^= PORT_FLIP;
+		handoff = flow->server_device ? admitted_to(flow->server_device) : 0;
+	}
+	if (rewrite(skb, p, &to))
+		return drop(DROP_MALFORMED);
+	if (p->ip.v6) {
+		if (may_not_fit(skb, p, &flow->server, node_device_index()))
+			return fragment(skb, &p->ip, &to, handoff);
+	} else if (to.protocol == IPPROTO_UDP && !p->quoted_l3 && p->ip.piece == WHOLE &&
+		   allow_fragmenting(skb, &p->ip)) {
+		return drop(DROP_MALFORMED);
+	}
+	return from_node_device(skb, p->ip.l3, handoff);
+}
+
+/* For a packet of the client's, at the egress hook where it has the frontend's address. */
+VERIFIED_ONCE int forward_from_node(struct __sk_buff *skb, const struct packet *p,
+				    struct flow *flow)
+{
+	if (!p || !flow)
+		return TC_ACT_SHOT;
+	if (flow->snat) {
+		int event = bind_source(flow, &flow->client,
+					lookup_number(&devices, node_device_index()), p->now);
+
+		if (event != TRACKED)
+			return drop(event);
+	}
+	if (is_node_client(&flow->server.src) ||
+	    !(of_address(&addresses, &flow->server.dst) & ADDRESS_OF_NODE))
+		return forward_from_device(skb, p, flow);
+	if (rewrite(skb, p, &flow->server))
+		return drop(DROP_MALFORMED);
+
+	int action = back_to_node(skb, p->ip.l3);
+
+	if (needs_owner_check(flow, p))
+		skb->tc_index = HANDOFF_TO_OWNER;
+	return action;
+}
+
+/* For a packet of the server's, at any hook. */
+VERIFIED_ONCE int reply_to_node(struct __sk_buff *skb, const struct packet *p,
+				const struct match *m)
+{
+	if (!p || !m)
+		return TC_ACT_SHOT;
+	if (rewrite(skb, p, &m->inner))
+		return drop(DROP_MALFORMED);
+	/* Netfilter has yet to give it the frontend's address, and the client may be another host.
+	 */
+	if (reserved_host(&m->inner.src) == RESERVED_FRONTEND)
+		return from_node_device(skb, p->ip.l3, 0);
+	return p->leaving ? back_to_node(skb, p->ip.l3) : to_node(skb, p->ip.l3);
+}
+
+/* On `lo` and on the node device a reply arrives, though the hook is an egress. PASS if the packet
+ * is no such reply. */
+VERIFIED_ONCE int take_reply_to_node(struct __sk_buff *skb, struct scratch *s)
+{
+	if (!s)
+		return PASS;
+
+	struct packet *p = &s->packet;
+	struct match *m = &s->match;
+
+	s->other_answer = p->ip.tuple;
+	if (is_node_client(&p->ip.tuple.dst)) {
+		s->other_answer.sport ^= PORT_FLIP;
+		if (is_set(MOVING))
+			adopt(&s->other_answer);
+	}
+
+	struct flow *flow = flow_arriving(&s->other_answer, m);
+
+	if (!flow || !m->reply || !flow->from_node || !flow->translated)
+		return PASS;
+	track(flow, p, m);
+	return reply_to_node(skb, p, m);
+}

@@ -1,0 +1,114 @@
+//! Takes open flows off the short cut.
+//!
+//! Netfilter has seen no packet of such a flow. A stateful firewall would take the next one for a new
+//! connection, and masquerading would give it another port. So conntrack first gets the entry that it
+//! would have had all along, and then the flow becomes what it would have been.
+
+use std::net::{Ipv6Addr, SocketAddr};
+
+use super::netlink::{Conntrack, Entry};
+use crate::error::{Doing, Error};
+use crate::flows;
+use crate::layout::{Flow, SNAT_ALWAYS, STAGE_OPENING, Tuple};
+use crate::maps::Maps;
+use crate::table::Table;
+
+/// What takes the place of one flow.
+#[derive(Debug, PartialEq)]
+struct Successor {
+    entry: Option<Entry>,
+    /// By their inner tuples, in the order to write them.
+    flows: Vec<(Tuple, Flow)>,
+    /// Those that must no longer lead to it.
+    stale_aliases: Vec<Tuple>,
+}
+
+/// Hands over each flow on the short cut that has an end behind a `draining` veth, where index 0
+/// stands for the uplinks. `backend_number` says whether netfilter can DNAT to a backend.
+///
+/// A flow that conntrack refuses keeps the programs' own NAT, on its way through the stack.
+pub fn hand_over(
+    maps: &Maps,
+    draining: impl Fn(u32) -> bool,
+    backend_number: impl Fn(SocketAddr) -> Option<u32>,
+) -> Result<(), Error> {
+    let flows: Table<Tuple, Flow> = maps.table("flows")?;
+    let aliases: Table<Tuple, Tuple> = maps.table("aliases")?;
+    let conntrack = Conntrack::open().doing(|| "talk to conntrack".into())?;
+    let (now, mut keys, mut refusal) = (flows::now()?, Vec::new(), None);
+    let must_leave = |flow: &Flow| {
+        flow.short_cut != 0
+            && flow.expires > now
+            && flow.reset | (flow.client_fin & flow.server_fin) == 0
+            && (draining(flow.client_device) || draining(flow.server_device))
+    };
+    flows.read_each(|key, flow| keys.extend(must_leave(&flow).then_some(key)))?;
+
+    for key in keys {
+        // It has gone on since it was listed.
+        let Some(flow) = flows.get(&key)?.filter(must_leave) else { continue };
+        let inner = if flow.flipped != 0 { key.reversed() } else { key };
+        let backend = (Ipv6Addr::from(inner.dst).to_canonical(), u16::from_be_bytes(inner.dport));
+        let successor = succeed(inner, flow, now, backend_number(backend.into()));
+        if let Some(Err(error)) = successor.entry.map(|entry| conntrack.put(&entry)) {
+            refusal = Some(error);
+            continue;
+        }
+        let rows = Vec::from_iter(successor.flows.into_iter().map(|(inner, flow)| {
+            let (key, flipped) = inner.sorted();
+            (key, Flow { flipped: flipped.into(), ..flow })
+        }));
+        let is_replaced = rows.iter().any(|(new, _)| *new == key);
+        if flows.write(rows)?.is_empty() {
+            aliases.delete(successor.stale_aliases)?;
+            flows.delete((!is_replaced).then_some(key))?;
+        }
+    }
+    if let Some(error) = refusal {
+        tracing::warn!(
+            "conntrack refused a connection that is leaving the short cut, so a firewall may take \
+             it for a new one: {error}; the kernel needs nf_conntrack_netlink"
+        );
+    }
+    Ok(())
+}
+
+fn succeed(inner: Tuple, flow: Flow, now: u64, backend_number: Option<u32>) -> Successor {
+    let Flow { client, server, .. } = flow;
+    let flow = Flow { short_cut: 0, ..flow };
+    // Its source is yet to be chosen, or conntrack would need SCTP's verification tags.
+    if flow.snat != 0 || client.protocol == libc::IPPROTO_SCTP as u32 {
+        return Successor { entry: None, flows: vec![(inner, flow)], stale_aliases: Vec::new() };
+    }
+    let request = backend_number.filter(|_| flow.translated != 0 && flow.client_device == 0);
+    let original = if request.is_some() { client } else { inner };
+    let mut successor = Successor {
+        entry: Some(Entry {
+            original,
+            reply: server.reversed(),
+            seen_reply: flow.stage != STAGE_OPENING,
+            seconds_left: (flow.expires.saturating_sub(now) / 1_000_000_000) as u32 + 1,
+        }),
+        flows: Vec::new(),
+        stale_aliases: Vec::new(),
+    };
+    // A seat belongs to one key.
+    let seat = |key| if key == inner { flow.seat } else { 0 };
+    if original != server && flow.server_device != 0 {
+        let at_veth = Flow { client: server, client_device: 0, client_owner: 0, ..flow };
+        successor.flows.push((server, Flow { translated: 0, seat: seat(server), ..at_veth }));
+    }
+    let at_client = Flow {
+        server: inner,
+        snat: if server.src != inner.src { SNAT_ALWAYS } else { 0 },
+        netfilter_dnat: request.is_some().into(),
+        seed: request.unwrap_or(flow.seed),
+        seat: seat(original),
+        ..flow
+    };
+    // First, so that the client's packets always find a flow.
+    successor.flows.insert(0, (original, at_client));
+    successor.stale_aliases.extend((original != inner).then_some(client));
+    successor.stale_aliases.extend((server != inner).then_some(server.reversed()));
+    successor
+}

@@ -1,0 +1,5 @@
+//! Where the programs' connection tracking meets the kernel's.
+
+pub mod handover;
+mod netlink;
+pub mod reserved;

@@ -1,0 +1,304 @@
+//! The nftables table `inet weir`. Its rules are the same on every node and never change. They do
+//! the NAT that the programs ask for, where the node's rules, routes and IPsec policies see it.
+//!
+//! `nft list ruleset` must print them in a form that `nft -f` reads again, which is why a backend
+//! travels as a number in a map, and why some rules stand once for each protocol.
+
+use std::io;
+use std::net::{IpAddr, Ipv6Addr};
+
+use libc::{NFT_META_IIFNAME, NFT_META_MARK, NFT_META_OIFNAME, NFT_META_PRIORITY};
+use libc::{NFT_NAT_DNAT, NFT_NAT_SNAT};
+use weir_model::{Family, Protocol};
+use weir_netlink::{Netlink, attribute, big_endian, nested, netfilter_header, string};
+use weir_plan::netfilter::{MASQUERADE_MARK, MASQUERADE_PRIORITY};
+
+use super::device::{self, reserved};
+use super::expr::{self, Exprs, bits_are, device_is, family_is, octets, words};
+use crate::layout::*;
+
+const TABLE: &str = "weir";
+const NUMBER_MASK: u32 = REQUEST_ZONE - 1;
+/// Elements in one message, whose attributes have a length of 16 bits.
+const CHUNK: usize = 512;
+
+const NFTA_TABLE_FLAGS: u16 = 2;
+const NFTA_TABLE_HANDLE: u16 = 4;
+
+/// The kind, flags, header and attributes of one message of a batch.
+type Change = (u16, u16, [u8; 4], Vec<u8>);
+
+/// An entry of one of the table's maps.
+pub struct Element {
+    map: &'static str,
+    key: Vec<u8>,
+    value: Vec<u8>,
+}
+
+/// The table, in the network namespace where this was opened.
+pub struct Nftables {
+    netlink: Netlink,
+    /// That of the table as it was installed. One that is loaded from a saved ruleset has another.
+    handle: Option<Vec<u8>>,
+}
+
+struct Chain {
+    name: &'static str,
+    /// Its type, hook and priority.
+    hook: Option<(&'static str, i32, i32)>,
+    rules: Vec<Vec<Exprs>>,
+}
+
+fn backends(family: Family) -> &'static str {
+    if family == Family::V4 { "backends4" } else { "backends6" }
+}
+
+fn stand_ins(family: Family) -> &'static str {
+    if family == Family::V4 { "stand-ins4" } else { "stand-ins6" }
+}
+
+fn chains() -> [Chain; 6] {
+    let requests = |flag| bits_are(NFT_META_PRIORITY, REQUEST_TAG_MASK | flag, REQUEST_TAG | flag);
+    let from_device = || device_is(NFT_META_IIFNAME, device::NAME);
+    let mark = || expr::set_mark(!MASQUERADE_MARK, MASQUERADE_MARK);
+    let each_family = |rule: &dyn Fn(Family) -> Vec<Exprs>| {
+        Vec::from_iter(Family::ALL.map(|it| [vec![family_is(it)], rule(it)].concat()))
+    };
+    let each_protocol = |rule: &dyn Fn(Family) -> Vec<Exprs>| {
+        let of = |protocol: Protocol| {
+            each_family(&|it| [vec![expr::protocol_is(protocol.number())], rule(it)].concat())
+        };
+        Protocol::ALL.map(of).concat()
+    };
+
+    let keeps_its_source = each_family(&|family| {
+        let client = octets(reserved(family, RESERVED_CLIENT));
+        // It and the stand-ins' address differ in the last bit.
+        let mask = [vec![0xff; client.len() - 1], vec![0xfe]].concat();
+        let source = [expr::source(family), expr::bitwise(0, &mask, &vec![0; mask.len()])];
+        vec![from_device(), source.concat(), expr::compare(false, &client), expr::notrack()]
+    });
+    let zone = vec![requests(REQUEST_ZONE), expr::meta(NFT_META_PRIORITY, 0), expr::zone_by_hash()];
+    let to_stand_in = each_family(&|family| {
+        vec![
+            expr::destination(family),
+            expr::meta(libc::NFT_META_L4PROTO, words(family)),
+            expr::destination_port(words(family) + 1),
+            expr::lookup(stand_ins(family)),
+            expr::nat(NFT_NAT_DNAT, family, true),
+        ]
+    });
+    let to_backend = each_protocol(&|family| {
+        vec![
+            expr::bits(NFT_META_PRIORITY, NUMBER_MASK),
+            expr::lookup(backends(family)),
+            expr::nat(NFT_NAT_DNAT, family, true),
+        ]
+    });
+    let to_unknown_backend = vec![
+        expr::bits(NFT_META_PRIORITY, NUMBER_MASK),
+        expr::compare(false, &[0; 4]),
+        expr::drop(),
+    ];
+    let to_true_port = each_protocol(&|family| {
+        let flip = expr::bitwise(words(family), &[0xff; 2], &1u16.to_be_bytes());
+        let port = [expr::destination_port(words(family)), flip].concat();
+        vec![expr::destination(family), port, expr::nat(NFT_NAT_DNAT, family, true)]
+    });
+    // The first binding stands, so no CNI masquerades a client on its way to a stand-in.
+    let keep_source = each_family(&|family| {
+        let snat = expr::nat(NFT_NAT_SNAT, family, false);
+        vec![device_is(NFT_META_OIFNAME, device::NAME), expr::source(family), snat]
+    });
+    // The mark goes first, or a tunnel's outer packet would be masqueraded too.
+    let masquerade = vec![
+        bits_are(NFT_META_MARK, MASQUERADE_MARK, MASQUERADE_MARK),
+        expr::set_mark(!MASQUERADE_MARK, 0),
+        expr::masquerade(),
+    ];
+    let dispatch =
+        vec![vec![requests(0), expr::goto("request")], vec![from_device(), expr::goto("node")]];
+    let marked = vec![vec![requests(REQUEST_MASQUERADE), mark()]];
+
+    // NAT comes just before anybody else's, and zones after others' raw rules but before conntrack.
+    let (pre, post) = (libc::NF_INET_PRE_ROUTING, libc::NF_INET_POST_ROUTING);
+    [
+        ("request", None, [marked, to_backend, vec![to_unknown_backend]].concat()),
+        ("node", None, [vec![vec![mark()]], to_true_port].concat()),
+        ("raw", Some(("filter", pre, -250)), [vec![zone], keeps_its_source].concat()),
+        ("prerouting", Some(("nat", pre, -101)), [dispatch, to_stand_in.clone()].concat()),
+        ("output", Some(("nat", libc::NF_INET_LOCAL_OUT, -101)), to_stand_in),
+        (
+            "postrouting",
+            Some(("nat", post, MASQUERADE_PRIORITY)),
+            [keep_source, vec![masquerade]].concat(),
+        ),
+    ]
+    .map(|(name, hook, rules)| Chain { name, hook, rules })
+}
+
+impl Element {
+    pub fn backend(backend: &Backend, number: u32) -> Self {
+        let address = Ipv6Addr::from(backend.addr).to_canonical();
+        let map = backends(Family::of(address));
+        Self {
+            map,
+            key: number.to_ne_bytes().into(),
+            value: address_and_port(address, backend.port),
+        }
+    }
+
+    pub fn stand_in(frontend: &FrontendKey, port: u32) -> Self {
+        let address = Ipv6Addr::from(frontend.addr).to_canonical();
+        let (family, [high, low]) = (Family::of(address), frontend.port);
+        Self {
+            map: stand_ins(family),
+            key: [octets(address), vec![frontend.protocol as u8, 0, 0, 0, high, low, 0, 0]]
+                .concat(),
+            value: address_and_port(
+                reserved(family, RESERVED_FRONTEND),
+                (port as u16).to_be_bytes(),
+            ),
+        }
+    }
+}
+
+/// Each part of a concatenation fills whole registers.
+fn address_and_port(address: IpAddr, [high, low]: Port) -> Vec<u8> {
+    [octets(address), vec![high, low, 0, 0]].concat()
+}
+
+fn kind(message: i32) -> u16 {
+    (libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16
+}
+
+fn header() -> [u8; 4] {
+    netfilter_header(libc::NFPROTO_INET as u8)
+}
+
+/// The first attribute of every message is the table's name.
+fn change(message: i32, flags: i32, attributes: &[Vec<u8>]) -> Change {
+    (kind(message), flags as u16, header(), [string(1, TABLE), attributes.concat()].concat())
+}
+
+fn new_maps(family: Family) -> [Change; 2] {
+    // How `nft` numbers its types, and joins them. The kernel only keeps these for it.
+    let (address, protocol, port, priority) =
+        (if family == Family::V4 { 7 } else { 8 }, 12, 13, 23);
+    let size = 4 * words(family);
+    let map = |name, key: u32, key_size, note: &[u8]| {
+        let attributes = [
+            string(2, name),
+            big_endian(3, libc::NFT_SET_MAP as u32),
+            big_endian(4, key),
+            big_endian(5, key_size),
+            big_endian(6, address << 6 | port),
+            big_endian(7, size + 4),
+            big_endian(10, key + size),
+            attribute(13, note),
+        ];
+        change(libc::NFT_MSG_NEWSET, libc::NLM_F_CREATE, &attributes)
+    };
+    let key_in_host_order = [&[0, 4][..], &1u32.to_ne_bytes()].concat();
+    [
+        map(backends(family), priority, 4, &key_in_host_order),
+        map(stand_ins(family), (address << 6 | protocol) << 6 | port, size + 8, &[]),
+    ]
+}
+
+fn new_chain(Chain { name, hook, rules }: &Chain) -> Vec<Change> {
+    let hook = hook.map(|(kind, hook, priority)| {
+        let place = [big_endian(1, hook as u32), big_endian(2, priority as u32)];
+        [nested(4, &place), string(7, kind)].concat()
+    });
+    let chain = [string(3, name), hook.unwrap_or_default()];
+    let rules = rules.iter().map(|rule| {
+        let flags = libc::NLM_F_CREATE | libc::NLM_F_APPEND;
+        change(libc::NFT_MSG_NEWRULE, flags, &[string(2, name), nested(4, rule)])
+    });
+    [change(libc::NFT_MSG_NEWCHAIN, libc::NLM_F_CREATE, &chain)].into_iter().chain(rules).collect()
+}
+
+fn change_elements(message: i32, elements: &[Element]) -> Vec<Change> {
+    let adding = message == libc::NFT_MSG_NEWSETELEM;
+    let mut changes = Vec::new();
+    for map in Family::ALL.into_iter().flat_map(|it| [backends(it), stand_ins(it)]) {
+        let its =
+            elements.iter().filter(|it| it.map == map).map(|Element { key, value, .. }| {
+                let value = if adding { expr::value(2, value) } else { Vec::new() };
+                nested(1, &[expr::value(1, key), value])
+            });
+        for chunk in Vec::from_iter(its).chunks(CHUNK) {
+            changes.push(change(message, 0, &[string(2, map), nested(3, chunk)]));
+        }
+    }
+    changes
+}
+
+fn new_table(elements: &[Element]) -> Vec<Change> {
+    let new = || change(libc::NFT_MSG_NEWTABLE, libc::NLM_F_CREATE, &[]);
+    let mut changes = vec![new(), change(libc::NFT_MSG_DELTABLE, 0, &[]), new()];
+    changes.extend(Family::ALL.into_iter().flat_map(new_maps));
+    changes.extend(chains().iter().flat_map(new_chain));
+    changes.extend(change_elements(libc::NFT_MSG_NEWSETELEM, elements));
+    changes
+}
+
+impl Nftables {
+    pub fn open() -> io::Result<Self> {
+        Ok(Self { netlink: Netlink::open(libc::NETLINK_NETFILTER)?, handle: None })
+    }
+
+    /// Replaces whatever has the table's name, in one step.
+    pub fn install(&mut self, elements: &[Element]) -> io::Result<()> {
+        self.netlink.batch(&new_table(elements))?;
+        self.handle = self.find();
+        Ok(())
+    }
+
+    /// Whether the kernel would take the table.
+    pub fn try_installing(&self) -> io::Result<()> {
+        self.netlink.try_batch(&new_table(&[]))
+    }
+
+    /// The handle of the table, if it is there and not dormant.
+    fn find(&self) -> Option<Vec<u8>> {
+        let table = self.netlink.get_by(kind(libc::NFT_MSG_GETTABLE), &header(), &string(1, TABLE));
+        let table =
+            table.ok().filter(|it| it.attributes().big_endian(NFTA_TABLE_FLAGS) == Some(0))?;
+        table.attributes().bytes(NFTA_TABLE_HANDLE).map(Vec::from)
+    }
+
+    /// Whether it is still the one that was installed, with all its rules. A map that somebody has
+    /// flushed lacks its `samples`.
+    pub fn is_whole(&self, samples: &[Element]) -> bool {
+        let rules =
+            || self.netlink.list_by(kind(libc::NFT_MSG_GETRULE), &header(), &string(1, TABLE));
+        let wanted: usize = chains().iter().map(|chain| chain.rules.len()).sum();
+        let is_there = |(kind, _, header, attributes): &Change| {
+            self.netlink.get_by(*kind, header, attributes).is_ok()
+        };
+        self.handle.is_some()
+            && self.find() == self.handle
+            && rules().is_ok_and(|rules| rules.len() == wanted)
+            && change_elements(libc::NFT_MSG_GETSETELEM, samples).iter().all(is_there)
+    }
+
+    pub fn add(&self, elements: &[Element]) -> io::Result<()> {
+        self.netlink.batch(&change_elements(libc::NFT_MSG_NEWSETELEM, elements))
+    }
+
+    pub fn delete(&self, elements: &[Element]) -> io::Result<()> {
+        self.netlink.batch(&change_elements(libc::NFT_MSG_DELSETELEM, elements))
+    }
+
+    pub fn remove(&self) -> io::Result<()> {
+        match self.netlink.batch(&[change(libc::NFT_MSG_DELTABLE, 0, &[])]) {
+            // The second is a kernel without nftables.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EOPNOTSUPP)) => {
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+}

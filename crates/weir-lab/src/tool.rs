@@ -1,0 +1,10 @@
+//! Finds the programs that the lab runs.
+
+use std::path::PathBuf;
+
+/// Looks in the `sbin` folders too, which a user's `PATH` often lacks.
+pub fn tool(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    folders.map(|folder| folder.join(name)).find(|file| file.is_file())
+}
