@@ -339,7 +339,7 @@ spec:
           resources:
             requests:
               cpu: 50m
-              memory: 192Mi
+              memory: 320Mi
           securityContext:
             # Kubernetes lets only a privileged container make a mount that the node sees.
             privileged: true
@@ -395,7 +395,7 @@ spec:
           resources:
             requests:
               cpu: 50m
-              memory: 192Mi
+              memory: 320Mi
           securityContext:
             allowPrivilegeEscalation: false
             capabilities:

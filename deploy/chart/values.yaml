@@ -67,7 +67,7 @@ metrics:
 resources:
   requests:
     cpu: 50m
-    memory: 192Mi
+    memory: 320Mi
 
 securityContext:
   allowPrivilegeEscalation: false

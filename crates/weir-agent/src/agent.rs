@@ -13,7 +13,8 @@ use weir_model::{
     Cluster, Family, Key, Kind, Name, NodePortAddresses, Object, Pod, Policy, PolicyId, Touched,
     Update,
 };
-use weir_plan::{Datapath, NodeFacts, Planner, ShortCutOptions};
+use weir_plan::policy::Oversize;
+use weir_plan::{Datapath, NodeFacts, Planner, Pressure, Report, ShortCutOptions};
 
 use crate::health::Health;
 use crate::http::Site;
@@ -23,6 +24,11 @@ use crate::problems::{self, Problems};
 use crate::redirects::Redirects;
 use crate::run::Config;
 use crate::status::{Problem, RedirectPolicy, ServicePort, Status};
+use crate::veth_store::VethStore;
+
+/// For so long a pod keeps its old rules while the pods that its new ones select are listed.
+const PATIENCE_FOR_PODS: Duration = Duration::from_secs(30);
+const VETH_STORE: &str = "the record of veths";
 
 /// All of the agent runs on one thread, and no borrow is held across an `await`.
 pub type Shared = Rc<RefCell<Agent>>;
@@ -55,6 +61,12 @@ pub struct Agent {
     pub metrics: Metrics,
     pub problems: Problems,
     pub redirects: Redirects,
+    veth_store: VethStore,
+    memory_limit: Option<u64>,
+    /// Since when other nodes' pods have been wanted and not known.
+    lacks_pods_since: Option<Instant>,
+    /// Those that have become oversized, and have yet to get their Event.
+    pub newly_oversized: Vec<Oversize>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,6 +91,7 @@ struct Pending {
 
 impl Agent {
     pub fn new(config: &Config, datapath: Box<dyn Datapath>, node: NodeState) -> Self {
+        let veth_store = VethStore::open(&config.run_dir);
         Self {
             node_name: config.node_name.clone(),
             cgroup_root: config.cgroup_root.clone(),
@@ -94,7 +107,12 @@ impl Agent {
             .with_short_cut(ShortCutOptions {
                 mode: config.short_cut,
                 policy_is_off: config.policy.is_none(),
-            }),
+            })
+            .with_veth_records(&veth_store.stored),
+            veth_store,
+            memory_limit: config.memory_limit,
+            lacks_pods_since: None,
+            newly_oversized: Vec::new(),
             datapath,
             node,
             facts: NodeFacts::default(),
@@ -213,7 +231,13 @@ impl Agent {
         }
 
         let redirects_touched = touched.redirects;
+        let oversized = self.planner.oversized_policies().to_vec();
         let changes = self.planner.update(&self.cluster, touched, &self.facts, self.all_pods);
+        self.note_oversized(&oversized);
+        if changes.veth_records || self.problems.about(VETH_STORE).is_some() {
+            let stored = self.veth_store.store(self.planner.veth_records());
+            self.problems.set(VETH_STORE, stored.err().map(|error| format!("{error:#}")));
+        }
         if redirects_touched || changes.standings {
             self.redirects.note(self.planner.redirects(), &mut self.problems);
         }
@@ -239,9 +263,11 @@ impl Agent {
             self.problems.set(Problem::MASQUERADE, rule.map(problems::masquerade));
         }
 
+        // A change counts as applied once all of it is.
+        self.pending.updates = updates && self.planner.is_behind();
         if updates || first {
             let now = SystemTime::now();
-            self.generation += 1;
+            self.generation += u64::from(!self.pending.updates);
             self.metrics.synced(started.elapsed(), first);
             for (family, time) in triggers {
                 self.metrics.programmed(family, now.duration_since(time).unwrap_or_default());
@@ -262,6 +288,15 @@ impl Agent {
             crate::heap::trim();
         }
         Ok(())
+    }
+
+    fn note_oversized(&mut self, before: &[Oversize]) {
+        let now = self.planner.oversized_policies();
+        if now != before {
+            let is_new = |it: &&Oversize| !before.iter().any(|old| old.policy == it.policy);
+            self.newly_oversized.extend(now.iter().filter(is_new).cloned());
+            self.problems.set(Problem::OVERSIZED, now.iter().map(ToString::to_string));
+        }
     }
 
     /// Looks at listeners and cgroups if it is time, or if a redirect could otherwise be judged on
@@ -304,9 +339,44 @@ impl Agent {
     pub fn tick(&mut self) {
         self.pending.listeners = true;
         if self.phase == Phase::Running {
+            self.note_wait_for_pods();
             self.datapath.maintain();
             self.check_datapath();
+            let pressure = BTreeSet::from_iter(self.pressure().iter().map(problems::pressure));
+            self.problems.set("pressure", pressure);
+            let memory =
+                self.memory_limit.and_then(|it| problems::memory(self.report().memory, it));
+            self.problems.set("memory", memory);
         }
+    }
+
+    fn note_wait_for_pods(&mut self) {
+        let lacks_pods = self.wants_all_pods() && !self.all_pods;
+        self.lacks_pods_since =
+            lacks_pods.then(|| self.lacks_pods_since.unwrap_or_else(Instant::now));
+        let is_overdue = self.lacks_pods_since.is_some_and(|it| it.elapsed() > PATIENCE_FOR_PODS);
+        self.pending.updates |=
+            std::mem::replace(&mut self.planner.pods_are_overdue, is_overdue) != is_overdue;
+    }
+
+    /// With each client's pod, if it is one that the agent knows.
+    fn pressure(&self) -> Vec<Pressure> {
+        let named = |pressure: Pressure| {
+            let pod = match pressure.veth {
+                Some(veth) => self.planner.pod_behind(veth),
+                None => self.cluster.pod_at(pressure.client).map(|pod| &pod.key),
+            };
+            Pressure { pod: pod.map(Key::to_string), ..pressure }
+        };
+        self.datapath.pressure().into_iter().map(named).collect()
+    }
+
+    /// The datapath's, with the process's own memory added.
+    fn report(&self) -> Report {
+        let (mut report, own) = (self.datapath.report(), crate::memory::peak().unwrap_or(0));
+        report.memory.with_full_flow_table_bytes += own;
+        report.memory.with_full_maps_bytes += own;
+        report
     }
 
     fn check_datapath(&mut self) {
@@ -322,7 +392,9 @@ impl Agent {
     }
 
     pub fn wants_all_pods(&self) -> bool {
-        !self.need_all_pods.is_empty() || self.planner.redirects().needs_all_pods
+        // A pod that waits for its turn may still have a policy that needs them.
+        let is_kept = self.all_pods && self.planner.is_behind();
+        !self.need_all_pods.is_empty() || self.planner.redirects().needs_all_pods || is_kept
     }
 
     /// Whether the policy of `pod` fails closed for want of other nodes' pods.
@@ -374,7 +446,8 @@ impl Agent {
             services: totals.services,
             frontends: totals.frontends,
             backends: totals.backends,
-            datapath: self.datapath.report(),
+            datapath: self.report(),
+            pressure: self.pressure(),
             problems: self.problems.list(),
             redirects: RedirectPolicy::all(self.planner.redirects()),
             service_ports: with_services.then(|| {

@@ -47,8 +47,13 @@ pub fn is_answering(run_dir: &Path) -> bool {
     std::os::unix::net::UnixStream::connect(socket_in(run_dir)).is_ok()
 }
 
-/// Removes the socket that a killed agent left, and the folder if nothing else is in it.
+/// Removes what an agent has left, and the folder if nothing else is in it.
 pub fn clear(run_dir: &Path) {
+    crate::veth_store::VethStore::remove(run_dir);
+    remove_socket(run_dir);
+}
+
+fn remove_socket(run_dir: &Path) {
     let _ = fs::remove_file(socket_in(run_dir));
     let _ = fs::remove_dir(run_dir);
 }
@@ -144,7 +149,7 @@ impl Control {
 
 impl Drop for Control {
     fn drop(&mut self) {
-        clear(&self.run_dir);
+        remove_socket(&self.run_dir);
     }
 }
 

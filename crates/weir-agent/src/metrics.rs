@@ -13,7 +13,7 @@ use weir_model::redirect::Cause;
 use weir_plan::Totals;
 
 use crate::health::Health;
-use crate::status::Status;
+use crate::status::{Problem, Status};
 
 type Labels = Vec<(&'static str, String)>;
 type Histograms = Labelled<Labels, Histogram, fn() -> Histogram>;
@@ -112,6 +112,7 @@ impl Metrics {
         self.add_kube_proxy(&mut page, health, totals, status);
         page.add_own(status);
         page.add_redirects(status);
+        page.add_resources(status);
         page.add_process();
         let mut text = String::new();
         // Writing to a string cannot fail.
@@ -268,7 +269,7 @@ impl Page {
             ("weir_flows_short_cut", "Flows that skip the node's stack", counters.flows_short_cut),
             (
                 "weir_flows_evicted",
-                "Flows that made room for newer ones of their kind",
+                "Flows that were not over, and gave way to others",
                 counters.flows_evicted,
             ),
             (
@@ -311,12 +312,33 @@ impl Page {
                 ConstCounter::new(Duration::from(time).as_secs_f64()),
             );
         }
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let resident = |line: &str| {
-            line.strip_prefix("VmRSS:")?.strip_suffix("kB")?.trim().parse::<f64>().ok()
-        };
-        if let Some(kilobytes) = status.lines().find_map(resident) {
-            self.gauge("process_resident_memory_bytes", "Resident memory", kilobytes * 1024.0);
+        if let Some(bytes) = crate::memory::resident() {
+            self.gauge("process_resident_memory_bytes", "Resident memory", bytes as f64);
         }
+    }
+
+    fn add_resources(&mut self, status: &Status) {
+        let memory = status.datapath.memory;
+        let most =
+            [("flows", memory.with_full_flow_table_bytes), ("all", memory.with_full_maps_bytes)];
+        self.gauges(
+            "weir_memory_max_bytes",
+            "The most that the agent's cgroup can be charged, with these maps full",
+            most.map(|(full, bytes)| (vec![("full", full.into())], bytes as f64)),
+        );
+        let pressure = status.pressure.iter().map(|it| {
+            let labels = vec![
+                ("resource", it.resource.word().into()),
+                ("pod", it.pod.iter().flat_map(|pod| pod.escape_default()).collect()),
+                ("client", it.client.to_string()),
+            ];
+            (labels, it.flows as f64)
+        });
+        self.gauges("weir_pressure_flows", "Flows of a client that has met its share", pressure);
+        self.gauge(
+            "weir_oversized_policies",
+            "Policies whose pods are closed because they are too large",
+            status.problems.iter().filter(|it| it.subject == Problem::OVERSIZED).count() as f64,
+        );
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use weir_model::Cluster;
+use weir_plan::{Memory, Pressure, Resource};
 
 use crate::status::Problem;
 
@@ -48,6 +49,33 @@ pub fn masquerade(cause: impl Display) -> String {
          namespace selectors cannot match them there; set `ipMasq: false` in the CNI's config, and \
          masquerade only what leaves the cluster, as ip-masq-agent does"
     )
+}
+
+/// It has no figure, so that it is logged only once.
+pub fn pressure(pressure: &Pressure) -> String {
+    let who = match &pressure.pod {
+        Some(pod) => format!("pod {}", pod.escape_debug()),
+        None => format!("the client {}", pressure.client),
+    };
+    let (what, cure) = match pressure.resource {
+        Resource::Connections => ("the flow table", "raise --max-flows"),
+        Resource::SnatPorts => ("the SNAT ports to one backend", "give the Service more backends"),
+    };
+    format!(
+        "{who} holds all of its share of {what}, so its new flows are refused or push out its old \
+         ones; look for a leak there, or {cure}"
+    )
+}
+
+/// If traffic alone could get the agent killed.
+pub fn memory(memory: Memory, limit: u64) -> Option<String> {
+    (memory.with_full_flow_table_bytes > limit).then(|| {
+        format!(
+            "a full flow table would take the agent past its memory limit of {} MiB; raise that to \
+             what `weir status` gives, or lower --max-flows",
+            limit >> 20
+        )
+    })
 }
 
 /// One message for each set of cluster-wide policies that another engine may take in another order.

@@ -8,11 +8,12 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{LocalSet, spawn_blocking, spawn_local};
 use tokio::time::{MissedTickBehavior, interval};
 use weir_input::Feed;
-use weir_model::{Key, Name, Settings};
+use weir_model::{Key, Kind, Name, Settings};
 use weir_plan::policy::PolicyOptions;
 use weir_plan::{Datapath, ShortCut};
 
@@ -42,6 +43,8 @@ pub struct Config {
     pub health_ports: bool,
     /// The datapath serves the ports of an Open vSwitch bridge.
     pub switched: bool,
+    /// That of its cgroup, in bytes.
+    pub memory_limit: Option<u64>,
 }
 
 /// Runs until SIGTERM or SIGINT, and leaves the datapath in place. `load` runs on another thread
@@ -52,6 +55,9 @@ pub fn run<D: Datapath + Send + 'static>(
     load: impl FnOnce() -> Result<D> + Send + 'static,
 ) -> Result<()> {
     crate::heap::prepare();
+    // The datapath holds two descriptors for each device.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).context("cannot raise the limit on files")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = LocalSet::new().block_on(&runtime, async {
         let (mut terminate, mut interrupt) =
@@ -90,8 +96,10 @@ async fn follow(config: &Config, mut feed: Feed, datapath: Box<dyn Datapath>) ->
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
 
     loop {
-        let mut retry = false;
+        let (mut retry, is_behind) = (false, agent.borrow().planner.is_behind());
         tokio::select! {
+            // Long enough for the watches to pass on what has come meanwhile.
+            () = tokio::time::sleep(Duration::from_millis(2)), if is_behind => {}
             event = feed.next() => {
                 let mut agent = agent.borrow_mut();
                 for event in std::iter::once(event).chain(std::iter::from_fn(|| feed.try_next())) {
@@ -113,6 +121,10 @@ async fn follow(config: &Config, mut feed: Feed, datapath: Box<dyn Datapath>) ->
             next_keep = Instant::now() + TICK / 2;
             let trouble = keeper.keep(Instant::now()).err().map(|error| format!("{error:#}"));
             agent.borrow_mut().problems.set("the CNI's config", trouble);
+        }
+        for oversize in std::mem::take(&mut agent.borrow_mut().newly_oversized) {
+            let (id, message) = (&oversize.policy, oversize.to_string());
+            feed.warn_about(id.kind.into(), &id.key, "PolicyTooLarge", &config.node_name, &message);
         }
         feed.want_all_pods(agent.borrow().wants_all_pods());
         if std::mem::take(&mut agent.borrow_mut().sites_changed) || retry {
@@ -152,7 +164,8 @@ impl Ports {
                 && failed.insert(key.clone())
                 && !self.announced.contains(&key)
             {
-                feed.warn_about_service(
+                feed.warn_about(
+                    Kind::Service,
                     &key,
                     "FailedToStartServiceHealthcheck",
                     &config.node_name,

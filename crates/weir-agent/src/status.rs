@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use weir_model::Kind;
 use weir_model::redirect::Resolution;
 pub use weir_plan::Report;
-use weir_plan::{PortKey, PortPlan};
+use weir_plan::{PortKey, PortPlan, Pressure};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -26,6 +26,8 @@ pub struct Status {
     pub datapath: Report,
     pub problems: Vec<Problem>,
     #[serde(default)]
+    pub pressure: Vec<Pressure>,
+    #[serde(default)]
     pub redirects: Vec<RedirectPolicy>,
     /// Only if asked for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -41,6 +43,7 @@ pub struct Problem {
 impl Problem {
     /// The subject of the problem that the node masquerades traffic between pods.
     pub const MASQUERADE: &str = "masquerading between pods";
+    pub const OVERSIZED: &str = "oversized policies";
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -155,6 +155,45 @@ impl Stopwatch<'_> {
     }
 }
 
+/// The longest that a new Service waits, in milliseconds, while a local pod's policy of so many blocks and
+/// 300 ports comes or changes. The programs' settings change with each Service.
+fn service_delay(replay: &Replay, settings: &Array<MapData, [u64; 3]>, blocks: u32) -> Result<f64> {
+    let mut longest = Duration::ZERO;
+    for round in 0..5 {
+        let address = |at| Ipv4Addr::from(0x0b00_0000 + (round << 20) + 2 * at);
+        let from =
+            (0..blocks).map(|at| json!({"ipBlock": {"cidr": format!("{}/32", address(at))}}));
+        let ports = (0..300).map(|at| json!({"port": 7000 + 2 * at + round}));
+        let policy = json!({
+            "metadata": {"namespace": "namespace-0", "name": "large"},
+            "spec": {"ingress": [{"from": Vec::from_iter(from), "ports": Vec::from_iter(ports)}]},
+        });
+        let service = json!({
+            "metadata": {"namespace": "namespace-0", "name": "waiting"},
+            "spec": {"clusterIP": "10.96.0.1", "ports": [{"port": 1 + round + blocks}]},
+        });
+        replay.send("networkpolicies", "MODIFIED", &policy)?;
+        // Service after Service, so that one comes at the worst moment.
+        let (first, mut before) = (Instant::now(), settings.get(&0, 0)?);
+        for change in ["ADDED", "DELETED"].into_iter().cycle() {
+            let began = Instant::now();
+            replay.send("services", change, &service)?;
+            while settings.get(&0, 0)? == before {
+                ensure!(
+                    began.elapsed() < Duration::from_secs(60),
+                    "a Service never reached the kernel"
+                );
+                std::thread::sleep(Duration::from_micros(50));
+            }
+            (longest, before) = (longest.max(began.elapsed()), settings.get(&0, 0)?);
+            if change == "DELETED" && first.elapsed() > Duration::from_secs(1) {
+                break;
+            }
+        }
+    }
+    Ok(longest.as_secs_f64() * 1000.0)
+}
+
 /// Gives its table, and the figures that are over their limits.
 pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
     let lab = lab()?;
@@ -163,11 +202,12 @@ pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
     let pid = agent.pid().context("the agent has ended")?;
     let compiled = machine::metric(agent, "kubeproxy_sync_full_proxy_rules_duration_seconds_sum")?;
 
-    let pinned = MapData::from_pin(format!(
-        "/proc/{pid}/root{}/maps-v1/generation",
-        agent.pin_dir.display()
-    ))?;
-    let watch = Stopwatch { replay: &replay, generation: Map::Array(pinned).try_into()? };
+    let pinned = |name: &str| {
+        MapData::from_pin(format!("/proc/{pid}/root{}/maps-v2/{name}", agent.pin_dir.display()))
+            .map(Map::Array)
+    };
+    let watch = Stopwatch { replay: &replay, generation: pinned("generation")?.try_into()? };
+    let settings = pinned("settings")?.try_into()?;
     let mut times: [Vec<f64>; 4] = Default::default();
     for round in 0..args.rounds.unwrap_or(41) {
         let local = Member::local(round % LOCAL_PODS);
@@ -187,6 +227,7 @@ pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
     agent.stop()?;
     agent.start()?;
     let restarted = machine::peak_mib(agent.pid().context("the agent has ended")?)?;
+    let delay = |blocks| service_delay(&replay, &settings, blocks);
 
     let rows = [
         ("compiling and writing all policy, s", compiled, Some(2.0)),
@@ -199,6 +240,13 @@ pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
         ("another node's pod is relabelled, ms", median(&times[1]), Some(5.0)),
         ("a local pod arrives, ms", median(&times[2]), Some(5.0)),
         ("a local pod is relabelled, ms", median(&times[3]), Some(5.0)),
+        (
+            "a Service waits for a policy of 5,000 blocks and 300 ports, ms",
+            delay(5000)?,
+            Some(100.0),
+        ),
+        ("the same for 32,000 blocks, ms", delay(32_000)?, Some(100.0)),
+        ("the same for 50,000, which is oversized, ms", delay(50_000)?, Some(100.0)),
     ];
     let (pods, policies) = (NAMESPACES * PODS_IN_EACH, 2 * NAMESPACES);
     let caption = format!(

@@ -55,7 +55,7 @@ static __always_inline __u32 pseudo_header_sum(const struct header *h, __u32 pro
 			     bpf_htons(protocol) + bpf_htons(length));
 }
 
-/* A reset, because Linux takes an ICMP error that comes during `connect` for a passing fault. */
+/* For any segment but a reset. Linux would take an ICMP error for a passing fault. */
 VERIFIED_ONCE int become_reset(struct __sk_buff *skb, const struct packet *p)
 {
 	if (!p)
@@ -66,11 +66,17 @@ VERIFIED_ONCE int become_reset(struct __sk_buff *skb, const struct packet *p)
 	struct tcp_header tcp = {
 		.sport = h->tuple.dport,
 		.dport = h->tuple.sport,
-		.ack = bpf_htonl(p->seq + 1),
 		.words = sizeof(tcp) / 4 << 4,
-		.flags = TCP_RST | TCP_ACK,
+		.flags = TCP_RST,
 		.check = 0xffff,
 	};
+
+	if (p->tcp_flags & TCP_ACK) {
+		tcp.seq = bpf_htonl(p->ack);
+	} else {
+		tcp.ack = bpf_htonl(p->seq + 1);
+		tcp.flags |= TCP_ACK;
+	}
 
 	/* Removing options from in front keeps the place where a device would put the checksum. */
 	if (bpf_skb_change_tail(skb, h->l4 + sizeof(tcp), 0) ||

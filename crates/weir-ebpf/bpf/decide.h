@@ -33,22 +33,22 @@ static __always_inline bool is_as_dialled(const struct flow *flow, const struct 
 	return !m->reply && p->leaving == flow->from_node;
 }
 
-/* A server that still has the connection answers a SYN within it. So if one is sent again with no
- * word from the server in between, the client is right that the connection is over. */
-static __always_inline bool server_is_gone(struct flow *flow, __u64 now)
+/* A server that still has the connection answers a SYN within it. So if the same one is sent again
+ * with no other segment in between, the client is right that the connection is over. */
+static __always_inline bool server_is_gone(struct flow *flow, const struct packet *p)
 {
-	if (flow->doubted)
-		return now - flow->opened > SECOND / 2;
-	flow->doubted = true;
-	flow->opened = now;
+	if (flow->doubted && p->seq == flow->client_isn)
+		return p->now - flow->opened > SECOND / 2;
+	/* A late copy of the connection's own SYN is no sign of anything. */
+	flow->doubted = p->seq != flow->client_isn;
+	flow->opened = p->now;
 	return false;
 }
 
 static __always_inline bool may_be_stale(const struct flow *flow, const struct packet *p,
 					 const struct match *m, __u32 epoch)
 {
-	return flow->epoch != epoch && flow->client.protocol == IPPROTO_UDP && !p->quoted_l3 &&
-	       is_as_dialled(flow, p, m);
+	return flow->epoch != epoch && !p->quoted_l3 && is_as_dialled(flow, p, m);
 }
 
 /* The quick test on every packet of a known flow. */
@@ -56,7 +56,34 @@ static __always_inline bool needs_review(const struct flow *flow, const struct p
 					 const struct match *m, const struct settings *all)
 {
 	return flow->expires < p->now || flow->generation != (__u32)current_generation() ||
-	       starts_anew(flow, p, m) || may_be_stale(flow, p, m, all->epoch);
+	       flow->severed || starts_anew(flow, p, m) || may_be_stale(flow, p, m, all->epoch);
+}
+
+/* Whether the server's veth, or the address that SNAT took, is no longer there. */
+static __always_inline bool has_lost_its_way(const struct flow *flow)
+{
+	const struct addr *source = &flow->server.src;
+
+	if (flow->server_device && !lookup_number(&devices, flow->server_device))
+		return true;
+	return !same_addr(source, &flow->client.src) && !reserved_host(source) &&
+	       !(of_address(&addresses, source) & ADDRESS_OF_NODE);
+}
+
+/* Whether today's policy refuses a flow that has never been answered. Such a one is no connection,
+ * and so has no right to go on. */
+VERIFIED_ONCE int is_denied_now(struct __sk_buff *skb, const struct packet *p,
+				const struct flow *flow)
+{
+	struct scratch *s = lookup_number(&scratch, 0);
+
+	if (!p || !flow || !s || !is_set(POLICED) || flow->from_node || p->admitted ||
+	    !(flow->client_device | flow->server_device))
+		return false;
+	s->other_answer = flow->server;
+	s->other_answer.src = flow->client.src;
+	enforce(skb, p, flow, &s->other_answer, &s->ruling);
+	return s->ruling.enforced != TRACKED;
 }
 
 /* Whether the flow was let through to a veth before its pod was known, and no process there has
@@ -68,9 +95,24 @@ static __always_inline bool predates_its_pod(const struct flow *flow)
 	       owner_of(&flow->server.dst);
 }
 
-/* TRACKED if the packet's flow stands, UNTOUCHED if it has none any more, and RETRY for a SYN
- * within an established connection. That must be admitted like any other SYN, but may well be
- * forged, and so does not end the connection. */
+/* For a flow whose translation can no longer work. A TCP client is told so, and any other starts
+ * over. Gives what `review` does. */
+VERIFIED_ONCE int end_flow(struct flow *flow, const struct packet *p, const struct match *m)
+{
+	if (!flow || !p || !m)
+		return UNTOUCHED;
+	if (flow->client.protocol != IPPROTO_TCP || is_syn(p) || !is_as_dialled(flow, p, m)) {
+		ct_delete(&m->inner);
+		return UNTOUCHED;
+	}
+	sever(flow, &m->inner, p->now);
+	flow->expires = p->now + TCP_CLOSED_TIMEOUT;
+	return REJECT_NO_CONNECTION;
+}
+
+/* TRACKED if the packet's flow stands, UNTOUCHED if it has none any more, RETRY for a SYN within a
+ * connection, and else why the packet is refused. Such a SYN must be admitted like any other, but
+ * may well be forged, and so does not end the connection. */
 VERIFIED_ONCE int review(struct __sk_buff *skb, struct flow *flow, const struct packet *p,
 			 const struct match *m, __u32 client)
 {
@@ -81,29 +123,49 @@ VERIFIED_ONCE int review(struct __sk_buff *skb, struct flow *flow, const struct 
 
 	/* Read first: a change during the checks must bring on another. */
 	__u32 epoch = *(volatile __u32 *)&all->epoch, generation = current_generation();
+	bool unanswered = flow->stage == STAGE_OPENING;
 
 	if (flow->expires < p->now || changed_hands(flow->client_owner, &flow->client.src) ||
-	    changed_hands(flow->server_owner, &flow->server.dst) || predates_its_pod(flow))
+	    predates_its_pod(flow))
 		goto over;
-	flow->generation = generation;
-	if (starts_anew(flow, p, m)) {
-		if (is_syn(p) && (flow->stage != STAGE_ESTABLISHED ||
-				  (flow->reset | flow->client_fin | flow->server_fin)))
+	if (changed_hands(flow->server_owner, &flow->server.dst)) {
+		/* The news may come late, and a flow that is not translated can be picked up again.
+		 */
+		if (!flow->translated)
 			goto over;
-		if (is_as_dialled(flow, p, m) && server_is_gone(flow, p->now))
-			goto over;
-		return RETRY;
+		return end_flow(flow, p, m);
 	}
+	if (flow->severed)
+		return end_flow(flow, p, m);
+	if (unanswered && !m->reply && flow->generation != generation &&
+	    is_denied_now(skb, p, flow))
+		goto over;
+	if (!unanswered || !m->reply)
+		flow->generation = generation;
 	if (may_be_stale(flow, p, m, epoch)) {
-		if (!still_right(flow, client, layer_for(skb, &flow->client, client))) {
+		if (has_lost_its_way(flow))
+			return end_flow(flow, p, m);
+		/* TCP's backends are not listed, so a SYN that is sent again simply chooses again.
+		 * Conntrack would keep to the first choice. */
+		if (unanswered && is_syn(p) && flow->translated && !flow->netfilter_dnat)
+			goto over;
+		if (flow->client.protocol == IPPROTO_UDP &&
+		    !still_right(flow, client, layer_for(skb, &flow->client, client))) {
 			count(p->ip.v6 ? STALE_UDP_V6 : STALE_UDP_V4);
 			goto over;
 		}
 		flow->epoch = epoch;
 	}
-	return TRACKED;
+	if (!starts_anew(flow, p, m))
+		return TRACKED;
+	if (!is_syn(p))
+		return RETRY;
+	if (is_closed(flow) || (flow->stage != STAGE_ESTABLISHED && (m->reply | flow->midstream)))
+		goto over;
+	if (!is_as_dialled(flow, p, m) || !server_is_gone(flow, p))
+		return RETRY;
 over:
-	retire(&m->inner);
+	ct_delete(&m->inner);
 	return UNTOUCHED;
 }
 
@@ -118,13 +180,29 @@ static __always_inline void land_on(struct flow *flow, const struct backend *bac
 	flow->snat = same_addr(&flow->client.src, &backend->addr) ? SNAT_ALWAYS : snat;
 }
 
+/* Whether a TCP segment with no flow is addressed to a Service, and nothing is going to translate
+ * it. What the node sends has already passed netfilter. */
+VERIFIED_ONCE int has_lost_its_flow(const struct packet *p, __u32 client)
+{
+	struct scratch *s = lookup_number(&scratch, 0);
+
+	if (!p || !s)
+		return false;
+	if (reserved_host(&p->ip.tuple.dst))
+		return true;
+	if (!is_for_a_service(&p->ip.tuple, client) || (!p->leaving && is_set(HAS_HELPERS)))
+		return false;
+	s->other_answer = p->ip.tuple;
+	return p->leaving || (is_set(KNOWS_OLDER) && !translate_as_netfilter(&s->other_answer));
+}
+
 VERIFIED_ONCE int draft_flow(struct __sk_buff *skb, const struct packet *p, __u32 client,
 			     struct flow *flow, const struct device *device)
 {
 	struct settings *all = lookup_number(&settings, 0);
 
 	if (!p || !flow || !device || !all)
-		return DROP_TABLE_FULL;
+		return DROP_MALFORMED;
 
 	const struct tuple *t = &p->ip.tuple;
 	struct choice choice = {.now = p->now,
@@ -134,7 +212,7 @@ VERIFIED_ONCE int draft_flow(struct __sk_buff *skb, const struct packet *p, __u3
 
 	__builtin_memset(flow, 0, sizeof(*flow));
 	flow->client = flow->server = *t;
-	flow->opened = p->now;
+	flow->opened = flow->used = p->now;
 	flow->expires = p->now + DATAGRAM_OPENING_TIMEOUT;
 	flow->client_isn = p->seq;
 	flow->epoch = all->epoch;
@@ -142,21 +220,34 @@ VERIFIED_ONCE int draft_flow(struct __sk_buff *skb, const struct packet *p, __u3
 	flow->seed = bpf_get_prandom_u32();
 	flow->from_node = client == CLIENT_NODE;
 	flow->midstream = choice.midstream;
+	flow->is_second = p->admitted;
 
 	/* Only netfilter may send to a stand-in, and only the programs from the reserved source. */
 	if (reserved_host(&t->src) ||
 	    reserved_host(&t->dst) != (device->role == ROLE_NODE ? RESERVED_FRONTEND : 0))
-		return DROP_NO_ROUTE;
+		return DROP_RESERVED_ADDRESS;
 	/* What the node only forwards met the frontends on its way in, unless IPsec hid it. */
 	if (p->leaving && !flow->from_node && device->role != ROLE_NODE)
-		return UNTOUCHED;
+		return is_set(HAS_HELPERS) && is_for_a_service(t, CLIENT_NODE) ? DROP_NO_CONNECTION
+									       : UNTOUCHED;
 	choice.local_pod = client == CLIENT_VETH && is_local_pod(&t->src, skb->ifindex);
 
 	int event = choose(t, &choice);
 
+	/* A helper may expect it. If netfilter does not translate it, it is dropped on its way out.
+	 */
+	if (event == REJECT_NO_SUCH_PORT && !p->leaving && is_set(HAS_HELPERS))
+		return UNTOUCHED;
+	if (event == UNTOUCHED && flow->midstream && has_lost_its_flow(p, client))
+		return REJECT_NO_CONNECTION;
 	if (event != TRACKED)
 		return event;
 	land_on(flow, &choice.backend, choice.snat);
+
+	struct bpf_sock *sk = skb->sk;
+
+	if (sk && flow->from_node)
+		flow->bound_device = sk->bound_dev_if;
 	return TRACKED;
 }
 

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
 /* The keys and values of the maps. src/layout.rs mirrors them, and a test holds the two together.
- * Pinned maps outlive the program, so any change here needs a new LAYOUT_VERSION there. */
+ * Pinned maps outlive the program. So a value only ever grows at its end, where zero must mean
+ * "absent", and that needs a new LAYOUT_VERSION there. */
 #pragma once
 
 #include <linux/types.h>
@@ -44,14 +45,20 @@ enum setting {
 	/* `weir_deliver` is attached. */
 	CHECKS_DELIVERY = 1 << 12,
 	HAS_IPSEC = 1 << 13,
+	HAS_TUNNELS = 1 << 14,
+	/* Every TCP connection that netfilter translated before Weir came has its reservation. */
+	KNOWS_OLDER = 1 << 15,
+	/* Netfilter gives some connections a conntrack helper, such as FTP's. */
+	HAS_HELPERS = 1 << 16,
 };
 
 struct settings {
 	__u64 node_cookie;
 	__u32 flags;
-	/* Rises when a UDP flow may have gone stale. Each checks itself at its next datagram. */
+	/* Rises when a translation may have gone stale. Each is checked at its client's next
+	 * packet. */
 	__u32 epoch;
-	__u32 seats;
+	__u32 unused;
 	__u16 first_snat_port;
 	__u16 snat_ports;
 };
@@ -80,13 +87,20 @@ enum reserved {
 	RESERVED_CLIENT = 2,
 	/* Each of its ports stands for a frontend whose packets no hook would see as they are. */
 	RESERVED_FRONTEND,
+	/* The destination of fragments while the stack puts them in order. */
+	RESERVED_REASSEMBLY,
 };
+
+/* In `aliases`, a reservation with this in its key's protocol leads from what a client sends to the
+ * server's answer. */
+#define RESERVED_CALL 0x100
 
 #define RESERVED_V4 0xa9fe4c00
 #define RESERVED_V6 0xfd77656972ff0000
 #define NODE_DEVICE_MAC 0x027765697200
 
-/* What forward/netfilter.h asks for. The lower bits are a number in `backend_numbers`, or zero. */
+/* What forward/netfilter.h asks for. The lower bits are a number in `backend_numbers`, or zero. The
+ * tag alone asks that the packet is not tracked. */
 enum request {
 	REQUEST_TAG_MASK = 0x7f000000,
 	REQUEST_TAG = 0x77000000,
@@ -110,6 +124,17 @@ struct device {
 	__u32 peer_netns;
 	/* Not every veth leads to a pod of the cluster. */
 	__u32 is_pod;
+	/* The index of the bridge that it is a port of. */
+	__u32 bridge;
+	__u32 pad;
+};
+
+/* A MAC or link-local address on a bridge. The value is the index of the device that has it. */
+struct claim_key {
+	/* A MAC address fills the first six bytes. */
+	struct addr addr;
+	__u32 bridge;
+	__u32 is_mac;
 };
 
 enum layer {
@@ -177,10 +202,16 @@ enum list {
 	LIST_SERVICE_RANGES,
 	/* The parts of the ServiceCIDRs in which there are real hosts. */
 	LIST_HOST_RANGES,
+	/* The addresses at which other nodes' tunnels can be reached. */
+	LIST_NODES,
+	/* These two hold a protocol and a port after NOT_AN_ADDRESS, under IPv6. The second has the
+	 * tunnels of this node that name their local address. */
+	LIST_TUNNELS,
+	LIST_BOUND_TUNNELS,
 };
 
-/* In a list, a cgroup's id follows this in place of an address, which makes it a multicast one. */
-#define CGROUP_PREFIX 0xffffffffffffffff
+/* In a list, a number such as a cgroup's id follows this, which makes it a multicast address. */
+#define NOT_AN_ADDRESS 0xffffffffffffffff
 
 struct range_key {
 	__u32 prefix_length;
@@ -196,6 +227,8 @@ enum address_flag {
 	ADDRESS_LOCALHOST = 1 << 3,
 	/* A cluster IP that another proxy serves. */
 	ADDRESS_FOREIGN = 1 << 4,
+	/* Other nodes send their tunnels' packets to it. */
+	ADDRESS_TUNNEL_END = 1 << 5,
 };
 
 struct affinity_key {
@@ -257,6 +290,13 @@ struct rule_key {
 	__be16 port;
 };
 
+/* The entry for a subject and a class names a port table, whose entries have its id for their
+ * subject, a zero class, and the verdict. */
+struct rule {
+	__u32 allowed;
+	__u32 port_table[4];
+};
+
 enum allowed {
 	ALLOWED_ENFORCED = 1 << 0,
 	ALLOWED_AUDITED = 1 << 1,
@@ -287,6 +327,34 @@ enum snat {
 	SNAT_PORT,
 };
 
+/* What one end of a TCP connection has sent, and may send. All are sequence numbers. */
+struct tcp_sender {
+	/* Just past the last byte that it has sent, and that the other end has acknowledged. */
+	__u32 end;
+	__u32 acked;
+	/* The right edge of the other end's window. */
+	__u32 limit;
+	/* Its window scale plus one. */
+	__u16 scale;
+	__u16 known;
+};
+
+/* How a flow counts in `holdings`: see conntrack/share.h. */
+enum counted {
+	COUNTED_NOT_YET,
+	COUNTED_EVICTABLE,
+	COUNTED_PROTECTED,
+	COUNTED_NO_MORE,
+};
+
+/* The first entries of `holdings`. The rest are the sketch, of as many as there may be flows. */
+enum holdings_index {
+	HOLDINGS_TOTAL,
+	/* Its `flows` keys the hash, which keeps clients from aiming at each other's entries. */
+	HOLDINGS_SEED,
+	HOLDINGS_SKETCH,
+};
+
 /* A flow has three tuples: the client's, the server's, and the inner one that the node's stack and
  * netfilter see in both directions. The inner one, with its ends sorted, is the key. It is the
  * client's own for the node's flows, and for those that netfilter DNATs. */
@@ -300,6 +368,7 @@ struct flow {
 	/* The veths of the ends that are pods of this node. */
 	__u32 client_device;
 	__u32 server_device;
+	/* Of the latest SYN, and of the SYN-ACK. */
 	__u32 client_isn;
 	__u32 server_isn;
 	__u32 epoch;
@@ -309,13 +378,14 @@ struct flow {
 	__u32 client_owner;
 	__u32 server_owner;
 	__u32 generation;
-	/* A SYN came within the connection at `opened`, and the server has been silent since. */
+	/* A SYN came within the connection at `opened`, and both ends have been silent since. */
 	__u8 doubted;
 	/* The programs leave its packets as they are. */
 	__u8 netfilter_dnat;
-	__u16 pad;
-	/* Its index in `seats` plus one, or zero. */
-	__u32 seat;
+	/* It is a connection's second flow, at the server's veth after netfilter's NAT. */
+	__u8 is_second;
+	__u8 pad;
+	__u32 unused;
 	/* Whether sorting put the server first in the key. */
 	__u8 flipped;
 	__u8 translated;
@@ -329,12 +399,75 @@ struct flow {
 	__u8 stage;
 	__u8 client_fin;
 	__u8 server_fin;
+	/* Which end, as 1 or 2, has reset it. */
 	__u8 reset;
 	__u8 turns;
 	__u8 server_spoke_last;
+	/* The time of its last packet, retransmissions to a silent peer aside. */
+	__u64 used;
+	/* The client, then the server. */
+	struct tcp_sender tcp[2];
+	/* Hashes of its client, and of the backend to which it has an SNAT port. */
+	__u32 holder;
+	__u32 pool;
+	__u32 counted;
+	/* The port that SNAT gave it. The CPU that writes this has won. */
+	__u32 snat_port;
+	/* The device whose address SNAT took. */
+	__u32 snat_device;
+	/* The device to which the node's socket is bound. */
+	__u32 bound_device;
+	/* Which end, as 1 or 2, waits for an acknowledgement, and which sent the latest SYN. */
+	__u8 awaiting;
+	__u8 syn_from;
+	/* That SYN's window scale plus one. */
+	__u8 syn_scale;
+	/* The client's datagrams, less the server's. */
+	__u8 unanswered;
+	/* Both FINs have been acknowledged. */
+	__u8 finished;
+	/* Its server or its SNAT address is gone. It stays only to answer the client with a reset.
+	 */
+	__u8 severed;
+	__u16 pad_again;
 };
 
-/* What became of a packet or a flow. Those from REJECT_NO_ENDPOINTS on are counted. */
+enum resource {
+	RESOURCE_CONNECTIONS,
+	RESOURCE_SNAT_PORTS,
+};
+
+/* A client that has lately run into its share of a resource. */
+struct pressure {
+	struct addr client;
+	__u64 when;
+	__u32 client_device;
+	__u32 resource;
+	__u32 held;
+	/* As in `struct flow`. */
+	__u32 pool;
+};
+
+enum action {
+	/* Unless it has been used since. */
+	ACTION_DELETE,
+	ACTION_SEVER,
+	ACTION_UNPROTECT,
+	/* Bring its count up to date. */
+	ACTION_RECOUNT,
+};
+
+/* What the agent asks `weir_task` to do to one flow. */
+struct task {
+	/* The kernel takes this for a frame's header. */
+	__u64 ethernet[2];
+	struct tuple key;
+	__u64 expires;
+	__u64 action;
+};
+
+/* What became of a packet or a flow. Those from REJECT_NO_ENDPOINTS on are counted in a pinned map,
+ * and so keep their numbers. */
 enum event {
 	UNTOUCHED,
 	TRACKED,
@@ -365,4 +498,15 @@ enum event {
 	WOULD_DROP,
 	WOULD_ALLOW,
 	OBSERVATION_LOST,
+	REJECT_NO_CONNECTION,
+	DROP_NO_CONNECTION,
+	DROP_UPDATE_RACE,
+	DROP_NO_MEMORY,
+	DROP_ICMP_REDIRECT,
+	DROP_SCTP_FRAGMENT,
+	DROP_NODE_TUNNEL,
+	DROP_RESERVED_ADDRESS,
+	DROP_NO_NAT_RULES,
+	/* A UDP flow that netfilter may masquerade. */
+	NETFILTER_PORT_TAKEN,
 };

@@ -40,7 +40,15 @@ struct fragment {
 	__be16 sport;
 	__be16 dport;
 	__u16 protocol;
-	__u16 through_stack;
+	__u8 through_stack;
+	/* A later fragment came before the first, so there are no ports here. */
+	__u8 disordered;
+};
+
+/* An entry of `holdings`. */
+struct holding {
+	__s32 flows;
+	__s32 protected;
 };
 
 /* TRACKED, or the reason to drop: as enforced, and with the audited policies in force as well. */
@@ -54,10 +62,17 @@ struct allowance {
 	__u64 used;
 };
 
+/* Set by the loader, so the verifier takes them for constants. */
+const volatile __u32 max_flows = 1;
+const volatile __u32 former_flow_size = sizeof(struct flow);
+
 /* Written by the agent. */
 MAP(settings, ARRAY, __u32, struct settings, 1, 0);
 MAP(devices, HASH, __u32, struct device, 16384, BPF_F_NO_PREALLOC);
 MAP(pods, HASH, struct addr, __u32, 16384, BPF_F_NO_PREALLOC);
+/* The addresses that some pod has on another of its interfaces, such as `lo`. */
+MAP(held_by_pods, HASH, struct addr, __u32, 16384, BPF_F_NO_PREALLOC);
+MAP(claims, HASH, struct claim_key, __u32, 16384, BPF_F_NO_PREALLOC);
 MAP(addresses, HASH, struct addr, __u32, 1, BPF_F_NO_PREALLOC);
 MAP(frontends, HASH, struct frontend_key, struct frontend, 1, BPF_F_NO_PREALLOC);
 MAP(backends, HASH, struct slot_key, struct backend, 1, BPF_F_NO_PREALLOC);
@@ -67,7 +82,7 @@ MAP(generation, ARRAY, __u32, __u64, 1, 0);
 MAP(subjects, HASH, __u32, struct subject_versions, 16384, BPF_F_NO_PREALLOC);
 MAP(peers, HASH, struct addr, struct peer_versions, 1, BPF_F_NO_PREALLOC);
 MAP(regions, LPM_TRIE, struct range_key, struct region_versions, 1, BPF_F_NO_PREALLOC);
-MAP(rules, LPM_TRIE, struct rule_key, __u32, 1, BPF_F_NO_PREALLOC);
+MAP(rules, LPM_TRIE, struct rule_key, struct rule, 1, BPF_F_NO_PREALLOC);
 /* The backends that netfilter's map has too, with their numbers there. */
 MAP(backend_numbers, HASH, struct backend, __u32, 1, BPF_F_NO_PREALLOC);
 /* What each port of RESERVED_FRONTEND stands for. */
@@ -83,8 +98,10 @@ MAP(aliases, HASH, struct tuple, struct tuple, 1, BPF_F_NO_PREALLOC);
 /* While MOVING, the two maps that those replace. */
 MAP(former_flows, HASH, struct tuple, struct flow, 1, BPF_F_NO_PREALLOC);
 MAP(former_aliases, HASH, struct tuple, struct tuple, 1, BPF_F_NO_PREALLOC);
-MAP(seats, ARRAY, __u32, struct tuple, 1, 0);
-MAP(next_seat, ARRAY, __u32, __u32, 2, 0);
+MAP(eviction_slots, ARRAY, __u32, struct tuple, 1, 0);
+MAP(next_slot, ARRAY, __u32, __u32, 2, 0);
+MAP(holdings, ARRAY, __u32, struct holding, 1, 0);
+MAP(pressure, ARRAY, __u32, struct pressure, 64, 0);
 MAP(next_port, ARRAY, __u32, __u32, 4096, 0);
 MAP(affinity, LRU_HASH, struct affinity_key, struct affinity, 1, 0);
 MAP(fragments, LRU_HASH, struct fragment_key, struct fragment, 8192, 0);
@@ -128,6 +145,12 @@ static __always_inline bool is_set(enum setting flag)
 {
 	struct settings *all = lookup_number(&settings, 0);
 	return all && (all->flags & flag);
+}
+
+/* Scales a hash to below `size`. */
+static __always_inline __u32 below(__u32 hash, __u32 size)
+{
+	return (__u64)hash * size >> 32;
 }
 
 static __always_inline void count(enum event event)

@@ -59,8 +59,26 @@ static __always_inline struct flow *drafted(void)
 	return s ? &s->draft : NULL;
 }
 
+/* Comes before `insert`. TRACKED, or why the client may have no more. */
+VERIFIED_ONCE int ration(struct flow *flow, __u64 now)
+{
+	if (!flow)
+		return DROP_TABLE_FULL;
+	name_holder(flow);
+
+	/* The node's own calls to its pods and past them are the kubelet's too. */
+	bool is_rationed = flow->translated ||
+			   (!flow->from_node && (flow->client_device | flow->server_device));
+	int event =
+		is_rationed && flow->client.protocol == IPPROTO_TCP ? check_share(flow) : TRACKED;
+
+	if (event == TRACKED)
+		make_room(now);
+	return event;
+}
+
 /* Puts the drafted flow in the table under `inner`, unless that is taken. */
-VERIFIED_ONCE int insert(const struct tuple *inner, __u64 now)
+VERIFIED_ONCE int insert(const struct tuple *inner)
 {
 	struct flow *flow = drafted();
 	struct tuple key;
@@ -70,15 +88,19 @@ VERIFIED_ONCE int insert(const struct tuple *inner, __u64 now)
 	flow->flipped = sort_ends(&key, inner);
 	if (flow->snat && !flow->netfilter_dnat && inner->protocol == IPPROTO_TCP)
 		flow->seed = next_in_turn(&flow->server);
-	flow->seat = take_seat(inner, now, RING_BRIEF);
+	flow->counted = COUNTED_EVICTABLE;
 
 	long error = bpf_map_update_elem(&flows, &key, flow, BPF_NOEXIST);
 
 	if (error)
-		return error == -EEXIST ? RETRY : DROP_TABLE_FULL;
+		return insert_failure(error);
+	add_to_holdings(flow, 1, 0);
+	take_slot(inner);
 	count(FLOW_OPENED);
 	if (flow->short_cut)
 		count(FLOW_SHORT_CUT);
+	else if (flow->pool && inner->protocol == IPPROTO_UDP)
+		count(NETFILTER_PORT_TAKEN);
 	return TRACKED;
 }
 
@@ -99,12 +121,12 @@ static __always_inline bool keep_answers_apart(struct flow *flow, __u64 now)
 		return false;
 	reverse(&s->other_answer, &flow->server);
 	if (is_set(MOVING))
-		adopt(&s->other_answer);
+		ct_migrate(&s->other_answer);
 
 	struct tuple *alias = bpf_map_lookup_elem(&aliases, &s->other_answer);
 
 	if (!alias || !is_reservation(alias))
-		return !alias || answers_are_free(&flow->server, now, true);
+		return !alias || answers_are_free(&flow->server, now);
 	if (flow->midstream || same_tuple(alias, &flow->client))
 		return true;
 	/* At a local server's veth the older one has this very tuple, and its flow would hide an
@@ -133,7 +155,7 @@ VERIFIED_ONCE int try_inner(struct __sk_buff *skb, __u64 now)
 	    socket_state(skb, inner, BPF_F_CURRENT_NETNS) == BPF_TCP_ESTABLISHED)
 		return RETRY;
 
-	int event = insert(inner, now);
+	int event = insert(inner);
 
 	if (event != TRACKED || same_tuple(inner, &flow->client))
 		return event;
@@ -144,8 +166,8 @@ VERIFIED_ONCE int try_inner(struct __sk_buff *skb, __u64 now)
 	if (error == -EEXIST && !is_tracked(&flow->client))
 		error = bpf_map_update_elem(&aliases, &flow->client, inner, BPF_ANY);
 	if (error)
-		retire(inner);
-	return error && error != -EEXIST ? DROP_TABLE_FULL : TRACKED;
+		ct_delete(inner);
+	return error && error != -EEXIST ? insert_failure(error) : TRACKED;
 }
 
 /* One client port may call two frontends, or a frontend and its backend, and land on the same
@@ -173,14 +195,15 @@ VERIFIED_ONCE int insert_arriving(struct __sk_buff *skb, struct flow *flow, __u6
 }
 
 /* For a flow whose inner tuple is the client's own. Another CPU may have just opened the same. */
-static __always_inline int insert_as_dialled(const struct flow *flow, __u64 now)
+static __always_inline int insert_as_dialled(const struct flow *flow)
 {
-	int event = insert(&flow->client, now);
+	int event = insert(&flow->client);
 
 	return event == RETRY ? TRACKED : event;
 }
 
-static __always_inline int open_arriving(struct __sk_buff *skb, const struct packet *p,
+/* Completes the draft at an ingress hook. TRACKED if it is to be stored. */
+static __always_inline int plan_arriving(struct __sk_buff *skb, const struct packet *p,
 					 struct flow *flow, const struct device *device)
 {
 	if (!flow->translated && !flow->client_device && !flow->server_device &&
@@ -189,16 +212,16 @@ static __always_inline int open_arriving(struct __sk_buff *skb, const struct pac
 	flow->short_cut = device->short_cut == SHORT_CUT_OPEN && may_cut_short(skb, p, flow);
 
 	/* Rules, routes and IPsec policies for outside clients go by the address that those dial.
-	 */
-	__u32 request = flow->translated && !flow->client_device && !flow->short_cut
-				? dnat_request(flow)
-				: 0;
+	 * So do conntrack's helpers, for pods too. */
+	bool by_netfilter = !flow->client_device || (is_set(HAS_HELPERS) && !flow->listener_cgroup);
+	__u32 request =
+		flow->translated && by_netfilter && !flow->short_cut ? dnat_request(flow) : 0;
 
-	if (!request)
-		return insert_arriving(skb, flow, p->now);
-	flow->netfilter_dnat = true;
-	flow->seed = request;
-	return insert_as_dialled(flow, p->now);
+	if (request) {
+		flow->netfilter_dnat = true;
+		flow->seed = request;
+	}
+	return TRACKED;
 }
 
 /* Whether the answers to a flow that weir does not translate could be taken for something else: for
@@ -221,9 +244,9 @@ static __always_inline bool must_be_noted(const struct packet *p, const struct f
 	       is_frontend(&answer, CLIENT_UPLINK, LAYER_SERVICES);
 }
 
-/* The stack has already seen this tuple, so it is the inner one, and all translation is on the way
- * out. */
-static __always_inline int open_leaving(struct __sk_buff *skb, const struct packet *p,
+/* The same at an egress hook. The stack has already seen this tuple, so it is the inner one, and
+ * all translation is on the way out. */
+static __always_inline int plan_leaving(struct __sk_buff *skb, const struct packet *p,
 					struct flow *flow, const struct device *device,
 					const struct settings *all)
 {
@@ -244,11 +267,30 @@ static __always_inline int open_leaving(struct __sk_buff *skb, const struct pack
 		if (device->role != ROLE_POD &&
 		    (device->role != ROLE_UPLINK || !must_be_noted(p, flow, all)))
 			return UNTOUCHED;
-		if (has_ports(flow->client.protocol) &&
-		    !answers_are_free(&flow->client, p->now, true))
+		if (has_ports(flow->client.protocol) && !answers_are_free(&flow->client, p->now))
 			flow->snat = SNAT_PORT;
 	}
-	return insert_as_dialled(flow, p->now);
+	return TRACKED;
+}
+
+VERIFIED_ONCE int store_flow(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+{
+	if (!p || !flow)
+		return DROP_MALFORMED;
+
+	int event = ration(flow, p->now);
+
+	if (event != TRACKED)
+		return event;
+	event = p->leaving || flow->netfilter_dnat ? insert_as_dialled(flow)
+						   : insert_arriving(skb, flow, p->now);
+	/* A full table need not stop what would have passed unchanged. */
+	if ((event == DROP_TABLE_FULL || event == DROP_NO_MEMORY) && !flow->translated &&
+	    !flow->snat && same_tuple(&flow->client, &flow->server)) {
+		count(FLOW_UNTRACKED);
+		return UNTOUCHED;
+	}
+	return event;
 }
 
 /* Acts on what `decide` found. TRACKED if the packet now has a flow, UNTOUCHED if it needs none,
@@ -259,9 +301,9 @@ VERIFIED_ONCE int open_flow(struct __sk_buff *skb, struct scratch *s, const stru
 	struct settings *all = lookup_number(&settings, 0);
 
 	if (!device || !s || !all)
-		return DROP_TABLE_FULL;
+		return DROP_MALFORMED;
 
-	const struct packet *p = &s->packet;
+	struct packet *p = &s->packet;
 	struct flow *flow = &s->draft;
 	int event = s->ruling.enforced;
 
@@ -269,15 +311,17 @@ VERIFIED_ONCE int open_flow(struct __sk_buff *skb, struct scratch *s, const stru
 		return TRACKED;
 	if (event == TRACKED && is_icmp(&p->ip) && is_icmp_error(p->ip.v6, p->icmp_type))
 		return UNTOUCHED;
+	/* A flood's SYN-ACKs and resets, once its flows are evicted, would count as the server's.
+	 */
+	if (event == TRACKED && flow->midstream && (p->tcp_flags & (TCP_SYN | TCP_RST)))
+		return UNTOUCHED;
 	if (event == TRACKED) {
-		event = p->leaving ? open_leaving(skb, p, flow, device, all)
-				   : open_arriving(skb, p, flow, device);
-		/* A full table need not stop what would have passed unchanged. */
-		if (event == DROP_TABLE_FULL && !flow->translated && !flow->snat &&
-		    same_tuple(&flow->client, &flow->server)) {
-			count(FLOW_UNTRACKED);
-			return UNTOUCHED;
-		}
+		event = p->leaving ? plan_leaving(skb, p, flow, device, all)
+				   : plan_arriving(skb, p, flow, device);
+		if (event == TRACKED)
+			event = store_flow(skb, p, flow);
+		if (event == UNTOUCHED && s->ruling.audited == DROP_NODE_TUNNEL)
+			observe(flow, p, &s->ruling);
 		if (event == UNTOUCHED ||
 		    (event == TRACKED &&
 		     !(flow->translated | flow->client_device | flow->server_device)))

@@ -17,6 +17,12 @@
 #define TCP_RST 0x04
 #define TCP_ACK 0x10
 
+#define TCP_OPTION_END 0
+#define TCP_OPTION_NOP 1
+#define TCP_OPTION_WINDOW_SCALE 3
+#define MAX_TCP_OPTIONS 16
+#define MAX_WINDOW_SCALE 14
+
 #define ICMP4_ECHO_REPLY 0
 #define ICMP4_UNREACHABLE 3
 #define ICMP4_REDIRECT 5
@@ -77,6 +83,9 @@ struct packet {
 	__u64 now;
 	__u32 seq;
 	__u32 ack;
+	/* The bytes of a TCP segment's data. */
+	__u32 data;
+	__u16 window;
 	/* Where an ICMP error's quoted headers start, else zero. */
 	__u16 quoted_l3;
 	__u16 quoted_l4;
@@ -91,6 +100,14 @@ struct packet {
 	__u8 admitted;
 	/* It starts with a `struct plain`. */
 	__u8 plain;
+	/* Of a SYN or SYN-ACK, if it has that option: plus one. */
+	__u8 window_scale;
+	/* A fragment of a datagram whose first was not the first to come. */
+	__u8 disordered;
+	/* The stack has put its datagram's fragments in order. */
+	__u8 reordered;
+	/* `weir monitor` has been told that it is refused. */
+	__u8 observed;
 };
 
 /* What nearly every packet has after its Ethernet header: IPv4 with no options, then TCP or UDP. It
@@ -292,17 +309,23 @@ VERIFIED_ONCE int follow_fragment(struct packet *p)
 	struct fragment_key key = {t->src, t->dst, p->ip.fragment_id, p->ip.v6 ? 0 : t->protocol,
 				   p->leaving};
 
-	if (p->ip.piece == FIRST_FRAGMENT) {
-		struct fragment first = {p->now + FRAGMENT_TIMEOUT, t->sport, t->dport, t->protocol,
-					 p->through_stack};
-
-		bpf_map_update_elem(&fragments, &key, &first, BPF_ANY);
-		return PARSED;
-	}
-
+	bool is_first = p->ip.piece == FIRST_FRAGMENT;
+	struct fragment own = {p->now + FRAGMENT_TIMEOUT, t->sport, t->dport, t->protocol,
+			       p->through_stack,	  !is_first};
 	struct fragment *first = bpf_map_lookup_elem(&fragments, &key);
 
-	if (!first || first->expires < p->now)
+	/* Of two CPUs with the first and a later one, only one adds the entry. */
+	if (!first && bpf_map_update_elem(&fragments, &key, &own, BPF_NOEXIST))
+		first = bpf_map_lookup_elem(&fragments, &key);
+
+	bool is_known = first && first->expires >= p->now;
+
+	p->disordered = is_known ? first->disordered : !is_first;
+	if (first && (!is_known || (is_first && (p->reordered || !p->disordered))))
+		bpf_map_update_elem(&fragments, &key, &own, BPF_ANY);
+	if (is_first)
+		return PARSED;
+	if (!is_known || p->disordered)
 		return ORPHAN;
 	t->sport = first->sport;
 	t->dport = first->dport;
@@ -311,18 +334,48 @@ VERIFIED_ONCE int follow_fragment(struct packet *p)
 	return PARSED;
 }
 
+VERIFIED_ONCE int parse_window_scale(struct __sk_buff *skb, __u32 at, __u32 end)
+{
+#pragma nounroll
+	for (int i = 0; i < MAX_TCP_OPTIONS; i++) {
+		struct {
+			__u8 kind, length, value;
+		} option;
+
+		if (at + sizeof(option) > end ||
+		    bpf_skb_load_bytes(skb, at, &option, sizeof(option)) ||
+		    option.kind == TCP_OPTION_END)
+			return 0;
+		if (option.kind == TCP_OPTION_WINDOW_SCALE && option.value < MAX_WINDOW_SCALE)
+			return option.value + 1;
+		if (option.kind == TCP_OPTION_WINDOW_SCALE)
+			break;
+		at += option.kind == TCP_OPTION_NOP ? 1 : option.length;
+	}
+	return MAX_WINDOW_SCALE + 1;
+}
+
 /* Of anything but TCP, only the ports are read. */
-static __always_inline void take_transport(struct packet *p, const struct tcp_header *l4, bool tcp)
+static __always_inline void take_transport(struct __sk_buff *skb, struct packet *p,
+					   const struct tcp_header *l4, bool tcp)
 {
 	p->ip.tuple.sport = l4->sport;
 	p->ip.tuple.dport = l4->dport;
 	p->l4_size = 8;
-	if (tcp) {
-		p->seq = bpf_ntohl(l4->seq);
-		p->ack = bpf_ntohl(l4->ack);
-		p->tcp_flags = l4->flags;
-		p->l4_size = 4 * (l4->words >> 4);
-	}
+	if (!tcp)
+		return;
+	p->seq = bpf_ntohl(l4->seq);
+	p->ack = bpf_ntohl(l4->ack);
+	p->window = bpf_ntohs(l4->window);
+	p->tcp_flags = l4->flags;
+	p->l4_size = 4 * (l4->words >> 4);
+
+	/* The header of a packet that is yet to be segmented may not have room for its length. */
+	__u32 start = p->ip.l4 + p->l4_size, end = skb->gso_size ? skb->len : p->ip.l3 + p->ip.size;
+
+	p->data = end > start ? end - start : 0;
+	if (p->tcp_flags & TCP_SYN)
+		p->window_scale = parse_window_scale(skb, p->ip.l4 + sizeof(*l4), start);
 }
 
 static __always_inline enum parsed parse_transport(struct __sk_buff *skb, struct packet *p)
@@ -334,7 +387,7 @@ static __always_inline enum parsed parse_transport(struct __sk_buff *skb, struct
 		return is_icmp(&p->ip) ? parse_icmp(skb, p) : PARSED;
 	if (bpf_skb_load_bytes(skb, p->ip.l4, &l4, tcp ? sizeof(l4) : 8))
 		return MALFORMED;
-	take_transport(p, &l4, tcp);
+	take_transport(skb, p, &l4, tcp);
 	return PARSED;
 }
 
@@ -347,7 +400,7 @@ static __always_inline bool parse_plain(struct __sk_buff *skb, struct packet *p)
 	    (h->ip.protocol != IPPROTO_TCP && h->ip.protocol != IPPROTO_UDP))
 		return false;
 	take_v4(&p->ip, &h->ip);
-	take_transport(p, &h->l4, h->ip.protocol == IPPROTO_TCP);
+	take_transport(skb, p, &h->l4, h->ip.protocol == IPPROTO_TCP);
 	return p->plain = true;
 }
 

@@ -3,24 +3,26 @@
 #pragma once
 
 #include "policy.h"
+#include "policy/neighbours.h"
+#include "policy/tunnels.h"
 #include "ports.h"
 #include "service.h"
 
 #define ICMP6_MLD_QUERY 130
 #define ICMP6_MLD_DONE 132
-#define ICMP6_ROUTER_SOLICITATION 133
-#define ICMP6_ROUTER_ADVERTISEMENT 134
-#define ICMP6_NEIGHBOUR_ADVERTISEMENT 136
 #define ICMP6_MLD2_REPORT 143
 
 /* The most backends that are judged for one flow that another proxy translates. */
 #define MAX_JUDGED_BACKENDS 256
 
 /* Tells `weir monitor`, if anybody is watching. */
-VERIFIED_ONCE int observe(const struct flow *flow, const struct packet *p,
-			  const struct ruling *ruling)
+VERIFIED_ONCE int observe(const struct flow *flow, struct packet *p, const struct ruling *ruling)
 {
-	if (!flow || !p || !ruling || p->ip.piece == LATER_FRAGMENT || p->admitted)
+	if (!flow || !p || !ruling || p->observed)
+		return 0;
+	p->observed = ruling->enforced != TRACKED;
+	/* The first fragment, or the hook that admitted it, has told of the same. */
+	if (!p->observed && (p->ip.piece == LATER_FRAGMENT || p->admitted))
 		return 0;
 	if ((ruling->enforced == TRACKED) != (ruling->audited == TRACKED))
 		count(ruling->enforced == TRACKED ? WOULD_DROP : WOULD_ALLOW);
@@ -50,13 +52,37 @@ VERIFIED_ONCE int observe(const struct flow *flow, const struct packet *p,
 	return 0;
 }
 
-static __always_inline bool is_link_local(const struct addr *addr)
+/* The same for a packet as it stands, which has no draft. It overwrites the scratch one. */
+VERIFIED_ONCE int observe_packet(struct __sk_buff *skb, __u32 enforced, __u32 audited)
 {
-	return (addr->word[0] & bpf_htonl(0xffc00000)) == bpf_htonl(0xfe800000);
+	struct scratch *s = lookup_number(&scratch, 0);
+	struct device *device = lookup_number(&devices, skb->ifindex);
+	struct ruling ruling = {enforced, audited};
+
+	if (!s || !device)
+		return 0;
+
+	__u32 veth = device->role == ROLE_POD ? skb->ifindex : 0;
+
+	s->draft.client = s->draft.server = s->packet.ip.tuple;
+	s->draft.client_device = s->packet.leaving ? 0 : veth;
+	s->draft.server_device = s->packet.leaving ? veth : 0;
+	return observe(&s->draft, &s->packet, &ruling);
 }
 
-/* Neighbour and multicast-listener discovery, which always pass. A pod must not use them to carry
- * data past its policy, so they count only where they cannot be routed any further. */
+/* For a pod's packet that speaks for another. Says whether that is enforced. */
+VERIFIED_ONCE int refuses_forgery(struct __sk_buff *skb)
+{
+	if (!(veth_flags(skb->ifindex) & CHECK_SOURCE))
+		return false;
+	if (!is_set(AUDIT_ONLY))
+		return true;
+	observe_packet(skb, TRACKED, DROP_FORGED_SOURCE);
+	return false;
+}
+
+/* Neighbour and multicast-listener discovery, which policy never stops. A pod must not use them to
+ * carry data past its policy, so they count only where they cannot be routed any further. */
 VERIFIED_ONCE int is_discovery(const struct packet *p)
 {
 	if (!p || !p->ip.v6 || p->ip.tuple.protocol != IPPROTO_ICMPV6 || p->quoted_l3)
@@ -80,9 +106,15 @@ VERIFIED_ONCE int is_discovery(const struct packet *p)
 
 /* Whether a pod may send or get a frame that has no flow: one that is not IP, or a stray fragment.
  */
-VERIFIED_ONCE int police_unparsed(struct __sk_buff *skb, const struct packet *p, __u32 parsed)
+VERIFIED_ONCE int police_unparsed(struct __sk_buff *skb, struct packet *p)
 {
-	if (!p || skb->protocol == bpf_htons(ETH_P_ARP) || is_set(AUDIT_ONLY))
+	if (!p)
+		return DROP_MALFORMED;
+	if (skb->protocol == bpf_htons(ETH_P_ARP))
+		return !p->leaving && forges_arp(skb, p) && refuses_forgery(skb)
+			       ? DROP_FORGED_SOURCE
+			       : UNTOUCHED;
+	if (is_set(AUDIT_ONLY))
 		return UNTOUCHED;
 
 	__u32 flags = veth_flags(skb->ifindex);
@@ -92,8 +124,7 @@ VERIFIED_ONCE int police_unparsed(struct __sk_buff *skb, const struct packet *p,
 
 	if (p->leaving)
 		return flags & RESTRICTS_INGRESS ? DROP_INGRESS_POLICY : UNTOUCHED;
-	if ((flags & CHECK_SOURCE) &&
-	    (tagged || (parsed == ORPHAN && of_address(&pods, &p->ip.tuple.src) != skb->ifindex)))
+	if ((flags & CHECK_SOURCE) && tagged)
 		return DROP_FORGED_SOURCE;
 	return flags & RESTRICTS_EGRESS ? DROP_EGRESS_POLICY : UNTOUCHED;
 }
@@ -128,6 +159,7 @@ VERIFIED_ONCE int was_opened_by_server(struct __sk_buff *skb, const struct flow 
 
 		return state && state != BPF_TCP_LISTEN;
 	}
+	translate_as_netfilter(&answer);
 	/* A local client is known only by its address if netfilter has translated its packet. */
 	rule_on(&answer, flow->server_device, flow->client_device ?: of_address(&pods, &answer.dst),
 		&ruling);
@@ -184,14 +216,41 @@ VERIFIED_ONCE int judge_backends(struct scratch *s)
 	return size > 0;
 }
 
+/* Rules on `t`, the tuple of `flow` with the client's own source and the true destination. */
+VERIFIED_ONCE int enforce(struct __sk_buff *skb, const struct packet *p, const struct flow *flow,
+			  const struct tuple *t, struct ruling *ruling)
+{
+	if (!p || !flow || !t || !ruling)
+		return 0;
+	rule_on(t, flow->client_device, flow->server_device, ruling);
+	if (t->protocol == IPPROTO_TCP || flow->server_device || !is_set(HAS_TUNNELS))
+		return 0;
+	if ((veth_flags(flow->client_device) & CHECK_SOURCE) && reaches_tunnel(skb, p, t)) {
+		ruling->audited = DROP_NODE_TUNNEL;
+		if (!is_set(AUDIT_ONLY))
+			ruling->enforced = DROP_NODE_TUNNEL;
+	}
+	return 0;
+}
+
 /* Rules on the drafted flow, whose server tuple still has the client's own source. */
 static __always_inline void admit(struct __sk_buff *skb, struct scratch *s)
 {
 	struct flow *flow = &s->draft;
 	struct ruling *ruling = &s->ruling;
 
-	if (!is_set(POLICED) || !(flow->client_device | flow->server_device))
+	if (!is_set(POLICED))
 		return;
+	if (!(flow->client_device | flow->server_device)) {
+		if (s->packet.leaving || flow->client.protocol == IPPROTO_TCP ||
+		    !is_set(HAS_TUNNELS))
+			return;
+		if (flow->translated ? reaches_tunnel(skb, &s->packet, &flow->server)
+				     : sneaks_into_tunnel(skb, &s->packet))
+			*ruling = (struct ruling){is_set(AUDIT_ONLY) ? TRACKED : DROP_NODE_TUNNEL,
+						  DROP_NODE_TUNNEL};
+		return;
+	}
 	flow->client_owner = owner_of(&flow->client.src);
 	flow->server_owner = owner_of(&flow->server.dst);
 	if (flow->from_node || s->packet.admitted)
@@ -199,7 +258,10 @@ static __always_inline void admit(struct __sk_buff *skb, struct scratch *s)
 	if (!flow->translated && !is_set(SERVE_PODS) &&
 	    (veth_flags(flow->client_device) & HAS_RULES) && judge_backends(s))
 		return;
-	rule_on(&flow->server, flow->client_device, flow->server_device, ruling);
+	s->other_answer = flow->server;
+	if (flow->midstream)
+		translate_as_netfilter(&s->other_answer);
+	enforce(skb, &s->packet, flow, &s->other_answer, ruling);
 	if ((ruling->enforced != TRACKED || ruling->audited != TRACKED) && flow->midstream &&
 	    was_opened_by_server(skb, flow))
 		ruling->enforced = ruling->audited = TRACKED;
@@ -236,29 +298,19 @@ static __always_inline __u32 *end_at_veth(struct flow *flow, const struct packet
 VERIFIED_ONCE int check_veth(struct __sk_buff *skb, const struct packet *p, struct flow *flow,
 			     const struct match *m, const struct device *veth)
 {
-	struct scratch *s = lookup_number(&scratch, 0);
-
-	if (!p || !m || !veth || !s)
+	if (!p || !m || !veth)
 		return DROP_MALFORMED;
 
 	const struct addr *own = p->leaving ? &p->ip.tuple.dst : &p->ip.tuple.src;
 	__u32 holder = of_address(&pods, own);
-	bool owns = holder == skb->ifindex || is_link_local(own);
-	struct ruling ruling = {TRACKED, DROP_FORGED_SOURCE};
+	bool owns = holder == skb->ifindex || is_own_address(own, veth, skb->ifindex);
+	struct ruling ruling = {};
 
 	/* A bridge floods a frame to every port until it has learnt the right one. */
 	if (p->leaving && veth->bridged && holder && !owns)
 		return FLOODED;
-	if (!p->leaving && !owns && (veth_flags(skb->ifindex) & CHECK_SOURCE)) {
-		if (!is_set(AUDIT_ONLY))
-			ruling.enforced = DROP_FORGED_SOURCE;
-		s->draft.client = s->draft.server = p->ip.tuple;
-		s->draft.client_device = skb->ifindex;
-		s->draft.server_device = 0;
-		observe(&s->draft, p, &ruling);
-		if (ruling.enforced != TRACKED)
-			return ruling.enforced;
-	}
+	if (!p->leaving && !owns && refuses_forgery(skb))
+		return DROP_FORGED_SOURCE;
 	if (!flow)
 		return UNTOUCHED;
 
@@ -266,7 +318,7 @@ VERIFIED_ONCE int check_veth(struct __sk_buff *skb, const struct packet *p, stru
 
 	/* The flow was that of an earlier holder of the address, or of one who forged it. */
 	if (owns && (*end || (p->leaving && m->reply))) {
-		retire(&m->inner);
+		ct_delete(&m->inner);
 		return UNTOUCHED;
 	}
 	/* It has come to a pod that was not known to be its server. */

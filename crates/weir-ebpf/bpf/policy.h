@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
 /* Looks up what policy says of a new flow. The planner has flattened tiers and rules, so that takes
- * at most four lookups in `rules`, however many pods and rules there are. */
+ * at most eight lookups in `rules`, however many pods and rules there are. */
 #pragma once
 
 #include "tuple.h"
@@ -51,13 +51,28 @@ VERIFIED_ONCE __u32 veth_flags(__u32 ifindex)
 	return veth ? IN_FORCE(veth, current_generation())->flags : 0;
 }
 
+/* The entry for the port, in the port table of `subject` and the class in `key`. */
+static __always_inline struct rule *lookup_rule(struct rule_key *key, const struct id *subject)
+{
+	__builtin_memcpy(key->subject, subject, sizeof(*subject));
+
+	struct rule *rule = bpf_map_lookup_elem(&rules, key);
+
+	if (!rule)
+		return NULL;
+	__builtin_memcpy(key->subject, rule->port_table, sizeof(key->subject));
+	__builtin_memset(key->class, 0, sizeof(key->class));
+	return bpf_map_lookup_elem(&rules, key);
+}
+
 /* Fills in the peer's class in `key`, from the narrowest to the widest, until there is a rule. */
-static __always_inline int find_rule(struct rule_key *key, const struct addr *addr, __u64 now)
+static __always_inline int find_rule(struct rule_key *key, const struct id *subject,
+				     const struct addr *addr, __u64 now)
 {
 	struct id family = {{is_v4(addr) ? 4 : 6}};
 	struct peer_versions *peer = lookup_address(&peers, addr);
 	bool pod = false;
-	__u32 *rule;
+	struct rule *rule;
 
 	if (peer) {
 		const struct id *class = &IN_FORCE(peer, now)->class;
@@ -66,8 +81,8 @@ static __always_inline int find_rule(struct rule_key *key, const struct addr *ad
 		__builtin_memcpy(key->class, class, sizeof(*class));
 		if (lookup_address(&peers, addr) != peer)
 			return RACED;
-		if (pod && (rule = bpf_map_lookup_elem(&rules, key)))
-			return *rule;
+		if (pod && (rule = lookup_rule(key, subject)))
+			return rule->allowed & ALLOWED_BOTH;
 	}
 
 	struct range_key where = {8 * (sizeof(where.list) + sizeof(where.addr)), {family.half[0]}};
@@ -79,18 +94,19 @@ static __always_inline int find_rule(struct rule_key *key, const struct addr *ad
 
 	if (is_zero(class))
 		class = &family;
-	__builtin_memcpy(key->class, class, sizeof(*class));
 	if (pod) {
 		/* Any pod of the region. */
+		__builtin_memcpy(key->class, class, sizeof(*class));
 		key->class[0] ^= 1;
-		if ((rule = bpf_map_lookup_elem(&rules, key)))
-			return *rule;
-		key->class[0] ^= 1;
+		if ((rule = lookup_rule(key, subject)))
+			return rule->allowed & ALLOWED_BOTH;
 	}
-	if (region && (rule = bpf_map_lookup_elem(&rules, key)))
-		return *rule;
-	__builtin_memcpy(key->class, &family, sizeof(family));
-	return value_or_zero(&rules, key) & ALLOWED_BOTH;
+	__builtin_memcpy(key->class, class, sizeof(*class));
+	if (!region || !(rule = lookup_rule(key, subject))) {
+		__builtin_memcpy(key->class, &family, sizeof(family));
+		rule = lookup_rule(key, subject);
+	}
+	return rule ? rule->allowed & ALLOWED_BOTH : 0;
 }
 
 /* The ALLOWED bits of one pod's rules for `t`, or RACED. */
@@ -113,8 +129,7 @@ VERIFIED_ONCE int ask_subject(__u32 ifindex, __u32 direction, const struct tuple
 		return RACED;
 	if (is_zero(&subject))
 		return ALLOWED_BOTH;
-	__builtin_memcpy(key.subject, &subject, sizeof(subject));
-	return find_rule(&key, direction == EGRESS ? &t->dst : &t->src, now);
+	return find_rule(&key, &subject, direction == EGRESS ? &t->dst : &t->src, now);
 }
 
 static __always_inline __u8 event_of(int egress, int ingress, enum allowed bit)
@@ -130,7 +145,7 @@ VERIFIED_ONCE int rule_on(const struct tuple *t, __u32 from, __u32 to, struct ru
 {
 	if (!ruling)
 		return 0;
-	*ruling = (struct ruling){DROP_TABLE_FULL, DROP_TABLE_FULL};
+	*ruling = (struct ruling){DROP_UPDATE_RACE, DROP_UPDATE_RACE};
 #pragma nounroll
 	for (int i = 0; i < UPDATE_RACES; i++) {
 		__u64 now = current_generation();

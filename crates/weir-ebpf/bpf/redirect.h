@@ -15,7 +15,7 @@ static __always_inline bool cgroup_is_listed(struct __sk_buff *skb, const struct
 #pragma nounroll
 	for (int level = 1; level <= CGROUP_LEVELS; level++) {
 		struct addr as_address = {
-			.half = {CGROUP_PREFIX, bpf_skb_ancestor_cgroup_id(skb, level)}};
+			.half = {NOT_AN_ADDRESS, bpf_skb_ancestor_cgroup_id(skb, level)}};
 
 		if (!as_address.half[1])
 			break;

@@ -9,18 +9,25 @@
 
 /* Lets the device's other programs have their turn. */
 #define PASS TC_ACT_UNSPEC
+/* No verdict yet. It never reaches the kernel. */
+#define GO_ON TC_ACT_PIPE
 #define LOOPBACK_INDEX 1
 #define FAMILY_V4 2
 #define FAMILY_V6 10
 
 /* What one hook tells the next in `tc_index`, which nothing else uses. */
 enum handoff {
+	/* The other bits are an index into `diverted`. */
+	HANDOFF_DIVERTED = 0x2000,
 	HANDOFF_DONE = 0x7701,
 	HANDOFF_TO_NODE,
 	HANDOFF_FRAGMENT,
 	HANDOFF_TO_OWNER,
 	/* Only for a socket in the cgroup whose id is in the packet's `hash`. */
 	HANDOFF_OWNED,
+	HANDOFF_REORDERED,
+	/* The device's ingress hook has nothing left to do. */
+	HANDOFF_TRANSLATED,
 	/* The other bits are those of a veth's index. */
 	HANDOFF_ADMITTED = 0x8000,
 };
@@ -30,20 +37,37 @@ struct hop {
 	__u32 ifindex;
 };
 
+/* A drop with its reason, which `weir_packet` counts and reports. A bare TC_ACT_SHOT is for a
+ * helper that has failed, as they do only for lack of memory. */
 static __always_inline int drop(enum event why)
 {
-	count(why);
+	return TC_ACT_SHOT | why << 8;
+}
+
+static __always_inline bool is_drop(int action)
+{
+	return (action & 0xff) == TC_ACT_SHOT;
+}
+
+/* Why `rewrite` has failed. */
+static __always_inline int drop_unchangeable(const struct packet *p)
+{
+	if (p->quoted_l3)
+		return drop(!p->ip.v6 && p->icmp_type == ICMP4_REDIRECT ? DROP_ICMP_REDIRECT
+									: DROP_MALFORMED);
+	if (p->ip.tuple.protocol == IPPROTO_SCTP)
+		return drop(p->ip.piece == WHOLE ? DROP_MALFORMED : DROP_SCTP_FRAGMENT);
 	return TC_ACT_SHOT;
 }
 
 /* Looks up the route for `to`, as for a packet that came in by `ifindex`. It leaves `hop` alone if
  * the packet is too large, or if the route needs more than a neighbour, as one with `encap` does.
- */
+ * Gives the kernel's result. */
 VERIFIED_ONCE int find_hop(struct __sk_buff *skb, const struct packet *p, const struct tuple *to,
 			   __u32 ifindex, struct hop *hop)
 {
 	if (!p || !to || !hop)
-		return 0;
+		return -1;
 
 	struct bpf_fib_lookup fib = {.l4_protocol = to->protocol,
 				     .sport = to->sport,
@@ -67,11 +91,11 @@ VERIFIED_ONCE int find_hop(struct __sk_buff *skb, const struct packet *p, const 
 	long result = bpf_fib_lookup(skb, &fib, sizeof(fib), 0);
 
 	if (result != BPF_FIB_LKUP_RET_SUCCESS && result != BPF_FIB_LKUP_RET_NO_NEIGH)
-		return 0;
+		return result;
 	hop->ifindex = fib.ifindex;
 	hop->neighbour.nh_family = fib.family;
 	__builtin_memcpy(hop->neighbour.ipv6_nh, fib.ipv6_dst, sizeof(fib.ipv6_dst));
-	return 0;
+	return result;
 }
 
 /* Redirects expect an Ethernet header, which tunnels such as WireGuard's do not give. */
@@ -157,14 +181,26 @@ static __always_inline int from_node_device(struct __sk_buff *skb, __u32 l3, __u
 	return bpf_redirect(node_device_index(), BPF_F_INGRESS);
 }
 
+/* From any hook into the stack, as if the packet had come in by the device `ifindex`. */
+static __always_inline int as_if_from(struct __sk_buff *skb, __u32 l3, const struct device *device,
+				      __u32 ifindex)
+{
+	if (need_ethernet(skb, l3) || bpf_skb_store_bytes(skb, 0, device->mac, ETH_ALEN, 0))
+		return TC_ACT_SHOT;
+	return bpf_redirect(ifindex, BPF_F_INGRESS);
+}
+
 /* From an ingress hook out of the same device. */
-static __always_inline int back_to_sender(struct __sk_buff *skb, __u32 l3)
+static __always_inline int back_to_sender(struct __sk_buff *skb, const struct device *device)
 {
 	struct ethhdr ethernet;
 
-	if (l3 && (bpf_skb_load_bytes(skb, 0, &ethernet, sizeof(ethernet)) ||
-		   bpf_skb_store_bytes(skb, 0, ethernet.h_source, ETH_ALEN, 0) ||
-		   bpf_skb_store_bytes(skb, ETH_ALEN, ethernet.h_dest, ETH_ALEN, 0)))
+	/* A tunnel may need a route, and IPsec must have its turn. */
+	if (!device->l3_offset || (device->role == ROLE_UPLINK && is_set(HAS_IPSEC)))
+		return from_node_device(skb, device->l3_offset, HANDOFF_DONE);
+	if (bpf_skb_load_bytes(skb, 0, &ethernet, sizeof(ethernet)) ||
+	    bpf_skb_store_bytes(skb, 0, ethernet.h_source, ETH_ALEN, 0) ||
+	    bpf_skb_store_bytes(skb, ETH_ALEN, ethernet.h_dest, ETH_ALEN, 0))
 		return TC_ACT_SHOT;
 	skb->tc_index = HANDOFF_DONE;
 	return bpf_redirect(skb->ifindex, 0);

@@ -137,6 +137,9 @@ VERIFIED_ONCE int still_right(const struct flow *flow, __u32 client, __u32 layer
 
 	if (!frontend || !flow->translated)
 		return !frontend && !flow->translated;
+	if (flow->stage == STAGE_OPENING && (frontend->flags & FRONTEND_GUARDED) &&
+	    !listed(&frontend->sources, &flow->client.src))
+		return false;
 
 	struct member_key member = {frontend->port,
 				    {flow->server.dst, flow->server.dport,
@@ -188,7 +191,7 @@ static __always_inline int pick_backend(const struct frontend *frontend, enum se
 
 	__u32 size =
 		set == SET_LOCAL ? frontend->backends[SET_LOCAL] : frontend->backends[SET_CLUSTER];
-	struct slot_key slot = {frontend->port, set, (__u64)bpf_get_prandom_u32() * size >> 32};
+	struct slot_key slot = {frontend->port, set, below(bpf_get_prandom_u32(), size)};
 	struct backend *backend = bpf_map_lookup_elem(&backends, &slot);
 
 	if (!backend)
@@ -313,5 +316,23 @@ static __always_inline enum event choose(const struct tuple *t, struct choice *c
 		if (event != RETRY)
 			return event;
 	}
-	return DROP_TABLE_FULL;
+	return DROP_UPDATE_RACE;
+}
+
+/* Whether Weir would translate or refuse a new connection like `t`, and the node's own stack would
+ * not answer it. */
+VERIFIED_ONCE int is_for_a_service(const struct tuple *t, __u32 client)
+{
+	struct frontend_key key;
+
+	if (!t || !is_served(client) || (of_address(&addresses, &t->dst) & ADDRESS_OF_NODE))
+		return false;
+
+	enum event refusal = miss_frontend(&t->dst);
+
+	/* The node's connections have no flow unless they are translated, and one to any other
+	 * address may be older than the Service. */
+	if (client == CLIENT_NODE)
+		return refusal == REJECT_NO_SUCH_PORT;
+	return refusal != UNTOUCHED || find_frontend(t, client, LAYER_SERVICES, &key);
 }

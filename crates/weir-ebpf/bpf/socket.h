@@ -37,9 +37,11 @@ static __always_inline void store_peer(struct bpf_sock_addr *ctx, bool v6,
 	}
 }
 
+/* Whether the socket has a source, a port, a device or a mark of its own. Such a one may need real
+ * SNAT, call two frontends of one backend from one port, or be routed elsewhere by its pod. */
 static __always_inline bool is_bound(const struct bpf_sock *sk, bool v6)
 {
-	return sk->bound_dev_if ||
+	return sk->bound_dev_if | sk->src_port | sk->mark |
 	       (v6 ? sk->src_ip6[0] | sk->src_ip6[1] | sk->src_ip6[2] | sk->src_ip6[3]
 		   : sk->src_ip4);
 }
@@ -71,9 +73,7 @@ static __always_inline void translate(struct bpf_sock_addr *ctx, bool v6)
 
 	bool node = bpf_get_netns_cookie(ctx) == all->node_cookie;
 
-	/* A node's socket that has chosen its source needs real SNAT. */
-	if (node ? !(all->flags & SOCKETS_OF_NODE) || is_bound(sk, v6)
-		 : !(all->flags & SOCKETS_OF_PODS))
+	if (!(all->flags & (node ? SOCKETS_OF_NODE : SOCKETS_OF_PODS)) || is_bound(sk, v6))
 		return;
 
 	struct backend frontend = load_peer(ctx, v6);
@@ -84,6 +84,9 @@ static __always_inline void translate(struct bpf_sock_addr *ctx, bool v6)
 		return;
 	choice.layer = is_set(HAS_REDIRECTS) ? LAYER_REDIRECTS : LAYER_SERVICES;
 	if (choose(&t, &choice) != TRACKED)
+		return;
+	/* The caller may be the pod that has the address itself, and then calls itself. */
+	if (!node && of_address(&held_by_pods, &t.dst))
 		return;
 	/* The packet path would translate such a connection a second time. */
 	t.dst = choice.backend.addr;
@@ -103,11 +106,37 @@ static __always_inline void translate(struct bpf_sock_addr *ctx, bool v6)
 	count(SOCKET_TRANSLATED);
 }
 
+/* An MPTCP socket connects by a TCP one of the kernel's, which has the same addresses and the note.
+ */
+static __always_inline struct bpf_sock *first_subflow(struct bpf_sock_addr *ctx, bool v6,
+						      const struct backend *peer)
+{
+	struct bpf_sock *sk = ctx->sk;
+	struct tuple t = {.src = peer->addr, .sport = peer->port, .dport = bpf_htons(sk->src_port)};
+	struct bpf_sock_tuple key = {};
+
+	/* An IPv6 socket has its IPv4 address here too, mapped. */
+	if (v6)
+		t.dst = (struct addr){
+			.word = {sk->src_ip6[0], sk->src_ip6[1], sk->src_ip6[2], sk->src_ip6[3]}};
+	else
+		set_v4(&t.dst, sk->src_ip4);
+	return bpf_sk_lookup_tcp(ctx, &key, socket_key(&key, &t), BPF_F_CURRENT_NETNS, 0);
+}
+
 static __always_inline void show_dialled(struct bpf_sock_addr *ctx, bool v6)
 {
-	struct dialled *note = bpf_sk_storage_get(&dialled, ctx->sk, NULL, 0);
 	struct backend peer = load_peer(ctx, v6);
+	struct bpf_sock *subflow =
+		ctx->protocol == IPPROTO_MPTCP ? first_subflow(ctx, v6, &peer) : NULL;
+	struct dialled *note;
 
+	if (subflow) {
+		note = bpf_sk_storage_get(&dialled, subflow, NULL, 0);
+		bpf_sk_release(subflow);
+	} else {
+		note = bpf_sk_storage_get(&dialled, ctx->sk, NULL, 0);
+	}
 	if (note && same_addr(&peer.addr, &note->backend.addr) && peer.port == note->backend.port)
 		store_peer(ctx, v6, &note->frontend);
 }

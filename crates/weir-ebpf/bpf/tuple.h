@@ -16,7 +16,7 @@ static __always_inline bool is_v4(const struct addr *addr)
 	return !(addr->half[0] | (addr->word[2] ^ bpf_htonl(0xffff)));
 }
 
-/* RESERVED_CLIENT or RESERVED_FRONTEND if the address is that, else zero. */
+/* Which of `enum reserved` the address is, else zero. */
 static __always_inline __u32 reserved_host(const struct addr *addr)
 {
 	__u32 host = bpf_ntohl(addr->word[3]);
@@ -25,7 +25,20 @@ static __always_inline __u32 reserved_host(const struct addr *addr)
 		host ^= RESERVED_V4;
 	else if ((addr->half[0] ^ bpf_cpu_to_be64(RESERVED_V6)) | addr->word[2])
 		return 0;
-	return host >> 1 == RESERVED_CLIENT >> 1 ? host : 0;
+	return host >= RESERVED_CLIENT && host <= RESERVED_REASSEMBLY ? host : 0;
+}
+
+static __always_inline bool is_link_local(const struct addr *addr)
+{
+	return (addr->word[0] & bpf_htonl(0xffc00000)) == bpf_htonl(0xfe800000);
+}
+
+/* IPv4's broadcast address counts too. */
+static __always_inline bool is_multicast(const struct addr *addr)
+{
+	if (is_v4(addr))
+		return bpf_ntohl(addr->word[3]) >> 28 == 0xe || addr->word[3] == 0xffffffff;
+	return bpf_ntohl(addr->word[0]) >> 24 == 0xff;
 }
 
 static __always_inline __u64 addr_difference(const struct addr *a, const struct addr *b)

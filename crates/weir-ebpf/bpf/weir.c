@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+#include "programs/task.h"
 #include "socket.h"
 #include "wire.h"
 

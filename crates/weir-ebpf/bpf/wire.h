@@ -7,9 +7,10 @@
 
 #include "answer.h"
 #include "forward/node.h"
+#include "forward/reorder.h"
 #include "open.h"
 
-static __always_inline int refuse_stranger(const struct flow *flow, const struct packet *p)
+static __always_inline int refuse_stranger(const struct flow *flow, struct packet *p)
 {
 	struct ruling ruling = {DROP_NOT_THE_OWNER, DROP_NOT_THE_OWNER};
 
@@ -25,22 +26,24 @@ VERIFIED_ONCE int conclude(struct __sk_buff *skb, const struct packet *p,
 		return TC_ACT_SHOT;
 	if (event == UNTOUCHED)
 		return PASS;
-	if (event == FLOODED)
-		return TC_ACT_SHOT;
-	count(event);
-	if (event > REJECT_NO_LISTENER || p->ip.piece == LATER_FRAGMENT ||
+	if (event != REJECT_NO_CONNECTION &&
+	    (event < REJECT_NO_ENDPOINTS || event > REJECT_NO_LISTENER))
+		return drop(event);
+	if (p->ip.piece == LATER_FRAGMENT || (p->tcp_flags & TCP_RST) ||
 	    (is_icmp(&p->ip) && is_icmp_error(p->ip.v6, p->icmp_type)))
-		return TC_ACT_SHOT;
-	if (is_syn(p)) {
+		return drop(event == REJECT_NO_CONNECTION ? DROP_NO_CONNECTION : event);
+	if (p->ip.tuple.protocol == IPPROTO_TCP) {
 		if (become_reset(skb, p))
-			return TC_ACT_SHOT;
+			return drop(event);
 	} else if ((!p->leaving && device->role == ROLE_UPLINK && !icmp_allowed(p->now)) ||
 		   become_port_unreachable(skb, &p->ip)) {
-		return TC_ACT_SHOT;
+		return drop(event);
 	}
+	count(event);
+	observe_packet(skb, event, event);
 	if (device->role == ROLE_NODE)
 		return from_node_device(skb, p->ip.l3, 0);
-	return p->leaving ? back_to_node(skb, p->ip.l3) : back_to_sender(skb, p->ip.l3);
+	return p->leaving ? back_to_node(skb, p->ip.l3) : back_to_sender(skb, device);
 }
 
 /* PASS if the stack must take this packet after all, to fragment it or to answer with an error. */
@@ -57,7 +60,10 @@ static __always_inline int cut_short(struct __sk_buff *skb, struct packet *p, st
 	if (!out) {
 		hop.ifindex = 0;
 		/* The stack would route this tuple, and pick among several next hops by it. */
-		find_hop(skb, p, &m->inner, skb->ifindex, &hop);
+		if (find_hop(skb, p, &m->inner, skb->ifindex, &hop) ==
+			    BPF_FIB_LKUP_RET_FRAG_NEEDED &&
+		    m->reply && flow->translated && in->short_cut == SHORT_CUT_OPEN)
+			hide_from_conntrack(skb);
 		out = lookup_number(&devices, hop.ifindex);
 		if (!out || out->role != ROLE_UPLINK)
 			return PASS;
@@ -65,17 +71,25 @@ static __always_inline int cut_short(struct __sk_buff *skb, struct packet *p, st
 	if (out->short_cut == SHORT_CUT_BLOCKED)
 		return PASS;
 	if (flow->snat && !m->reply) {
-		int event = bind_source(flow, &m->inner, out, p->now);
+		int event = bind_source(flow, &m->inner, hop.ifindex, p->now);
 
 		if (event != TRACKED)
 			return drop(event);
+	}
+	/* The route has moved to a device with another address, whose next hop may refuse the old.
+	 */
+	if (flow->snat_device && flow->snat_device != hop.ifindex && !m->reply &&
+	    !same_addr(is_v4(&flow->server.dst) ? &out->snat_v4 : &out->snat_v6,
+		       &flow->server.src)) {
+		sever(flow, &m->inner, p->now);
+		return drop(DROP_NO_CONNECTION);
 	}
 	leaves_as(&to, flow, m);
 
 	bool routed = flow->translated || !in->bridged || !out->bridged;
 
 	if (rewrite(skb, p, &to) || (routed && lower_ttl(skb, p)))
-		return drop(DROP_MALFORMED);
+		return drop_unchangeable(p);
 	return out->role == ROLE_POD ? to_pod(skb, p->ip.l3, out, hop.ifindex)
 				     : to_neighbour(skb, p->ip.l3, &hop, out);
 }
@@ -83,8 +97,9 @@ static __always_inline int cut_short(struct __sk_buff *skb, struct packet *p, st
 VERIFIED_ONCE int arrive(struct __sk_buff *skb, struct packet *p, struct flow *flow,
 			 const struct match *m, const struct device *device)
 {
+	/* Another CPU may have deleted a new flow at once. */
 	if (!p || !flow || !m || !device)
-		return TC_ACT_SHOT;
+		return drop(DROP_UPDATE_RACE);
 	track(flow, p, m);
 	if (flow->short_cut) {
 		int action = cut_short(skb, p, flow, m, device);
@@ -100,9 +115,9 @@ VERIFIED_ONCE int arrive(struct __sk_buff *skb, struct packet *p, struct flow *f
 			follow_fragment(p);
 	}
 	if (flow->translated && flow->from_node && m->reply)
-		return reply_to_node(skb, p, m);
+		return reply_to_node(skb, p, flow, m);
 	if (rewrite(skb, p, &m->inner))
-		return drop(DROP_MALFORMED);
+		return drop_unchangeable(p);
 	if (!flow->translated)
 		return PASS;
 	if (!m->reply)
@@ -116,26 +131,26 @@ VERIFIED_ONCE int arrive(struct __sk_buff *skb, struct packet *p, struct flow *f
 }
 
 VERIFIED_ONCE int leave(struct __sk_buff *skb, const struct packet *p, struct flow *flow,
-			const struct match *m, const struct device *device)
+			const struct match *m)
 {
 	struct tuple to;
 
-	if (!p || !flow || !m || !device)
-		return TC_ACT_SHOT;
+	if (!p || !flow || !m)
+		return drop(DROP_UPDATE_RACE);
 	track(flow, p, m);
 	if (!m->reply && flow->from_node && flow->translated)
 		return forward_from_node(skb, p, flow);
 	/* Netfilter has not done as it was asked: somebody has removed the rules. */
 	if (!m->reply && (flow->netfilter_dnat || (flow->snat == SNAT_ALWAYS && is_set(HAS_IPSEC))))
-		return drop(DROP_NO_ROUTE);
+		return drop(DROP_NO_NAT_RULES);
 	if (!m->reply && flow->snat) {
-		int event = bind_source(flow, &m->inner, device, p->now);
+		int event = bind_source(flow, &m->inner, skb->ifindex, p->now);
 
 		if (event != TRACKED)
 			return drop(event);
 	}
 	leaves_as(&to, flow, m);
-	return rewrite(skb, p, &to) ? drop(DROP_MALFORMED) : PASS;
+	return rewrite(skb, p, &to) ? drop_unchangeable(p) : PASS;
 }
 
 static __always_inline struct flow *find_flow(const struct packet *p, struct match *m, bool leaving)
@@ -146,34 +161,79 @@ static __always_inline struct flow *find_flow(const struct packet *p, struct mat
 	return flow_inside(m);
 }
 
-static __always_inline int handle(struct __sk_buff *skb, const struct device *device, bool leaving,
-				  __u32 handoff)
+/* For a fragment of a datagram whose first came late. GO_ON if it is the first, and is to be
+ * handled as ever. */
+VERIFIED_ONCE int handle_disorder(struct __sk_buff *skb, struct packet *p,
+				  const struct device *device)
+{
+	if (!p || !device)
+		return TC_ACT_SHOT;
+
+	bool veth = device->role == ROLE_POD;
+
+	if (veth && !p->leaving && !is_own_address(&p->ip.tuple.src, device, skb->ifindex) &&
+	    refuses_forgery(skb))
+		return drop(DROP_FORGED_SOURCE);
+
+	int diverted = p->reordered ? false : divert_fragment(skb, p, device);
+
+	if (diverted < 0)
+		return TC_ACT_SHOT;
+	if (diverted) {
+		struct device *bridge = lookup_number(&devices, device->bridge);
+
+		/* Past the bridge, whose netfilter would forget how large the fragments were. */
+		return bridge ? as_if_from(skb, p->ip.l3, bridge, device->bridge) : PASS;
+	}
+	if (p->ip.piece != FIRST_FRAGMENT)
+		return veth ? conclude(skb, p, device, police_unparsed(skb, p)) : PASS;
+	/* The others may be waiting for it in the stack. */
+	if (!p->reordered) {
+		p->through_stack = p->reordered = true;
+		follow_fragment(p);
+	}
+	return GO_ON;
+}
+
+static __always_inline int handle(struct __sk_buff *skb, struct scratch *s,
+				  const struct device *device, bool leaving, __u32 handoff)
 {
 	struct settings *all = lookup_number(&settings, 0);
-	struct scratch *s = lookup_number(&scratch, 0);
 
-	if (!all || !s)
+	if (!all)
 		return TC_ACT_SHOT;
 
 	struct packet *p = &s->packet;
 	struct match *m = &s->match;
 
-	__builtin_memset(p, 0, sizeof(*p));
 	p->ip.l3 = device->l3_offset;
 	p->leaving = leaving;
 	p->admitted = leaving && handoff == admitted_to(skb->ifindex);
+	p->reordered = handoff == HANDOFF_REORDERED;
 
 	int parsed = parse(skb, p);
 	bool veth = device->role == ROLE_POD;
 
 	if (parsed == MALFORMED)
 		return drop(DROP_MALFORMED);
+	if (device->role == ROLE_NODE && reserved_host(&p->ip.tuple.dst) == RESERVED_REASSEMBLY)
+		return return_fragment(skb, p, handoff);
+	if (p->disordered) {
+		int action = handle_disorder(skb, p, device);
+
+		if (action != GO_ON)
+			return action;
+	}
 	if (parsed != PARSED)
-		return veth ? conclude(skb, p, device, police_unparsed(skb, p, parsed)) : PASS;
-	if (p->icmp_type && is_discovery(p))
-		return PASS;
+		return veth ? conclude(skb, p, device, police_unparsed(skb, p)) : PASS;
+	if (p->icmp_type && p->ip.v6 && !p->quoted_l3) {
+		if (veth && !leaving && forges_discovery(skb, p, device) && refuses_forgery(skb))
+			return drop(DROP_FORGED_SOURCE);
+		if (is_discovery(p))
+			return PASS;
+	}
 	if (all->flags & MOVING)
-		adopt(&p->ip.tuple);
+		ct_migrate(&p->ip.tuple);
 	if (leaving && (device->role == ROLE_LOOPBACK || device->role == ROLE_NODE)) {
 		int action = take_reply_to_node(skb, s);
 
@@ -197,7 +257,9 @@ static __always_inline int handle(struct __sk_buff *skb, const struct device *de
 	if (event != TRACKED) {
 		/* An error about a flow that has just ended. */
 		if (p->quoted_l3)
-			return TC_ACT_SHOT;
+			return drop(DROP_NO_CONNECTION);
+		if (event > RETRY)
+			return conclude(skb, p, device, event);
 
 		struct flow *carrier =
 			flow && event == RETRY && is_as_dialled(flow, p, m) ? flow : NULL;
@@ -206,7 +268,7 @@ static __always_inline int handle(struct __sk_buff *skb, const struct device *de
 		/* A frontend has come or gone since, and the new connection must not go past it. */
 		if (carrier && s->ruling.enforced == TRACKED &&
 		    carrier->translated != s->draft.translated) {
-			retire(&m->inner);
+			ct_delete(&m->inner);
 			event = UNTOUCHED;
 		}
 		event = open_flow(skb, s, device, event == RETRY);
@@ -214,7 +276,7 @@ static __always_inline int handle(struct __sk_buff *skb, const struct device *de
 			return conclude(skb, p, device, event);
 		flow = find_flow(p, m, leaving);
 	}
-	return leaving ? leave(skb, p, flow, m, device) : arrive(skb, p, flow, m, device);
+	return leaving ? leave(skb, p, flow, m) : arrive(skb, p, flow, m, device);
 }
 
 /* Only an ingress hook can tell whose socket a packet will reach, so the node's own are checked
@@ -228,7 +290,6 @@ VERIFIED_ONCE int hand_to_owner(struct __sk_buff *skb)
 
 	struct packet *p = &s->packet;
 
-	__builtin_memset(p, 0, sizeof(*p));
 	p->ip.l3 = ETH_HLEN;
 	if (parse(skb, p) != PARSED)
 		return drop(DROP_MALFORMED);
@@ -264,6 +325,19 @@ static __always_inline bool is_for_vlan(const struct __sk_buff *skb, const struc
 	return device->role == ROLE_UPLINK && skb->vlan_present && (skb->vlan_tci & 0xfff);
 }
 
+/* Counts a drop under its reason, and tells `weir monitor`. A bridge's flooding is no packet's
+ * fault.
+ */
+VERIFIED_ONCE int report_drop(struct __sk_buff *skb, __u32 why)
+{
+	if (why == FLOODED)
+		return TC_ACT_SHOT;
+	why = why ?: DROP_NO_MEMORY;
+	count(why);
+	observe_packet(skb, why, why);
+	return TC_ACT_SHOT;
+}
+
 SEC("classifier")
 int weir_packet(struct __sk_buff *skb)
 {
@@ -277,21 +351,32 @@ int weir_packet(struct __sk_buff *skb)
 		return PASS;
 
 	struct device *device = lookup_number(&devices, skb->ifindex);
+	struct scratch *s = lookup_number(&scratch, 0);
+	int action = PASS;
 
-	if (!device || is_for_vlan(skb, device))
+	if (!device || !s || is_for_vlan(skb, device))
 		return PASS;
-	if (!leaving && device->role == ROLE_LOOPBACK) {
-		if (handoff == HANDOFF_FRAGMENT)
-			return send_fragment(skb);
-		if (handoff == HANDOFF_TO_OWNER)
-			return hand_to_owner(skb);
-		return handoff == HANDOFF_TO_NODE ? to_node(skb, ETH_HLEN) : PASS;
-	}
+	/* A pod that may change its own tc rules could set that. */
+	if (handoff == HANDOFF_TRANSLATED && device->role == ROLE_UPLINK)
+		return PASS;
 	/* Overheard, or meant for a macvlan device on top of this one. */
 	if (!leaving && device->role == ROLE_UPLINK && !device->bridged &&
 	    skb->pkt_type == PACKET_OTHERHOST)
 		return PASS;
-	return handle(skb, device, leaving, handoff);
+	__builtin_memset(&s->packet, 0, sizeof(s->packet));
+	if (leaving || device->role != ROLE_LOOPBACK)
+		action = handle(skb, s, device, leaving, handoff);
+	else if (handoff == HANDOFF_FRAGMENT)
+		action = send_fragment(skb);
+	else if (handoff == HANDOFF_TO_OWNER)
+		action = hand_to_owner(skb);
+	else if (handoff == HANDOFF_TO_NODE)
+		action = to_node(skb, ETH_HLEN);
+	/* The bridge learns only from what goes on to it. */
+	if (action == PASS && !leaving && device->bridge && device->role == ROLE_POD &&
+	    forges_mac(skb, device) && refuses_forgery(skb))
+		action = drop(DROP_FORGED_SOURCE);
+	return is_drop(action) ? report_drop(skb, action >> 8) : action;
 }
 
 /* The hooks only say which they are. So the path is verified once for both, and one write to

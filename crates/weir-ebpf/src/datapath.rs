@@ -9,18 +9,20 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Instant;
 
 use aya::maps::{MapData, RingBuf};
-use weir_model::{Family, Protocol};
+use weir_model::Family;
 use weir_plan::policy::PolicyChanges;
-use weir_plan::{Changes, Datapath, Device, Fault, Observed, Report, Role};
+use weir_plan::{Changes, Datapath, Device, Fault, Observed, Pressure, Report, Role};
 
 use crate::conntrack::handover::hand_over;
 use crate::conntrack::reserved::Reserved;
+use crate::conntrack::sweep::Sweeper;
+use crate::counters::Events;
 use crate::devices::{self, Devices, Step};
 use crate::error::{Doing, Error};
-use crate::flows::Flows;
 use crate::layout::*;
 use crate::links::{Links, Target};
 use crate::maps::Maps;
+use crate::object::Program;
 use crate::observe;
 use crate::options::{Options, Policing};
 use crate::pins::{self, PinDir};
@@ -48,7 +50,8 @@ pub struct Ebpf {
     observations: RingBuf<MapData>,
     watched: bool,
     pub(crate) devices: Devices,
-    pub(crate) flows: Flows,
+    pub(crate) sweeper: Sweeper,
+    pub(crate) events: Events,
     pub(crate) reserved: Reserved,
     pub(crate) stack: Stack,
     accept_rules: AcceptRules,
@@ -62,14 +65,14 @@ pub struct Ebpf {
     /// The pods' veths that have no room for the hooks, and why.
     unserved: BTreeMap<u32, String>,
     served: Vec<Device>,
-    /// What went wrong at the last attempt to write the plan, to attach, and to sweep.
+    /// What went wrong at the last attempt to write the plan, to attach, and to pin.
     policy_error: Option<Error>,
     services_error: Option<Error>,
     settings_error: Option<Error>,
     stack_error: Option<Error>,
     attach_error: Option<Error>,
     accept_error: Option<Error>,
-    sweep_error: Option<Error>,
+    pin_error: Option<Error>,
     /// Nothing was pinned before, and the first `serve` has not yet succeeded.
     installing: bool,
     /// Comparing a large plan with the kernel takes a while, and so is not tried at every turn.
@@ -106,7 +109,6 @@ impl Ebpf {
         let ports = preflight::snat_ports();
         let current = Settings {
             node_cookie,
-            seats: options.limits.seats(),
             first_snat_port: ports.start,
             snat_ports: ports.end - ports.start,
             ..before
@@ -117,7 +119,8 @@ impl Ebpf {
             observations: maps.observations()?,
             watched: false,
             devices: Devices::new(&maps)?,
-            flows: Flows::new(&maps)?,
+            sweeper: Sweeper::new(&maps)?,
+            events: Events::new(&maps)?,
             reserved: Reserved::new(&maps, ports)?,
             stack: Stack::new(&maps, options.services.others)?,
             links: Links::new(pins.links(), options.tcx && preflight::has_tcx(), node_cookie)?,
@@ -133,7 +136,7 @@ impl Ebpf {
             stack_error: None,
             attach_error: None,
             accept_error: None,
-            sweep_error: None,
+            pin_error: None,
             next_resync: Instant::now(),
             options,
             cgroup,
@@ -145,13 +148,13 @@ impl Ebpf {
         })
     }
 
-    fn write_settings(&mut self, udp_may_be_stale: bool) -> Result<(), Error> {
+    fn write_settings(&mut self, flows_may_be_stale: bool) -> Result<(), Error> {
         let (options, node) = (&self.options, self.writer.node());
         let pods_known =
             |family: Family| node.pod_ranges.iter().any(|range| family.holds(range.addr()));
         self.current.flags = flag(options.services.pods, SERVE_PODS)
             | flag(options.services.others, SERVE_OTHERS)
-            | flag(options.sockets.pods, SOCKETS_OF_PODS)
+            | flag(options.sockets.pods && !node.has_helpers, SOCKETS_OF_PODS)
             | flag(options.sockets.others, SOCKETS_OF_NODE)
             | flag(options.policing != Policing::Off, POLICED)
             | flag(options.policing == Policing::Audit, AUDIT_ONLY)
@@ -160,10 +163,13 @@ impl Ebpf {
             | flag(self.checks_delivery, CHECKS_DELIVERY)
             | flag(self.writer.has_redirects(), HAS_REDIRECTS)
             | flag(node.has_ipsec, HAS_IPSEC)
+            | flag(!node.tunnels.ports.is_empty(), HAS_TUNNELS)
+            | flag(self.reserved.is_complete, KNOWS_OLDER)
+            | flag(node.has_helpers, HAS_HELPERS)
             | flag(node.masquerade_all, MASQUERADE_ALL)
             | flag(pods_known(Family::V4), PODS_KNOWN_V4)
             | flag(pods_known(Family::V6), PODS_KNOWN_V6);
-        self.current.epoch = self.current.epoch.wrapping_add(udp_may_be_stale.into());
+        self.current.epoch = self.current.epoch.wrapping_add(flows_may_be_stale.into());
         self.settings.write([(0, self.current)]).map(drop)
     }
 
@@ -172,7 +178,7 @@ impl Ebpf {
     fn write(&mut self, mut changes: Changes, retry: bool) {
         let started = Instant::now();
         let policy = std::mem::take(&mut changes.policy);
-        let udp_may_be_stale = changes.ports.iter().any(|(key, _)| key.protocol == Protocol::Udp)
+        let flows_may_be_stale = !changes.ports.is_empty()
             || changes.node.is_some()
             || changes.redirects.is_some()
             || self.services_error.is_some();
@@ -192,7 +198,7 @@ impl Ebpf {
         if retry || self.services_error.is_none() || !changes.is_empty() {
             self.services_error = self.writer.apply(changes).err();
         }
-        self.settings_error = self.write_settings(udp_may_be_stale).err();
+        self.settings_error = self.write_settings(flows_may_be_stale).err();
         self.next_resync = self.next_resync.max(Instant::now() + 10 * started.elapsed());
     }
 
@@ -202,7 +208,7 @@ impl Ebpf {
             && !self.checks_delivery
         {
             self.maps
-                .program(Hook::Deliver)
+                .program(Program::At(Hook::Deliver))
                 .and_then(|program| self.links.attach(cgroup, Hook::Deliver, program))
                 .doing(|| "attach to the cgroup".into())?;
             self.checks_delivery = true;
@@ -251,7 +257,7 @@ impl Ebpf {
         for &(target, hook, name) in &wanted {
             match self
                 .maps
-                .program(hook)
+                .program(Program::At(hook))
                 .and_then(|program| self.links.attach(target, hook, program))
             {
                 // The device has gone since it was listed.
@@ -275,13 +281,35 @@ impl Ebpf {
         self.maps.finish_moving()?;
         if !draining.is_empty() {
             let number = |backend| self.stack.backend_number(backend);
-            hand_over(&self.maps, |end| draining.contains(&end), number)?;
+            hand_over(&self.maps, &self.sweeper.sweep, |end| draining.contains(&end), number)?;
             self.devices.write(&devices, node_device, Step::Drained)?;
         }
-        if before != (self.maps.is_moving(), self.checks_delivery) {
-            self.settings_error = self.write_settings(false).err();
+        let lost_one = std::mem::take(&mut self.devices.lost_one);
+        if lost_one {
+            self.sweeper.hurry();
+        }
+        if lost_one || before != (self.maps.is_moving(), self.checks_delivery) {
+            self.settings_error = self.write_settings(lost_one).err();
         }
         outcome
+    }
+
+    fn maintain_reservations(&mut self) {
+        self.reserved.maintain(&self.maps);
+        if self.reserved.is_complete && self.current.flags & KNOWS_OLDER == 0 {
+            self.settings_error = self.write_settings(false).err();
+        }
+    }
+
+    /// The agent holds every map and link open, so nothing stops while the pins are gone.
+    fn restore_pins(&mut self) -> Result<(), Error> {
+        self.pins.restore()?;
+        let restored = self.maps.restore_pins()? + self.links.restore_pins()?;
+        if restored > 0 {
+            let folder = self.pins.path().display();
+            tracing::warn!("something removed {restored} pins from {folder}; they are back");
+        }
+        Ok(())
     }
 }
 
@@ -304,6 +332,7 @@ impl Datapath for Ebpf {
             stack::remove()?;
             return Err(error.into());
         }
+        self.maintain_reservations();
         Ok(())
     }
 
@@ -314,10 +343,11 @@ impl Datapath for Ebpf {
     }
 
     fn maintain(&mut self) {
-        self.sweep_error = self.flows.sweep().err();
-        self.reserved.maintain(&self.maps);
+        self.maintain_reservations();
         self.stack_error = self.stack.remove_numbers().err();
         if !self.served.is_empty() {
+            self.sweeper.maintain(self.events.total(NETFILTER_PORT_TAKEN));
+            self.pin_error = self.restore_pins().err();
             self.accept_error = self.accept_rules.restore().err();
         }
         if self.write_errors().next().is_some() && self.next_resync <= Instant::now() {
@@ -329,7 +359,8 @@ impl Datapath for Ebpf {
     }
 
     fn faults(&self) -> Vec<Fault> {
-        let harmless = [&self.stack_error, &self.accept_error, &self.sweep_error];
+        let harmless =
+            [&self.stack_error, &self.accept_error, &self.pin_error, &self.sweeper.error];
         let others = [(&self.attach_error, true)].into_iter().chain(harmless.map(|it| (it, false)));
         let others = others.filter_map(|(error, may_leave_open)| {
             Some(Fault { may_leave_open, ..error.as_ref()?.fault() })
@@ -361,19 +392,21 @@ impl Datapath for Ebpf {
     }
 
     fn verdicts_skipped(&self) -> u64 {
-        self.flows.total(OBSERVATION_LOST)
+        self.events.total(OBSERVATION_LOST)
+    }
+
+    fn pressure(&self) -> Vec<Pressure> {
+        self.sweeper.pressure()
     }
 
     fn report(&self) -> Report {
+        let own = [self.sweeper.report(), self.stack.report()];
+        let maps = [&self.writer.report()[..], &self.policy.report(), &own].concat();
         Report {
-            maps: [
-                &self.writer.report()[..],
-                &self.policy.report(),
-                &[self.flows.report(), self.stack.report()],
-            ]
-            .concat(),
+            memory: self.maps.footprint.report(&maps),
+            maps,
             devices: self.devices.report.clone(),
-            counters: self.flows.counters(),
+            counters: self.events.counters(),
         }
     }
 }

@@ -19,7 +19,11 @@ const ETHERNET_HEADER: u8 = 14;
 pub struct Devices {
     devices: Table<u32, layout::Device>,
     pods: Table<Addr, u32>,
+    held_by_pods: Table<Addr, u32>,
+    claims: Table<ClaimKey, u32>,
     pub report: Vec<DeviceReport>,
+    /// One has been removed since this was last cleared.
+    pub lost_one: bool,
 }
 
 /// How far a round of attaching has come.
@@ -51,7 +55,7 @@ pub fn note_other_programs(devices: &mut [Device], links: &Links) {
     };
     let on_a_bridge = devices.iter().any(|it| it.role == Role::Bridge && has_others(it));
     for device in devices {
-        if (device.bridged && on_a_bridge) || has_others(device) {
+        if (device.bridge.is_some() && on_a_bridge) || has_others(device) {
             device.blockers.push(Blocker::OtherProgram);
         }
     }
@@ -71,7 +75,8 @@ fn row(device: &Device, short_cut: u8) -> layout::Device {
         snat_v6: snat(Family::V6),
         mac: device.mac.unwrap_or_default(),
         l3_offset: device.mac.map_or(0, |_| ETHERNET_HEADER),
-        bridged: device.bridged.into(),
+        bridged: device.bridge.is_some().into(),
+        bridge: device.bridge.unwrap_or_default(),
         ..Default::default()
     };
     match device.role {
@@ -87,6 +92,30 @@ fn row(device: &Device, short_cut: u8) -> layout::Device {
         Role::Loopback => layout::Device { role: ROLE_LOOPBACK, ..row },
         Role::Bridge => layout::Device { role: ROLE_BRIDGE, ..row },
     }
+}
+
+/// Who has each MAC and link-local address on a bridge. One that had it `before` keeps it, so a pod
+/// gains nothing by taking a neighbour's.
+fn claims(devices: &[Device], before: &foldhash::HashMap<ClaimKey, u32>) -> HashMap<ClaimKey, u32> {
+    let mut claims = HashMap::new();
+    for device in devices {
+        let (bridge, mac) = match device.role {
+            Role::Bridge => (Some(device.index), device.mac),
+            Role::Pod { mac, .. } => (device.bridge, Some(mac)),
+            Role::Uplink | Role::Loopback => (None, None),
+        };
+        let Some(bridge) = bridge else { continue };
+        let macs = mac.map(|mac| std::array::from_fn(|at| mac.get(at).copied().unwrap_or(0)));
+        let macs = macs.map(|addr| ClaimKey { addr, bridge, is_mac: 1 });
+        let addresses = device.link_local_addresses.iter();
+        for key in addresses.map(|&it| ClaimKey { addr: addr(it), bridge, is_mac: 0 }).chain(macs) {
+            let owner = claims.entry(key).or_insert(device.index);
+            if before.get(&key) == Some(&device.index) {
+                *owner = device.index;
+            }
+        }
+    }
+    claims
 }
 
 fn node_row() -> layout::Device {
@@ -106,7 +135,14 @@ fn next_state(before: u8, blocked: bool, step: Step) -> u8 {
 
 impl Devices {
     pub fn new(maps: &Maps) -> Result<Self, Error> {
-        Ok(Self { devices: maps.table("devices")?, pods: maps.table("pods")?, report: Vec::new() })
+        Ok(Self {
+            devices: maps.table("devices")?,
+            pods: maps.table("pods")?,
+            held_by_pods: maps.table("held_by_pods")?,
+            claims: maps.table("claims")?,
+            report: Vec::new(),
+            lost_one: false,
+        })
     }
 
     pub fn veth_addresses(&self) -> BTreeMap<u32, Vec<IpAddr>> {
@@ -154,6 +190,14 @@ impl Devices {
             self.devices.report(rows.len(), self.devices.write_changed(&old_rows, &rows)?.len()),
             self.pods.report(pods.len(), self.pods.write_changed(&old_pods, &pods)?.len()),
         ];
+        self.lost_one |= old_rows.keys().any(|index| !rows.contains_key(index));
+        if step == Step::Attaching {
+            let held = devices.iter().flat_map(|device| &device.other_addresses);
+            let held: HashMap<_, _> = held.map(|&address| (addr(address), 1)).collect();
+            self.held_by_pods.replace(&self.held_by_pods.read_all()?, &held)?;
+            let old_claims = self.claims.read_all()?;
+            self.claims.replace(&old_claims, &claims(devices, &old_claims))?;
+        }
         self.pods.delete_gone(&old_pods, &pods)?;
         self.devices.delete_gone(&old_rows, &rows)?;
         match reports.iter().find(|report| report.missing > 0) {

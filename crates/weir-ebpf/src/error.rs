@@ -45,11 +45,25 @@ pub enum Error {
         "the kernel refused weir's programs; it must be Linux 6.1 or later, with CONFIG_CGROUP_BPF"
     )]
     Load(#[source] Box<dyn std::error::Error + Send + Sync>),
+    #[error(
+        "the kernel has no memory for weir's maps and programs; raise the agent's memory limit, or lower --max-flows and the other sizes"
+    )]
+    NoMemory(#[source] Box<dyn std::error::Error + Send + Sync>),
     #[error("cannot {action}: {cause}")]
     Io { action: String, cause: io::Error },
 }
 
 impl Error {
+    pub(crate) fn loading(failure: Box<dyn std::error::Error + Send + Sync>) -> Self {
+        let first: &(dyn std::error::Error + 'static) = &*failure;
+        let mut causes = std::iter::successors(Some(first), |cause| cause.source());
+        let kind = causes.find_map(|cause| Some(cause.downcast_ref::<io::Error>()?.kind()));
+        match kind {
+            Some(io::ErrorKind::OutOfMemory) => Self::NoMemory(failure),
+            _ => Self::Load(failure),
+        }
+    }
+
     pub(crate) fn full(table: &TableReport, flag: &'static str) -> Self {
         Self::Full { map: table.name.clone(), limit: table.limit, missing: table.missing, flag }
     }
@@ -69,5 +83,19 @@ pub(crate) trait Doing<T> {
 impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
     fn doing(self, action: impl FnOnce() -> String) -> Result<T, Error> {
         self.map_err(|cause| Error::Io { action: action(), cause: cause.into() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lack_of_memory_is_not_blamed_on_the_kernels_age() {
+        for (code, words) in [(libc::ENOMEM, "memory limit"), (libc::EINVAL, "Linux 6.1")] {
+            let io_error = io::Error::from_raw_os_error(code);
+            let failure = aya::maps::MapError::CreateError { name: "flows".into(), io_error };
+            assert!(Error::loading(failure.into()).to_string().contains(words));
+        }
     }
 }

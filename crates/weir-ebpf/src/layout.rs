@@ -5,17 +5,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use bytemuck::{Pod, Zeroable};
 use ipnet::IpNet;
 
-use crate::migrate::Change;
-
-/// Names the folder of the pinned maps. A key or value that changes its form or meaning needs a new
-/// version, and a line in [`CHANGES`].
-pub const LAYOUT_VERSION: u32 = 1;
-
-/// Oldest first. No release has changed a map yet, so the tests make up a layout 0.
-#[cfg(not(test))]
-pub const CHANGES: &[Change] = &[];
-#[cfg(test)]
-pub const CHANGES: &[Change] = crate::tests::upgrade::SINCE_LAYOUT_0;
+/// Names the folder of the pinned maps. A value that grows needs a new version.
+pub const LAYOUT_VERSION: u32 = 2;
 
 /// Defines the structs and, for the test that holds them to the header, a C assertion of each fact.
 macro_rules! structs {
@@ -57,11 +48,12 @@ pub type Port = [u8; 2];
 
 structs! {
     Tuple = tuple { src: Addr, dst: Addr, sport: Port, dport: Port, protocol: u32 }
-    Settings = settings { node_cookie: u64, flags: u32, epoch: u32, seats: u32, first_snat_port: u16, snat_ports: u16 }
+    Settings = settings { node_cookie: u64, flags: u32, epoch: u32, unused: u32, first_snat_port: u16, snat_ports: u16 }
     Device = device {
         snat_v4: Addr, snat_v6: Addr, peer_mac: [u8; 6], mac: [u8; 6],
-        role: u8, l3_offset: u8, bridged: u8, short_cut: u8, peer_netns: u32, is_pod: u32,
+        role: u8, l3_offset: u8, bridged: u8, short_cut: u8, peer_netns: u32, is_pod: u32, bridge: u32, pad: u32,
     }
+    ClaimKey = claim_key { addr: Addr, bridge: u32, is_mac: u32 }
     FrontendKey = frontend_key { addr: Addr, port: Port, protocol: u16, layer: u32 }
     Frontend = frontend { port: Id, sources: Id, backends: [u32; 2], affinity_seconds: u32, flags: u32 }
     SlotKey = slot_key { port: Id, set: u32, index: u32 }
@@ -71,14 +63,21 @@ structs! {
     Peer = peer { class: Id, owner: u64 }
     Subjects = subjects { egress: Id, ingress: Id, flags: u64 }
     RuleKey = rule_key { prefix_length: u32, subject: Id, class: Id, protocol: u8, pad: u8, port: Port }
+    Rule = rule { allowed: u32, port_table: Id }
+    TcpSender = tcp_sender { end: u32, acked: u32, limit: u32, scale: u16, known: u16 }
     Observation = observation { client: Tuple, server: Tuple, client_device: u32, server_device: u32, enforced: u32, audited: u32 }
     Flow = flow {
         client: Tuple, server: Tuple, opened: u64, expires: u64, listener_cgroup: u64,
         client_device: u32, server_device: u32, client_isn: u32, server_isn: u32, epoch: u32, seed: u32,
-        client_owner: u32, server_owner: u32, generation: u32, doubted: u8, netfilter_dnat: u8, pad: u16, seat: u32,
+        client_owner: u32, server_owner: u32, generation: u32, doubted: u8, netfilter_dnat: u8, is_second: u8, pad: u8, unused: u32,
         flipped: u8, translated: u8, from_node: u8, midstream: u8, short_cut: u8, snat: u8,
         stage: u8, client_fin: u8, server_fin: u8, reset: u8, turns: u8, server_spoke_last: u8,
+        used: u64, tcp: [TcpSender; 2], holder: u32, pool: u32, counted: u32,
+        snat_port: u32, snat_device: u32, bound_device: u32,
+        awaiting: u8, syn_from: u8, syn_scale: u8, unanswered: u8, finished: u8, severed: u8, pad_again: u16,
     }
+    Pressure = pressure { client: Addr, when: u64, client_device: u32, resource: u32, held: u32, pool: u32 }
+    Task = task { ethernet: [u64; 2], key: Tuple, expires: u64, action: u64 }
 }
 
 /// The C side has one such struct for each `T`.
@@ -105,6 +104,9 @@ constants! {
     MOVING: u32 = 1 << 11;
     CHECKS_DELIVERY: u32 = 1 << 12;
     HAS_IPSEC: u32 = 1 << 13;
+    HAS_TUNNELS: u32 = 1 << 14;
+    KNOWS_OLDER: u32 = 1 << 15;
+    HAS_HELPERS: u32 = 1 << 16;
 
     CHECK_SOURCE: u32 = 1 << 0;
     RESTRICTS_EGRESS: u32 = 1 << 1;
@@ -122,10 +124,21 @@ constants! {
     SHORT_CUT_OPEN: u8 = 1;
     SHORT_CUT_DRAINING: u8 = 2;
     STAGE_OPENING: u8 = 0;
+    STAGE_ESTABLISHED: u8 = 2;
     SNAT_ALWAYS: u8 = 1;
+    COUNTED_NOT_YET: u32 = 0;
+    COUNTED_PROTECTED: u32 = 2;
+    HOLDINGS_SKETCH: u32 = 2;
+    RESOURCE_CONNECTIONS: u32 = 0;
+    ACTION_DELETE: u64 = 0;
+    ACTION_SEVER: u64 = 1;
+    ACTION_UNPROTECT: u64 = 2;
+    ACTION_RECOUNT: u64 = 3;
 
     RESERVED_CLIENT: u32 = 2;
     RESERVED_FRONTEND: u32 = 3;
+    RESERVED_REASSEMBLY: u32 = 4;
+    RESERVED_CALL: u32 = 0x100;
     RESERVED_V4: u32 = 0xa9fe_4c00;
     RESERVED_V6: u64 = 0xfd77_6569_72ff_0000;
     NODE_DEVICE_MAC: u64 = 0x0277_6569_7200;
@@ -142,18 +155,22 @@ constants! {
     FRONTEND_OWNED: u32 = 1 << 5;
     LAYER_SERVICES: u32 = 0;
     LAYER_REDIRECTS: u32 = 1;
-    CGROUP_PREFIX: u64 = u64::MAX;
+    NOT_AN_ADDRESS: u64 = u64::MAX;
     SET_CLUSTER: u32 = 0;
     SET_LOCAL: u32 = 1;
     LIST_POD_RANGES: u64 = 1;
     LIST_SERVICE_RANGES: u64 = 2;
     LIST_HOST_RANGES: u64 = 3;
+    LIST_NODES: u64 = 4;
+    LIST_TUNNELS: u64 = 5;
+    LIST_BOUND_TUNNELS: u64 = 6;
 
     ADDRESS_CLUSTER_IP: u32 = 1 << 0;
     ADDRESS_OF_NODE: u32 = 1 << 1;
     ADDRESS_NODE_PORTS: u32 = 1 << 2;
     ADDRESS_LOCALHOST: u32 = 1 << 3;
     ADDRESS_FOREIGN: u32 = 1 << 4;
+    ADDRESS_TUNNEL_END: u32 = 1 << 5;
 
     REJECT_NO_ENDPOINTS: u32 = 4;
     REJECT_NO_SUCH_PORT: u32 = 5;
@@ -180,6 +197,16 @@ constants! {
     WOULD_DROP: u32 = 26;
     WOULD_ALLOW: u32 = 27;
     OBSERVATION_LOST: u32 = 28;
+    REJECT_NO_CONNECTION: u32 = 29;
+    DROP_NO_CONNECTION: u32 = 30;
+    DROP_UPDATE_RACE: u32 = 31;
+    DROP_NO_MEMORY: u32 = 32;
+    DROP_ICMP_REDIRECT: u32 = 33;
+    DROP_SCTP_FRAGMENT: u32 = 34;
+    DROP_NODE_TUNNEL: u32 = 35;
+    DROP_RESERVED_ADDRESS: u32 = 36;
+    DROP_NO_NAT_RULES: u32 = 37;
+    NETFILTER_PORT_TAKEN: u32 = 38;
 }
 
 pub fn addr(address: IpAddr) -> Addr {
@@ -188,6 +215,11 @@ pub fn addr(address: IpAddr) -> Addr {
         IpAddr::V6(address) => address,
     }
     .octets()
+}
+
+/// How a list holds a number in place of an address.
+pub fn number_as_address(number: u64) -> IpAddr {
+    bytemuck::cast::<_, Addr>([NOT_AN_ADDRESS, number]).into()
 }
 
 /// `flag` if `on`.
@@ -221,6 +253,12 @@ impl RangeKey {
     /// In one of the lists that have a number.
     pub fn numbered(list: u64, range: IpNet) -> Self {
         Self::new(bytemuck::cast([list, if range.addr().is_ipv4() { 4 } else { 6 }]), range)
+    }
+}
+
+impl Flow {
+    pub fn is_closed(&self) -> bool {
+        self.reset | self.finished != 0
     }
 }
 

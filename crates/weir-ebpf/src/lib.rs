@@ -5,13 +5,14 @@
 
 mod clsact;
 mod conntrack;
+mod counters;
 mod datapath;
 mod devices;
 mod error;
-mod flows;
 mod layout;
 mod links;
 mod maps;
+mod memory;
 mod migrate;
 mod mounts;
 mod object;

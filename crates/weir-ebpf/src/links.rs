@@ -1,9 +1,9 @@
 //! Attaches programs so that they stay while no agent runs: by pinned links, or else as filters.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::path::PathBuf;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
 
 use crate::clsact::{self, Tc};
 use crate::error::{Doing, Error};
@@ -21,6 +21,26 @@ pub struct Links {
     ingress_qdiscs: BTreeSet<u32>,
     /// The filters that have this agent's programs. Writing one again would be announced as a change.
     filters: BTreeSet<(u32, Hook)>,
+    /// All that should be in `dir`.
+    held: BTreeMap<PathBuf, Held>,
+}
+
+/// What stands behind one entry of the folder.
+enum Held {
+    /// While it is open, the program stays attached even with no pin.
+    Link(OwnedFd),
+    /// What the note of a device's filters says.
+    Note(PathBuf),
+}
+
+impl Held {
+    fn pin(&self, path: &Path) -> io::Result<()> {
+        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+        match self {
+            Self::Link(link) => sys::pin(link.as_fd(), path),
+            Self::Note(text) => std::os::unix::fs::symlink(text, path),
+        }
+    }
 }
 
 /// What a program is attached to.
@@ -33,8 +53,8 @@ pub enum Target {
 impl Links {
     pub fn new(dir: PathBuf, tcx: bool, namespace: u64) -> Result<Self, Error> {
         let tc = Tc::open().doing(|| "open a netlink socket".into())?;
-        let (qdiscs, ingress_qdiscs, filters) = Default::default();
-        Ok(Self { dir, tcx, namespace, tc, qdiscs, ingress_qdiscs, filters })
+        let (qdiscs, ingress_qdiscs, filters, held) = Default::default();
+        Ok(Self { dir, tcx, namespace, tc, qdiscs, ingress_qdiscs, filters, held })
     }
 
     /// Comes before each round of attaching.
@@ -76,6 +96,7 @@ impl Links {
         std::fs::create_dir_all(&self.dir)?;
         let note = self.path(Target::Device { index }, hook);
         self.tc.attach(index, hook, program, self.qdiscs.contains(&index), &note)?;
+        self.held.insert(note.clone(), Held::Note(std::fs::read_link(note)?));
         self.qdiscs.insert(index);
         self.filters.insert((index, hook));
         Ok(())
@@ -83,26 +104,42 @@ impl Links {
 
     /// Swaps `program` into the link that is there, or makes one. A link dies with its device, whose
     /// index may come back; swapping a program for itself is the cheap way to find that out.
-    fn link(&self, target: Target, hook: Hook, program: BorrowedFd) -> io::Result<()> {
+    fn link(&mut self, target: Target, hook: Hook, program: BorrowedFd) -> io::Result<()> {
         let path = self.path(target, hook);
-        if let Ok(link) = sys::open_pin(&path) {
+        if !self.held.contains_key(&path) {
+            self.held.extend(sys::open_pin(&path).map(|link| (path.clone(), Held::Link(link))));
+        }
+        if let Some(Held::Link(link)) = self.held.get(&path) {
             match sys::update_link(link.as_fd(), program) {
-                Ok(()) => return Ok(()),
-                Err(error) if error.raw_os_error() == Some(libc::ENOLINK) => {
-                    std::fs::remove_file(&path)?
-                }
-                Err(error) => return Err(error),
+                Err(error) if error.raw_os_error() == Some(libc::ENOLINK) => {}
+                outcome => return outcome,
+            }
+            self.held.remove(&path);
+            if path.exists() {
+                std::fs::remove_file(&path)?;
             }
         }
         let (Target::Device { index: number } | Target::Cgroup { fd: number, .. }) = target;
-        let link = sys::create_link(program, number, hook)?;
-        std::fs::create_dir_all(&self.dir)?;
-        sys::pin(link.as_fd(), &path)
+        let link = Held::Link(sys::create_link(program, number, hook)?);
+        let pinned = link.pin(&path);
+        self.held.insert(path, link);
+        pinned
+    }
+
+    /// Pins again what somebody has unpinned, and says how many that was.
+    pub fn restore_pins(&self) -> Result<usize, Error> {
+        let present = BTreeSet::from_iter(entries(&self.dir)?);
+        let missing = Vec::from_iter(self.held.iter().filter(|(path, _)| !present.contains(*path)));
+        for (path, held) in &missing {
+            held.pin(path).doing(|| format!("pin {}", path.display()))?;
+        }
+        Ok(missing.len())
     }
 
     /// Removes every link but these, an earlier agent's too.
-    pub fn keep_only(&self, wanted: impl Iterator<Item = (Target, Hook)>) -> Result<(), Error> {
+    pub fn keep_only(&mut self, wanted: impl Iterator<Item = (Target, Hook)>) -> Result<(), Error> {
         let wanted: BTreeSet<_> = wanted.map(|(target, hook)| self.path(target, hook)).collect();
+        self.held.retain(|path, _| wanted.contains(path));
         entries(&self.dir)?
             .iter()
             .filter(|path| !wanted.contains(*path))

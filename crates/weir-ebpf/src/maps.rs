@@ -10,20 +10,23 @@ use aya::maps::{Map, MapData, RingBuf};
 use bytemuck::Pod;
 
 use crate::error::{Doing, Error};
-use crate::layout::CHANGES;
+use crate::layout::HOLDINGS_SKETCH;
+use crate::memory::Footprint;
 use crate::migrate::{self, CARRIED, Found};
-use crate::object::{self, Loaded};
+use crate::object::{self, Loaded, Program, duplicate};
 use crate::options::Limits;
 use crate::pins;
 use crate::sys::{self, Hook, RawMap};
 use crate::table::Table;
 
 /// The maps that outlive the agent, and the size of each whose size can be chosen.
-fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 25] {
+fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 28] {
     [
         ("settings", None),
         ("devices", None),
         ("pods", None),
+        ("held_by_pods", None),
+        ("claims", None),
         ("addresses", Some(limits.frontends)),
         ("frontends", Some(limits.frontends)),
         ("backends", Some(limits.backends)),
@@ -40,18 +43,26 @@ fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 25] {
         ("packet_path", None),
         ("flows", Some(limits.flows)),
         ("aliases", Some(limits.flows.saturating_mul(2))),
-        ("seats", Some(3 * limits.seats())),
-        ("next_seat", None),
+        ("eviction_slots", Some(limits.flows + limits.flows / 8 + 1)),
+        ("next_slot", None),
+        ("holdings", Some(HOLDINGS_SKETCH + limits.flows)),
         ("next_port", None),
-        ("affinity", Some(limits.seats().max(1024))),
+        ("affinity", Some((limits.flows / 4).max(1024))),
         ("dialled", None),
         ("events", None),
     ]
 }
 
+/// The object, with maps of these sizes.
+pub fn sized_object(limits: &Limits) -> Result<aya_obj::Object, Error> {
+    let sizes = pinned(limits).into_iter().filter_map(|(name, size)| Some((name, size?)));
+    object::parse(&sizes.collect()).map_err(Error::Load)
+}
+
 /// Maps whose entries name each other's. If one of a group is made anew then all are, so that the old
 /// programs go on with a whole set until they are replaced.
-const GROUPS: [&[&str]; 2] = [
+const GROUPS: [&[&str]; 3] = [
+    &["flows", "aliases", "eviction_slots", "holdings"],
     &["addresses", "frontends", "backends", "members", "ranges"],
     &["generation", "subjects", "peers", "regions", "rules"],
 ];
@@ -66,6 +77,8 @@ pub struct Maps {
     older: Vec<PathBuf>,
     /// Those that are not pinned in `dir` yet.
     unpinned: Vec<&'static str>,
+    pinned: Vec<&'static str>,
+    pub footprint: Footprint,
     formers: Vec<Former>,
     switched: bool,
 }
@@ -78,23 +91,15 @@ struct Former {
     adopted: bool,
 }
 
-fn duplicate(map: BorrowedFd) -> io::Result<MapData> {
-    MapData::from_fd(map.try_clone_to_owned()?).map_err(io::Error::other)
-}
-
 impl Maps {
     /// Changes nothing that is pinned in `pin_dir`.
     pub fn load(pin_dir: &Path, limits: &Limits, hooks: &[Hook]) -> Result<Self, Error> {
         let (dir, folders) = (pins::maps(pin_dir), pins::known_layouts(pin_dir)?);
-        let (mut sizes, mut found, mut kept) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
-        for (name, size) in pinned(limits) {
-            sizes.extend(size.map(|size| (name, size)));
-            let pins = migrate::find(name, &folders, CHANGES)?;
-            let fits = |pin: &&Found| {
-                pin.has_our_form()
-                    && !pin.is_former()
-                    && size.is_none_or(|size| size == pin.map.limit)
-            };
+        let object = sized_object(limits)?;
+        let (mut found, mut kept) = (BTreeMap::new(), BTreeMap::new());
+        for (name, _) in pinned(limits) {
+            let (pins, definition) = (migrate::find(name, &folders)?, object.maps.get(name));
+            let fits = |pin: &&Found| !pin.is_former() && definition.is_some_and(|it| pin.fits(it));
             kept.extend(pins.first().filter(fits).map(|pin| (name, pin.map.id)));
             found.insert(name, pins);
         }
@@ -105,7 +110,8 @@ impl Maps {
         }
 
         let (mut given, mut formers) = (BTreeMap::new(), Vec::new());
-        let mut unpinned = Vec::from_iter(found.keys().copied());
+        let pinned = Vec::from_iter(found.keys().copied());
+        let (mut unpinned, mut former_devices) = (pinned.clone(), None);
         for (name, found) in
             found.into_iter().flat_map(|(name, pins)| pins.into_iter().map(move |pin| (name, pin)))
         {
@@ -116,23 +122,30 @@ impl Maps {
                 unpinned.retain(|other| found.path != dir.join(other));
             } else if CARRIED.contains(&name) {
                 let former = format!("former_{name}");
-                let adopted = ADOPTING.contains(&name)
-                    && found.has_our_form()
-                    && !given.contains_key(&former);
+                let adopted = ADOPTING.contains(&name) && !given.contains_key(&former);
                 if adopted {
                     given.insert(former, open()?);
                 }
                 formers.push(Former { name, found, adopted });
+            } else if name == "devices" && !kept.contains_key(name) {
+                former_devices.get_or_insert(found);
             }
         }
 
-        let loaded = object::load(hooks, given, &sizes).map_err(Error::Load)?;
+        let footprint = Footprint::of(&object);
+        let loaded = object::load(object, hooks, given).map_err(Error::loading)?;
         let older = folders.into_iter().map(|(_, folder)| folder).filter(|it| *it != dir).collect();
-        Ok(Self { loaded, dir, older, unpinned, formers, switched: false })
+        let maps =
+            Self { loaded, dir, older, unpinned, pinned, footprint, formers, switched: false };
+        // They say where open flows may be on the short cut.
+        if let Some(found) = former_devices {
+            maps.carry(&Former { name: "devices", found, adopted: false })?;
+        }
+        Ok(maps)
     }
 
-    pub fn program(&self, hook: Hook) -> io::Result<BorrowedFd<'_>> {
-        Ok(self.loaded.programs.get(&Some(hook)).ok_or(io::ErrorKind::NotFound)?.as_fd())
+    pub fn program(&self, program: Program) -> io::Result<BorrowedFd<'_>> {
+        Ok(self.loaded.programs.get(&program).ok_or(io::ErrorKind::NotFound)?.as_fd())
     }
 
     fn data(&self, name: &str) -> io::Result<MapData> {
@@ -173,6 +186,17 @@ impl Maps {
         for former in self.formers.iter_mut().filter(|it| it.found.path.starts_with(&self.dir)) {
             former.found.step_aside().doing(|| format!("pin the former `{}`", former.name))?;
         }
+        self.pin()?;
+        self.formers.iter().filter(|it| !it.adopted).try_for_each(|it| self.carry(it))?;
+
+        let slot = self.raw("packet_path")?;
+        let path = self.loaded.programs.get(&Program::PacketPath).map_or(-1, AsRawFd::as_raw_fd);
+        slot.put(&[0; 4], &path.to_ne_bytes(), true).doing(|| "start the packet path".into())?;
+        self.switched = true;
+        Ok(())
+    }
+
+    fn pin(&mut self) -> Result<(), Error> {
         while let Some(&name) = self.unpinned.last() {
             let map = self.raw(name)?;
             let (path, beside) = (self.dir.join(name), self.dir.join(format!("{name}-new")));
@@ -186,13 +210,19 @@ impl Maps {
             pin().doing(|| format!("pin {}", path.display()))?;
             self.unpinned.pop();
         }
-        self.formers.iter().filter(|it| !it.adopted).try_for_each(|it| self.carry(it))?;
-
-        let slot = self.raw("packet_path")?;
-        let path = self.loaded.programs.get(&None).map_or(-1, AsRawFd::as_raw_fd);
-        slot.put(&[0; 4], &path.to_ne_bytes(), true).doing(|| "start the packet path".into())?;
-        self.switched = true;
         Ok(())
+    }
+
+    /// Pins again what somebody has unpinned, and says how many that was.
+    pub fn restore_pins(&mut self) -> Result<usize, Error> {
+        if !self.switched {
+            return Ok(0);
+        }
+        let present = pins::entries(&self.dir)?;
+        let missing = self.pinned.iter().filter(|name| !present.contains(&self.dir.join(name)));
+        self.unpinned = missing.copied().collect();
+        let missing = self.unpinned.len();
+        self.pin().map(|()| missing)
     }
 
     fn carry(&self, former: &Former) -> Result<(), Error> {
@@ -216,7 +246,7 @@ impl Maps {
                 fs::remove_file(path).doing(|| format!("remove {}", path.display()))?;
             }
         }
-        for folder in self.older.drain(..) {
+        for folder in self.older.drain(..).filter(|folder| folder.exists()) {
             fs::remove_dir_all(&folder).doing(|| format!("remove {}", folder.display()))?;
         }
         Ok(())

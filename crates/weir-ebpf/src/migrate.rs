@@ -1,60 +1,47 @@
 //! What an agent takes over from the maps that an earlier one pinned, in its layout or an older one.
 //!
 //! A map whose form and size are right is used as it is. Of any other, the programs' own entries are
-//! carried over, and the agent's are written anew. Old maps stay pinned until that is done, so an agent
+//! carried over, and the agent's are written anew. A value only grows at its end, where zero means
+//! absent, so an older one is a prefix of today's. Old maps stay pinned until that is done, so an agent
 //! that is killed at any point leaves the next all that it needs.
 
 use std::io;
+use std::mem::offset_of;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use aya::maps::MapData;
 
 use crate::error::{Doing, Error};
-use crate::layout::Flow;
+use crate::layout::{COUNTED_NOT_YET, Flow};
 use crate::pins::entries;
 use crate::sys::RawMap;
 
 /// The maps whose entries no plan can give again.
 pub const CARRIED: [&str; 3] = ["flows", "aliases", "affinity"];
 
+const COUNTED: Range<usize> = offset_of!(Flow, counted)..offset_of!(Flow, counted) + 4;
+
 /// In a pin's name, between that of its map and an id.
 const FORMER: &str = "-former-";
-
-/// Rewrites a key and a value in place.
-pub type Conversion = fn(&mut Vec<u8>, &mut Vec<u8>);
-
-/// A map whose entries have another form from `layout` on.
-pub struct Change {
-    pub layout: u32,
-    pub map: &'static str,
-    /// Never called unless the map is [`CARRIED`].
-    pub convert: Conversion,
-}
 
 /// A pinned map.
 pub struct Found {
     pub map: RawMap,
     pub path: PathBuf,
-    /// Oldest first.
-    conversions: Vec<Conversion>,
 }
 
 /// Every pin of the map `name`, the newest first. `folders` are by layout, the newest first.
-pub fn find(
-    name: &str,
-    folders: &[(u32, PathBuf)],
-    changes: &[Change],
-) -> Result<Vec<Found>, Error> {
+pub fn find(name: &str, folders: &[(u32, PathBuf)]) -> Result<Vec<Found>, Error> {
     let mut found = Vec::new();
-    for (layout, folder) in folders {
+    for (_, folder) in folders {
         let mut paths = entries(folder)?;
         paths.retain(|path| file_name(path).split(FORMER).next() == Some(name));
         paths.sort();
         for path in paths {
             let open = || RawMap::new(MapData::from_pin(&path).map_err(io::Error::other)?);
             let map = open().doing(|| format!("open {}", path.display()))?;
-            let since = changes.iter().filter(|it| it.map == name && it.layout > *layout);
-            found.push(Found { map, path, conversions: since.map(|it| it.convert).collect() });
+            found.push(Found { map, path });
         }
     }
     Ok(found)
@@ -65,9 +52,11 @@ fn file_name(path: &Path) -> &str {
 }
 
 impl Found {
-    /// Whether today's programs can read it.
-    pub fn has_our_form(&self) -> bool {
-        self.conversions.is_empty()
+    /// Whether it is just what `definition` would make.
+    pub fn fits(&self, definition: &aya_obj::Map) -> bool {
+        let (key, value) = (definition.key_size() as usize, definition.value_size() as usize);
+        (self.map.key_size, self.map.entry_size, self.map.limit)
+            == (key, value, definition.max_entries())
     }
 
     /// Whether it was on its way out already.
@@ -94,15 +83,17 @@ impl Found {
         self.map.read_all(|key, _| drop(self.map.change(key, None)))
     }
 
-    /// Adds the entries that `to`, the map `name`, lacks or has an earlier state of. Some may not fit.
+    /// Adds the entries that `to`, the map `name`, lacks. Some may not fit.
     pub fn carry(&self, name: &str, to: &RawMap) -> io::Result<()> {
         let mut outcome = Ok(());
         self.map.read_all(|key, value| {
-            let (mut key, mut value) = (key.to_vec(), value.to_vec());
-            self.conversions.iter().for_each(|convert| convert(&mut key, &mut value));
-            let replace = name == "flows"
-                && to.get(&key).is_ok_and(|ours| ours.is_some_and(|ours| is_behind(&ours, &value)));
-            if let Err(error) = to.put(&key, &value, replace)
+            let mut value = value.to_vec();
+            value.resize(to.value_size, 0);
+            // It counts in the former `holdings`.
+            if let Some(counted) = value.get_mut(COUNTED).filter(|_| name == "flows") {
+                counted.copy_from_slice(&COUNTED_NOT_YET.to_ne_bytes());
+            }
+            if let Err(error) = to.put(key, &value, false)
                 && !matches!(error.raw_os_error(), Some(libc::EEXIST | libc::E2BIG))
             {
                 outcome = Err(error);
@@ -110,14 +101,4 @@ impl Found {
         })?;
         outcome
     }
-}
-
-/// Whether a flow has gone on in the former map since it was copied.
-fn is_behind(copy: &[u8], original: &[u8]) -> bool {
-    let [Ok(copy), Ok(original)] = [copy, original].map(bytemuck::try_pod_read_unaligned::<Flow>)
-    else {
-        return false;
-    };
-    (copy.opened, copy.stage, copy.expires) < (original.opened, original.stage, original.expires)
-        && copy.client_fin | copy.server_fin | copy.reset == 0
 }

@@ -4,13 +4,14 @@
 //! need none of that, and it would take as long as verifying them.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use aya::maps::MapData;
 use aya_obj::Object;
 use aya_obj::btf::BtfFeatures;
 
-use crate::sys::{self, Hook};
+use crate::sys::{self, Hook, RawMap};
 
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/weir.o"));
 
@@ -18,30 +19,65 @@ pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 pub struct Loaded {
     pub maps: BTreeMap<String, MapData>,
-    /// The one for no hook is the packet path, to which the devices' hooks lead.
-    pub programs: BTreeMap<Option<Hook>, OwnedFd>,
+    pub programs: BTreeMap<Program, OwnedFd>,
 }
 
-fn program_name(hook: Option<Hook>) -> &'static str {
-    match hook {
-        None => "weir_packet",
-        Some(Hook::Deliver) => "weir_deliver",
-        Some(Hook::Connect4) => "weir_connect4",
-        Some(Hook::Connect6) => "weir_connect6",
-        Some(Hook::PeerName4) => "weir_peer4",
-        Some(Hook::PeerName6) => "weir_peer6",
-        Some(Hook::Ingress) => "weir_ingress",
-        Some(Hook::Egress) => "weir_egress",
+/// One of the object's programs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Program {
+    At(Hook),
+    /// The devices' hooks lead to it.
+    PacketPath,
+    /// The agent runs it to change a flow.
+    Task,
+}
+
+impl Program {
+    fn name(self) -> &'static str {
+        match self {
+            Self::PacketPath => "weir_packet",
+            Self::Task => "weir_task",
+            Self::At(Hook::Deliver) => "weir_deliver",
+            Self::At(Hook::Connect4) => "weir_connect4",
+            Self::At(Hook::Connect6) => "weir_connect6",
+            Self::At(Hook::PeerName4) => "weir_peer4",
+            Self::At(Hook::PeerName6) => "weir_peer6",
+            Self::At(Hook::Ingress) => "weir_ingress",
+            Self::At(Hook::Egress) => "weir_egress",
+        }
+    }
+
+    fn hook(self) -> Option<Hook> {
+        match self {
+            Self::At(hook) => Some(hook),
+            Self::PacketPath | Self::Task => None,
+        }
     }
 }
 
-/// Loads the programs for `hooks`. The maps that are not `given` are made, some with chosen `sizes`.
+/// The object, in which some maps have these `sizes`.
+pub fn parse(sizes: &BTreeMap<&str, u32>) -> Result<Object, Failure> {
+    let mut object = Object::parse(OBJECT)?;
+    for (name, definition) in &mut object.maps {
+        if let Some(&size) = sizes.get(name.as_str()) {
+            definition.set_max_entries(size);
+        }
+    }
+    Ok(object)
+}
+
+/// Loads the programs for `hooks`, and makes the maps that are not `given`.
 pub fn load(
+    mut object: Object,
     hooks: &[Hook],
     given: BTreeMap<String, MapData>,
-    sizes: &BTreeMap<&str, u32>,
 ) -> Result<Loaded, Failure> {
-    let mut object = Object::parse(OBJECT)?;
+    let max_flows = object.maps.get("flows").ok_or("a map is missing")?.max_entries().to_ne_bytes();
+    let former = given.get("former_flows").map(MapData::info).transpose()?;
+    let former_size = former.map(|info| info.value_size().to_ne_bytes());
+    let mut constants = vec![("max_flows", (&max_flows[..], true))];
+    constants.extend(former_size.iter().map(|size| ("former_flow_size", (&size[..], true))));
+    object.patch_map_data(constants.into_iter().collect())?;
     // Linux 6.1 knows every kind of type.
     let all = BtfFeatures::new(true, true, true, true, true, true, true, true);
     let btf = object.fixup_and_sanitize_btf(&all)?.ok_or("the object has no types")?;
@@ -50,11 +86,13 @@ pub fn load(
     let definitions = std::mem::take(&mut object.maps);
     let missing = definitions.iter().filter(|(name, _)| !given.contains_key(*name));
     let mut maps = side_by_side(missing, |(name, definition)| {
-        let mut definition = definition.clone();
-        if let Some(&size) = sizes.get(name.as_str()) {
-            definition.set_max_entries(size);
+        let map = MapData::create(definition.clone(), name, Some(btf.as_fd()))?;
+        if !definition.data().is_empty() {
+            let constants = RawMap::new(duplicate(map.fd().as_fd())?)?;
+            constants.put(&[0; 4], definition.data(), true)?;
+            constants.freeze()?;
         }
-        Ok((name.clone(), MapData::create(definition, name, Some(btf.as_fd()))?))
+        Ok((name.clone(), map))
     })?;
     maps.extend(given);
 
@@ -65,13 +103,19 @@ pub fn load(
     object.relocate_maps(numbered, &code)?;
     object.relocate_calls(&code)?;
 
-    let path = hooks.contains(&Hook::Ingress).then_some(None);
-    let programs = side_by_side(path.into_iter().chain(hooks.iter().copied().map(Some)), |hook| {
-        let program = object.programs.get(program_name(hook)).ok_or("a program is missing")?;
+    let path = [Program::PacketPath, Program::Task].into_iter();
+    let path = path.filter(|_| hooks.contains(&Hook::Ingress));
+    let programs = side_by_side(path.chain(hooks.iter().copied().map(Program::At)), |which| {
+        let program = object.programs.get(which.name()).ok_or("a program is missing")?;
         let code = object.functions.get(&program.function_key()).ok_or("a program is empty")?;
-        Ok((hook, sys::load_program(code, &program.license, btf.as_fd(), hook)?))
+        Ok((which, sys::load_program(code, &program.license, btf.as_fd(), which.hook())?))
     })?;
     Ok(Loaded { maps, programs })
+}
+
+/// Another handle on the same map.
+pub fn duplicate(map: BorrowedFd) -> io::Result<MapData> {
+    MapData::from_fd(map.try_clone_to_owned()?).map_err(io::Error::other)
 }
 
 /// Clearing the maps' memory and verifying the programs are most of an agent's start.

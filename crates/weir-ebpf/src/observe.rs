@@ -5,7 +5,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 use aya::maps::{MapData, RingBuf};
 use weir_plan::{Observed, Outcome};
 
-use crate::flows::refusal;
+use crate::counters::refusal;
 use crate::layout::{Addr, Observation, Port};
 
 fn socket(address: Addr, port: Port) -> SocketAddr {

@@ -2,6 +2,13 @@
 
 use std::path::PathBuf;
 
+use crate::maps::sized_object;
+use crate::memory::Footprint;
+
+/// What the agent itself and the Services' entries take, with 10,000 Services of five endpoints.
+const AGENT_BYTES: u64 = 64 << 20;
+const FEWEST_FLOWS: u32 = 4096;
+
 #[derive(Clone, Debug)]
 pub struct Options {
     pub pin_dir: PathBuf,
@@ -60,13 +67,31 @@ impl Limits {
         }
     }
 
-    pub fn for_this_node() -> Self {
-        Self::for_memory(nix::sys::sysinfo::sysinfo().map_or(0, |node| node.ram_total()))
+    /// With no more flows than the agent's `memory_limit` has room for.
+    pub fn for_this_node(memory_limit: Option<u64>) -> Self {
+        let usual = Self::for_memory(nix::sys::sysinfo::sysinfo().map_or(0, |it| it.ram_total()));
+        let fitting = memory_limit.map_or(usual, |limit| usual.within(limit));
+        if fitting != usual {
+            tracing::warn!(
+                "under this memory limit the default of --max-flows is {}, and not {}",
+                fitting.flows,
+                usual.flows
+            );
+        }
+        fitting
     }
 
-    /// How many flows may be other than established.
-    pub(crate) fn seats(&self) -> u32 {
-        (self.flows / 4).max(1)
+    fn within(mut self, memory_limit: u64) -> Self {
+        while self.flows > FEWEST_FLOWS && self.memory_for_connections() > memory_limit {
+            self.flows /= 2;
+        }
+        self
+    }
+
+    /// The bytes that an agent in a cluster of 10,000 Services takes with a full flow table.
+    pub fn memory_for_connections(&self) -> u64 {
+        let maps = sized_object(self).map(|object| Footprint::of(&object).report(&[]));
+        AGENT_BYTES + maps.map_or(0, |maps| maps.with_full_flow_table_bytes)
     }
 }
 
@@ -86,6 +111,14 @@ mod tests {
         ] {
             let Limits { flows, frontends, backends, .. } = Limits::for_memory(mib << 20);
             assert_eq!((flows, frontends, backends), want, "{mib} MiB");
+        }
+    }
+
+    #[test]
+    fn the_flow_table_shrinks_to_fit_a_memory_limit() {
+        let usual = Limits::for_memory(24 << 30);
+        for (mib, flows) in [(4096, 262_144), (320, 131_072), (160, 32_768), (1, 4096)] {
+            assert_eq!(usual.within(mib << 20), Limits { flows, ..usual }, "{mib} MiB");
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use aya::maps::MapData;
@@ -22,17 +22,30 @@ pub struct PinDir {
     lock: File,
 }
 
+fn lock(path: &Path) -> Result<File, Error> {
+    preflight::bpffs(path)?;
+    let opening = || format!("open {}", path.display());
+    DirBuilder::new().recursive(true).mode(0o700).create(path).doing(opening)?;
+    let lock = File::open(path).doing(opening)?;
+    match lock.try_lock() {
+        Ok(()) => Ok(lock),
+        Err(TryLockError::WouldBlock) => Err(Error::InUse(path.into())),
+        Err(TryLockError::Error(error)) => Err(error).doing(opening),
+    }
+}
+
 impl PinDir {
     pub fn open(path: &Path) -> Result<Self, Error> {
-        preflight::bpffs(path)?;
-        let opening = || format!("open {}", path.display());
-        DirBuilder::new().recursive(true).mode(0o700).create(path).doing(opening)?;
-        let lock = File::open(path).doing(opening)?;
-        match lock.try_lock() {
-            Ok(()) => Ok(Self { path: path.into(), lock }),
-            Err(TryLockError::WouldBlock) => Err(Error::InUse(path.into())),
-            Err(TryLockError::Error(error)) => Err(error).doing(opening),
+        Ok(Self { path: path.into(), lock: lock(path)? })
+    }
+
+    /// Makes the folder again, and locks it, if somebody has removed it.
+    pub fn restore(&mut self) -> Result<(), Error> {
+        let inode = |found: io::Result<fs::Metadata>| found.map(|it| (it.dev(), it.ino())).ok();
+        if inode(self.lock.metadata()) != inode(fs::metadata(&self.path)) {
+            self.lock = lock(&self.path)?;
         }
+        Ok(())
     }
 
     pub fn path(&self) -> &Path {
@@ -137,7 +150,8 @@ pub struct Removed {
 
 /// The cookie of the network namespace that the pinned maps serve.
 fn namespace_of(pin_dir: &Path) -> Option<u64> {
-    let map = RawMap::new(MapData::from_pin(maps(pin_dir).join("settings")).ok()?).ok()?;
+    let mut pins = layouts(pin_dir).ok()?.into_iter().map(|(_, folder)| folder.join("settings"));
+    let map = RawMap::new(pins.find_map(|pin| MapData::from_pin(pin).ok())?).ok()?;
     let settings = Table::<u32, Settings>::new("settings", map).ok()?.get(&0).ok()??;
     Some(settings.node_cookie)
 }

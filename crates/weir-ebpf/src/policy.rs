@@ -13,7 +13,7 @@ use ipnet::IpNet;
 use weir_model::Family;
 use weir_plan::TableReport;
 use weir_plan::policy::{
-    self as plan, OPEN, PeerTable, PodPeer, PolicyChanges, PortRule, Side, VethPolicy,
+    self as plan, OPEN, PeerTable, PodPeer, PolicyChanges, Rules, Side, VethPolicy,
 };
 
 use crate::error::{Doing, Error};
@@ -26,17 +26,19 @@ pub struct PolicyWriter {
     subjects: Table<u32, Versions<Subjects>>,
     peers: Table<Addr, Versions<Peer>>,
     regions: Table<RangeKey, Versions<Id>>,
-    rules: Table<RuleKey, u32>,
+    rules: Table<RuleKey, Rule>,
     plan: Plan,
     /// Whether the kernel is known to hold exactly the plan. If not, the next write reads it first.
     in_step: bool,
     /// Entries that `rules`, `peers` and `regions` had no room for.
     missing: [usize; 3],
+    /// Those of `rules` and `regions` that the planner has left out.
+    left_out: [usize; 2],
 }
 
 #[derive(Default)]
 struct Plan {
-    rules: HashMap<(Id, Id), Vec<PortRule>>,
+    rules: HashMap<(Id, Id), Rules>,
     peers: PeerTable,
     regions: BTreeMap<IpNet, Id>,
     veths: BTreeMap<u32, VethPolicy>,
@@ -57,6 +59,7 @@ impl PolicyWriter {
             plan: Plan::default(),
             in_step: false,
             missing: [0; 3],
+            left_out: [0; 2],
         })
     }
 
@@ -64,6 +67,7 @@ impl PolicyWriter {
         if self.in_step && changes == PolicyChanges::default() {
             return Ok(());
         }
+        self.left_out = changes.left_out.unwrap_or(self.left_out);
         let (plan, in_step) = (&mut self.plan, std::mem::take(&mut self.in_step));
         let gone: HashSet<Id> = changes.gone.into_iter().collect();
         let old_rules: Vec<_> = match gone.is_empty() {
@@ -168,7 +172,12 @@ impl PolicyWriter {
             stage(&self.regions, regions.iter().copied(), now + 1)?,
         ];
 
-        let lacking: HashSet<Id> = left_out.iter().map(|key| key.subject).collect();
+        let mut lacking: HashSet<Id> = left_out.iter().map(|key| key.subject).collect();
+        for (&(subject, _), rules) in &plan.rules {
+            if matches!(rules, Rules::Table(table) if lacking.contains(table)) {
+                lacking.insert(subject);
+            }
+        }
         let [_, peers_missing, regions_missing] = self.missing.map(|missing| missing > 0);
         let safe = |side: Side| {
             let in_doubt = lacking.contains(&side.subject)
@@ -219,7 +228,7 @@ impl PolicyWriter {
     }
 
     fn described(&self) -> [(TableReport, &'static str); 3] {
-        let rules = self.plan.rules.iter().map(|(ids, rules)| rule_rows(ids, rules).count()).sum();
+        let rules = self.plan.rules.values().map(Rules::entries).sum();
         [
             (self.rules.report(rules, self.missing[0]), "--max-policy-rules"),
             (self.peers.report(self.plan.peers.len(), self.missing[1]), "--max-policy-peers"),
@@ -228,7 +237,10 @@ impl PolicyWriter {
     }
 
     pub fn report(&self) -> [TableReport; 3] {
-        self.described().map(|(report, _)| report)
+        let [mut rules, peers, mut regions] = self.described().map(|(report, _)| report);
+        rules.missing += self.left_out[0] as u64;
+        regions.missing += self.left_out[1] as u64;
+        [rules, peers, regions]
     }
 
     /// All that is in force, for comparing one set of maps with another.
@@ -337,54 +349,29 @@ fn veth_rows(
         .collect()
 }
 
-fn rule_rows<'a>(
-    &(subject, class): &(Id, Id),
-    rules: &'a [PortRule],
-) -> impl Iterator<Item = (RuleKey, u32)> + use<'a> {
+fn rule_rows(&(subject, class): &(Id, Id), rules: &Rules) -> Vec<(RuleKey, Rule)> {
     const IDS: u32 = 2 * 8 * size_of::<Id>() as u32;
-    rules.iter().flat_map(move |rule| {
-        let any = RuleKey { prefix_length: IDS, subject, class, ..RuleKey::default() };
-        let keys: Vec<RuleKey> = match rule.ports {
-            None => vec![any],
-            Some((protocol, first, last)) => {
-                let key = |(port, bits): (u16, u32)| RuleKey {
-                    prefix_length: IDS + 16 + bits,
-                    protocol: protocol.number(),
-                    port: port.to_be_bytes(),
-                    ..any
-                };
-                port_prefixes(first, last).map(key).collect()
-            }
-        };
+    let any = RuleKey { prefix_length: IDS, subject, class, ..RuleKey::default() };
+    let rules = match rules {
+        &Rules::Table(port_table) => return vec![(any, Rule { port_table, allowed: 0 })],
+        Rules::Ports(rules) => rules,
+    };
+    let mut rows = Vec::new();
+    for rule in rules {
         let allowed = flag(rule.allowed.enforced, ALLOWED_ENFORCED)
             | flag(rule.allowed.audited, ALLOWED_AUDITED);
-        keys.into_iter().map(move |key| (key, allowed))
-    })
-}
-
-/// The fewest prefixes that cover a range of ports, each as its first port and its length.
-fn port_prefixes(first: u16, last: u16) -> impl Iterator<Item = (u16, u32)> {
-    let (mut next, end) = (u32::from(first), u32::from(last) + 1);
-    std::iter::from_fn(move || {
-        let free_bits = end.checked_sub(next)?.checked_ilog2()?.min(next.trailing_zeros());
-        let prefix = (next as u16, u16::BITS - free_bits);
-        next += 1 << free_bits;
-        Some(prefix)
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_range_of_ports_is_a_few_prefixes() {
-        for (first, last, want) in [
-            (80, 80, &[(80, 16)][..]),
-            (0, 65_535, &[(0, 0)]),
-            (7, 16, &[(7, 16), (8, 13), (16, 16)]),
-            (32_768, 65_535, &[(32_768, 1)]),
-        ] {
-            assert_eq!(Vec::from_iter(super::port_prefixes(first, last)), want);
-        }
-        assert_eq!(super::port_prefixes(1, 65_534).count(), 30);
+        let value = Rule { allowed, ..Rule::default() };
+        let Some((protocol, first, last)) = rule.ports else {
+            rows.push((any, value));
+            continue;
+        };
+        let key = |(port, bits): (u16, u32)| RuleKey {
+            prefix_length: IDS + 16 + bits,
+            protocol: protocol.number(),
+            port: port.to_be_bytes(),
+            ..any
+        };
+        rows.extend(plan::port_prefixes(first, last).map(|prefix| (key(prefix), value)));
     }
+    rows
 }

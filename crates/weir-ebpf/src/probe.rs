@@ -9,7 +9,7 @@ use crate::clsact::Tc;
 use crate::datapath::{DEVICE_HOOKS, SOCKET_HOOKS};
 use crate::error::Error;
 use crate::layout::LAYOUT_VERSION;
-use crate::object::{self, Loaded};
+use crate::object::{self, Loaded, Program};
 use crate::pins;
 use crate::preflight::{self, LOOPBACK_INDEX};
 use crate::stack;
@@ -49,7 +49,8 @@ pub fn probe(pin_dir: &Path, cgroup_root: Option<&Path>) -> Vec<Probe> {
 fn load() -> Result<Loaded, Error> {
     preflight::kernel()?;
     let hooks = [&DEVICE_HOOKS[..], &SOCKET_HOOKS].concat();
-    object::load(&hooks, Default::default(), &Default::default()).map_err(Error::Load)
+    let object = object::parse(&Default::default());
+    object.and_then(|it| object::load(it, &hooks, Default::default())).map_err(Error::loading)
 }
 
 fn attachment(loaded: &Loaded) -> Result<String, Error> {
@@ -61,7 +62,8 @@ fn attachment(loaded: &Loaded) -> Result<String, Error> {
         if unshare(CloneFlags::CLONE_NEWNET).is_err() {
             return Ok("clsact, which cannot be tried out without CAP_SYS_ADMIN");
         }
-        let program = loaded.programs.get(&Some(Hook::Ingress)).ok_or(io::ErrorKind::NotFound)?;
+        let program =
+            loaded.programs.get(&Program::At(Hook::Ingress)).ok_or(io::ErrorKind::NotFound)?;
         let tc = Tc::open()?;
         tc.add_qdisc(LOOPBACK_INDEX)?;
         tc.set_filter(LOOPBACK_INDEX, Hook::Ingress, std::os::fd::AsFd::as_fd(program))?;

@@ -175,10 +175,8 @@ impl Rows {
             self.members.insert(MemberKey { port: id, backend }, 1 << SET_CLUSTER);
         }
 
-        let as_address =
-            |&cgroup: &u64| IpAddr::from(bytemuck::cast::<_, Addr>([CGROUP_PREFIX, cgroup]));
-        let spared =
-            plan.spared_addresses.iter().copied().chain(plan.spared_cgroups.iter().map(as_address));
+        let cgroups = plan.spared_cgroups.iter().copied().map(number_as_address);
+        let spared = plan.spared_addresses.iter().copied().chain(cgroups);
         let spared: Vec<IpNet> = spared.map(IpNet::from).collect();
         let frontend = Frontend {
             port: id,
@@ -200,6 +198,17 @@ impl Rows {
         ] {
             self.ranges.extend(ranges.iter().map(|&range| (RangeKey::numbered(list, range), 1)));
         }
+        let mut add = |list, address: IpAddr| {
+            self.ranges.insert(RangeKey::numbered(list, address.into()), 1);
+        };
+        node.tunnels.peers.iter().for_each(|&peer| add(LIST_NODES, peer));
+        for (port, &is_bound) in &node.tunnels.ports {
+            let port = number_as_address(u64::from(port.protocol) << 16 | u64::from(port.port));
+            add(LIST_TUNNELS, port);
+            if is_bound {
+                add(LIST_BOUND_TUNNELS, port);
+            }
+        }
     }
 
     pub fn add_address(
@@ -211,6 +220,7 @@ impl Rows {
         let held = |foreign| cluster_ips.contains(&ClusterIp { address, foreign });
         let flags = flag(held(false), ADDRESS_CLUSTER_IP)
             | flag(held(true), ADDRESS_FOREIGN)
+            | flag(node.tunnels.ends.contains(&address), ADDRESS_TUNNEL_END)
             | node.addresses.get(&address).map_or(0, |purpose| match purpose {
                 AddressUse::Plain => ADDRESS_OF_NODE,
                 AddressUse::NodePorts => ADDRESS_OF_NODE | ADDRESS_NODE_PORTS,

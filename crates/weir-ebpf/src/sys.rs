@@ -17,8 +17,10 @@ const MAP_UPDATE: u32 = 2;
 const PROG_LOAD: u32 = 5;
 const OBJ_PIN: u32 = 6;
 const OBJ_GET: u32 = 7;
+const PROG_TEST_RUN: u32 = 10;
 const PROG_QUERY: u32 = 16;
 const BTF_LOAD: u32 = 18;
+const MAP_FREEZE: u32 = 22;
 const MAP_LOOKUP_BATCH: u32 = 24;
 const MAP_UPDATE_BATCH: u32 = 26;
 const MAP_DELETE_BATCH: u32 = 27;
@@ -155,6 +157,13 @@ pub fn count_programs(ifindex: u32, hook: Hook) -> io::Result<u32> {
     result.map(|_| count as u32)
 }
 
+/// Runs a tc program once, on a frame that goes nowhere.
+pub fn run_program(program: BorrowedFd, frame: &[u8]) -> io::Result<()> {
+    let fields = [number(program).into(), pair(frame.len() as u32, 0), frame.as_ptr() as u64];
+    // SAFETY: the one address is of as many bytes as is stated, which are only read.
+    unsafe { bpf(PROG_TEST_RUN, fields) }.0.map(drop)
+}
+
 /// What `bpf_get_netns_cookie` gives for the sockets of this thread's network namespace.
 pub fn netns_cookie() -> io::Result<u64> {
     let socket = std::os::unix::net::UnixDatagram::unbound()?;
@@ -179,6 +188,8 @@ pub struct RawMap {
     pub key_size: usize,
     /// For a per-CPU map, of the values of all CPUs together.
     pub value_size: usize,
+    /// The size of one value.
+    pub entry_size: usize,
     pub limit: u32,
     pub id: u32,
 }
@@ -204,6 +215,7 @@ impl RawMap {
         Ok(Self {
             key_size: info.key_size() as usize,
             value_size,
+            entry_size: size,
             limit: info.max_entries(),
             id: info.id(),
             data,
@@ -249,6 +261,12 @@ impl RawMap {
         unsafe { bpf(MAP_UPDATE, fields) }.0.map(drop)
     }
 
+    /// Forbids all further writes, after which the verifier trusts what it holds.
+    pub fn freeze(&self) -> io::Result<()> {
+        // SAFETY: there is no address.
+        unsafe { bpf(MAP_FREEZE, [number(self.fd()).into()]) }.0.map(drop)
+    }
+
     /// Writes entries in order or, without `values`, deletes them. It stops at the first that fails,
     /// and then gives its index.
     pub fn change(&self, keys: &[u8], values: Option<&[u8]>) -> Result<(), (usize, io::Error)> {
@@ -274,7 +292,7 @@ impl RawMap {
     }
 
     /// Shows the next entries after `cursor` to `visit`. Gives the new cursor, or `None` at the end.
-    pub fn read_some(
+    fn read_some(
         &self,
         cursor: Option<Cursor>,
         mut visit: impl FnMut(&[u8], &[u8]),
@@ -321,7 +339,7 @@ impl RawMap {
 
 /// A place in a walk over a map.
 #[derive(Debug)]
-pub struct Cursor(Vec<u8>);
+struct Cursor(Vec<u8>);
 
 /// Runs a tc program on `packet`, as if it were on `ifindex` and had come in by `came_by`.
 /// Gives the program's action, and the packet and its priority afterwards.
@@ -332,7 +350,6 @@ pub fn test_run(
     ifindex: u32,
     came_by: u32,
 ) -> (i32, Vec<u8>, u32) {
-    const PROG_TEST_RUN: u32 = 10;
     let mut out = vec![0; 4096];
     // The start of `struct __sk_buff`, up to `ingress_ifindex` and `ifindex`.
     let context = [0, 0, 0, 0, 0, 0, 0, 0, 0, came_by, ifindex];

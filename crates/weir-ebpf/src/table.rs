@@ -10,7 +10,7 @@ use bytemuck::{Pod, bytes_of, cast_slice, pod_read_unaligned};
 use weir_plan::TableReport;
 
 use crate::error::{Doing, Error};
-use crate::sys::{Cursor, RawMap};
+use crate::sys::RawMap;
 
 /// Entries in one call. A larger one is no faster, and takes memory.
 const BATCH: usize = 4096;
@@ -49,18 +49,6 @@ impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Table<K, V> {
     pub fn get(&self, key: &K) -> Result<Option<V>, Error> {
         let value = self.map.get(bytes_of(key)).doing(|| self.reading())?;
         Ok(value.map(|value| pod_read_unaligned(&value)))
-    }
-
-    pub fn read_some(
-        &self,
-        cursor: Option<Cursor>,
-        mut visit: impl FnMut(K, V),
-    ) -> Result<Option<Cursor>, Error> {
-        self.map
-            .read_some(cursor, |key, value| {
-                visit(pod_read_unaligned(key), pod_read_unaligned(value))
-            })
-            .doing(|| self.reading())
     }
 
     pub fn read_each(&self, mut visit: impl FnMut(K, V)) -> Result<(), Error> {
@@ -136,6 +124,16 @@ impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Table<K, V> {
         new: &HashMap<K, V, impl BuildHasher>,
     ) -> Result<Vec<K>, Error> {
         self.write(changed(old, new))
+    }
+
+    /// Makes it hold `new`, as far as there is room.
+    pub fn replace(
+        &self,
+        old: &HashMap<K, V, impl BuildHasher>,
+        new: &HashMap<K, V, impl BuildHasher>,
+    ) -> Result<(), Error> {
+        self.delete_gone(old, new)?;
+        self.write_changed(old, new).map(drop)
     }
 
     pub fn delete_gone(

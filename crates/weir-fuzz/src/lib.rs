@@ -60,7 +60,6 @@ fn plan(given: Cluster) {
         name: format!("veth{index}"),
         role: Role::Pod { addresses: pod.ips.to_vec(), mac: [2; 6], netns: index, is_pod: true },
         mac: Some([2; 6]),
-        bridged: false,
         ..Device::default()
     });
     let facts = NodeFacts { devices: devices.collect(), ..NodeFacts::default() };

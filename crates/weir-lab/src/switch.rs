@@ -15,7 +15,7 @@ pub const BRIDGE: &str = "cni0";
 /// Chooses the datapath. That in user space is the default, since it needs no module.
 const DATAPATH: &str = "WEIR_LAB_OVS";
 
-fn wants_kernel() -> Result<bool> {
+pub(crate) fn wants_kernel() -> Result<bool> {
     match std::env::var_os(DATAPATH).unwrap_or_default().to_str() {
         Some("" | "userspace") => Ok(false),
         Some("kernel") => Ok(true),

@@ -38,16 +38,28 @@ impl Host {
 
     /// The same for one device.
     pub(crate) fn tap_device(&self, name: &str) -> Result<Tap> {
+        let tap = self.tap()?;
+        self.bind_to_device(&tap.0, name)?;
+        // What came before the bind may be another device's.
+        tap.find(Duration::ZERO, |_| None::<()>)?;
+        Ok(tap)
+    }
+
+    /// A socket that sends and receives the whole frames of one device.
+    pub fn frames(&self, device: &str) -> Result<Socket> {
+        let all = (libc::ETH_P_ALL as u16).to_be();
+        let socket = self.socket(Domain::PACKET, Type::RAW, all.into())?;
+        self.bind_to_device(&socket, device)?;
+        Ok(socket)
+    }
+
+    fn bind_to_device(&self, socket: &Socket, name: &str) -> Result<()> {
         let device = self.enter(|| {
             let mut named = getifaddrs()?.filter(|it| it.interface_name == name);
             let device = named.find_map(|it| it.address?.as_link_addr().copied());
             device.with_context(|| format!("{} has no device {name}", self.name))
         })?;
-        let tap = self.tap()?;
-        bind(tap.0.as_raw_fd(), &device)?;
-        // What came before the bind may be another device's.
-        tap.find(Duration::ZERO, |_| None::<()>)?;
-        Ok(tap)
+        Ok(bind(socket.as_raw_fd(), &device)?)
     }
 }
 

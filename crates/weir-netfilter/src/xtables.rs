@@ -95,6 +95,8 @@ const XT_CONNTRACK_STATE: u16 = 1;
 const STATE_ESTABLISHED: u8 = 1 << 1;
 const STATE_RELATED: u8 = 1 << 2;
 const XT_CT_NOTRACK: u16 = 1;
+/// Where the helper's name starts.
+const XT_CT_HELPER: usize = 12;
 const COMMENT: usize = 256;
 
 /// A match or a target.
@@ -161,6 +163,7 @@ impl Extension<&[u8]> {
             ("CT", _) if u16_at(info, 0).is_some_and(|it| it & XT_CT_NOTRACK != 0) => {
                 Action::NoTrack
             }
+            ("CT", _) if info.get(XT_CT_HELPER).is_some_and(|&it| it != 0) => Action::Helper,
             ("NOTRACK", _) => Action::NoTrack,
             ("REJECT", _) => Action::Reject,
             ("NFQUEUE", _) => Action::Queue,

@@ -304,6 +304,7 @@ impl Datapath for Ovs {
         let ports =
             self.pipeline.wiring.ports.values().map(|it| device(&it.name, "pod", &it.addresses));
         Report {
+            memory: Default::default(),
             maps: vec![
                 table("openflow_flows", self.ledger.flows),
                 table("openflow_groups", self.ledger.groups),

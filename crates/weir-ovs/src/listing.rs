@@ -110,7 +110,6 @@ fn veth(index: u32, port: &Port) -> Device {
             is_pod: true,
         },
         mac: None,
-        bridged: false,
         ..Device::default()
     }
 }

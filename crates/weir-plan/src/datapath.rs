@@ -26,6 +26,8 @@ pub struct Changes {
     pub devices: bool,
     /// A `healthCheckNodePort` came, went or moved. That is the agent's work, not a datapath's.
     pub health_ports: bool,
+    /// [`Planner::veth_records`](crate::Planner::veth_records) may have changed.
+    pub veth_records: bool,
 }
 
 impl Changes {
@@ -67,6 +69,11 @@ pub trait Datapath {
     /// Why it cannot [`watch`](Self::watch), if it cannot.
     fn why_blind(&self) -> Option<&'static str> {
         None
+    }
+
+    /// The clients that hold all that they may of something.
+    fn pressure(&self) -> Vec<Pressure> {
+        Vec::new()
     }
 
     fn report(&self) -> Report;
@@ -122,6 +129,48 @@ pub struct Report {
     pub maps: Vec<TableReport>,
     pub devices: Vec<DeviceReport>,
     pub counters: Counters,
+    #[serde(default)]
+    pub memory: Memory,
+}
+
+/// The most that the kernel can charge to the agent's cgroup.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Memory {
+    /// With today's objects, whatever the traffic.
+    pub with_full_flow_table_bytes: u64,
+    pub with_full_maps_bytes: u64,
+}
+
+/// A client that holds all that it may of a resource.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pressure {
+    pub resource: Resource,
+    pub client: IpAddr,
+    #[serde(skip)]
+    pub veth: Option<u32>,
+    /// The agent fills it in.
+    pub pod: Option<String>,
+    /// All of the client's.
+    pub flows: u64,
+}
+
+/// What a node's clients share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Resource {
+    Connections,
+    SnatPorts,
+}
+
+impl Resource {
+    /// As in JSON and metrics.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Connections => "connections",
+            Self::SnatPorts => "snat-ports",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -158,7 +207,7 @@ pub struct Counters {
     pub verdicts_skipped: u64,
     pub flows_opened: u64,
     pub flows_short_cut: u64,
-    /// Flows that made room for newer ones of their kind.
+    /// Flows that were not over, and gave their room or their port to another.
     pub flows_evicted: u64,
     /// Packets that needed no translation and passed though the flow table was full.
     pub packets_untracked: u64,

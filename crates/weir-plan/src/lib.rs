@@ -20,11 +20,14 @@ mod ranges;
 mod redirects;
 mod services;
 mod short_cut;
+mod tunnels;
+mod veth_record;
 mod veths;
 
 pub use claims::Spot;
 pub use datapath::{
-    Changes, Counters, Datapath, DeviceReport, Fault, Observed, Outcome, Report, TableReport,
+    Changes, Counters, Datapath, DeviceReport, Fault, Memory, Observed, Outcome, Pressure, Report,
+    Resource, TableReport,
 };
 pub use id::{Id, id_of_bytes};
 pub use node::{Device, NodeFacts, Role};
@@ -35,4 +38,6 @@ pub use port::{ClusterIp, Entrance, HealthCheck, PortKey, PortPlan};
 pub use redirects::RedirectPlan;
 pub use services::{ServicePlanner, Totals};
 pub use short_cut::{Blocker, ShortCut, ShortCutOptions};
+pub use tunnels::Tunnels;
+pub use veth_record::VethRecord;
 pub use veths::Attachment;

@@ -1,6 +1,6 @@
 //! The node's links, routes, routing rules and IPsec policies, as the kernel lists them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -34,6 +34,23 @@ pub struct Link {
     pub not_forwarding: Vec<Family>,
     /// The far end of a veth that leads to another namespace.
     pub peer: Option<Peer>,
+    /// If it is up, and unwraps what anybody sends to it.
+    pub tunnel: Option<Tunnel>,
+}
+
+/// What a tunnel device listens to.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tunnel {
+    pub ports: Vec<TunnelPort>,
+    pub local: Option<IpAddr>,
+    pub remote: Option<IpAddr>,
+}
+
+/// An IP protocol, and for UDP a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TunnelPort {
+    pub protocol: u8,
+    pub port: u16,
 }
 
 /// One address of a link.
@@ -77,6 +94,9 @@ pub struct Peer {
     pub mac: [u8; 6],
     /// Those that are valid beyond its link.
     pub addresses: Vec<IpAddr>,
+    pub link_local_addresses: Vec<IpAddr>,
+    /// Those of the other links in its namespace.
+    pub other_addresses: Vec<IpAddr>,
 }
 
 /// All that decides where the node's stack sends a packet, and whether it encrypts it.
@@ -86,6 +106,8 @@ pub struct Routing {
     /// Without the kernel's default ones.
     pub rules: Vec<RoutingRule>,
     pub ipsec: Ipsec,
+    /// By link: the `onlink` and link-local gateways, and where `encap` routes and forwarding entries lead.
+    pub far_ends: BTreeSet<(u32, IpAddr)>,
     /// Why this may be out of date, if it may.
     pub error: Option<String>,
 }

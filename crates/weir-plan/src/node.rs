@@ -30,8 +30,12 @@ pub struct Device {
     pub role: Role,
     /// `None` if its packets have no Ethernet header.
     pub mac: Option<[u8; 6]>,
-    /// It is a port of a bridge.
-    pub bridged: bool,
+    /// The index of the bridge that it is a port of.
+    pub bridge: Option<u32>,
+    /// The IPv6 ones of a bridge, or of a veth's far end.
+    pub link_local_addresses: Vec<IpAddr>,
+    /// Those that the pod behind it has on its other interfaces, such as `lo`.
+    pub other_addresses: Vec<IpAddr>,
     /// Why its packets may not take the short cut. A flow takes it only if neither the device that
     /// it comes by nor the one that it leaves by has any. The planner finds them.
     pub blockers: Vec<Blocker>,

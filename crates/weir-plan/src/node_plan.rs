@@ -6,10 +6,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::IpNet;
 use weir_model::{Cluster, Settings};
 
-use crate::NodeFacts;
 use crate::hosts::{Hosts, on_link_ranges};
 use crate::network::Routing;
 use crate::ranges::{holds, subtract, union};
+use crate::{NodeFacts, Tunnels};
 
 /// What the datapath knows of the node. Ordinary pods come and go without changing it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -27,6 +27,9 @@ pub struct NodePlan {
     /// The destinations of the IPsec policies for outgoing packets.
     pub ipsec_ranges: Vec<IpNet>,
     pub has_ipsec: bool,
+    /// Netfilter gives some connections a conntrack helper.
+    pub has_helpers: bool,
+    pub tunnels: Tunnels,
     pub masquerade_all: bool,
 }
 
@@ -74,6 +77,8 @@ impl NodePlan {
             on_link_ranges: on_link_ranges(facts),
             ipsec_ranges: union(ipsec.destinations.iter().copied().chain(unknown)),
             has_ipsec: ipsec.has_policies || error.is_some(),
+            has_helpers: facts.netfilter.has_helpers(),
+            tunnels: Tunnels::find(cluster, node, facts),
             masquerade_all: settings.masquerade_all,
         };
         (plan, hosts)

@@ -8,12 +8,12 @@ use weir_model::redirect::{Resolution, Site, resolve};
 use weir_model::{Cluster, Key, Name, Settings, Touched};
 
 use crate::netfilter::Obstacle;
-use crate::policy::{PolicyOptions, PolicyPlanner};
+use crate::policy::{OtherPods, Oversize, PolicyOptions, PolicyPlanner, VethPolicy, closed_if};
 use crate::ranges::{holds, subtract, union};
 use crate::veths::{Occupant, PodRanges, Residence, Tenancy, Veths};
 use crate::{
     Attachment, Changes, Device, NodeFacts, RedirectPlan, Role, ServicePlanner, ShortCutOptions,
-    redirects, short_cut,
+    VethRecord, redirects, short_cut,
 };
 
 #[derive(Debug)]
@@ -35,6 +35,8 @@ pub struct Planner {
     devices: Vec<Device>,
     resolution: Resolution,
     redirects: Vec<RedirectPlan>,
+    /// Other nodes' pods have been awaited for too long, so no pod keeps its old rules for their sake.
+    pub pods_are_overdue: bool,
 }
 
 impl Planner {
@@ -53,6 +55,7 @@ impl Planner {
             pods: BTreeMap::new(),
             resolution: Resolution::default(),
             redirects: Vec::new(),
+            pods_are_overdue: false,
             policy: policy.map(PolicyPlanner::new),
             local: BTreeSet::new(),
             facts: NodeFacts::default(),
@@ -66,6 +69,41 @@ impl Planner {
     /// Must come before the first update.
     pub fn with_short_cut(self, short_cut: ShortCutOptions) -> Self {
         Self { short_cut, ..self }
+    }
+
+    /// Takes over the [records](Self::veth_records) of an earlier process, before the first update.
+    pub fn with_veth_records(mut self, records: &BTreeMap<u32, VethRecord>) -> Self {
+        for (&veth, record) in records {
+            if self.veths.restore(veth, record)
+                && let Some(policy) = &mut self.policy
+            {
+                let [egress, ingress] = record.is_isolated.map(closed_if);
+                let check_source = record.checks_source;
+                policy.veths.insert(veth, VethPolicy { egress, ingress, check_source });
+            }
+        }
+        self
+    }
+
+    /// What must outlive the process, by ifindex.
+    pub fn veth_records(&self) -> BTreeMap<u32, VethRecord> {
+        let mut records = self.veths.records();
+        for (veth, record) in &mut records {
+            if let Some(policy) = self.policy.as_ref().and_then(|policy| policy.veths.get(veth)) {
+                record.is_isolated = [policy.egress.restricts, policy.ingress.restricts];
+                record.checks_source = policy.check_source;
+            }
+        }
+        records
+    }
+
+    /// Whether it has left some policy for the next update, which should follow at once.
+    pub fn is_behind(&self) -> bool {
+        self.policy.as_ref().is_some_and(PolicyPlanner::is_behind)
+    }
+
+    pub fn oversized_policies(&self) -> &[Oversize] {
+        self.policy.as_ref().map_or(&[], |policy| &policy.oversized)
     }
 
     /// Plans again what `touched` names, which at the first call must be the whole cluster. Unless
@@ -112,10 +150,15 @@ impl Planner {
             self.redirect(cluster, &tenancies, all_pods, &mut changes);
         }
         if let Some(policy) = &mut self.policy {
-            policy.all_pods = all_pods;
+            policy.other_pods = match all_pods {
+                true => OtherPods::Known,
+                false if self.pods_are_overdue => OtherPods::Overdue,
+                false => OtherPods::Awaited,
+            };
             changes.policy = policy.update(cluster, touched, &self.local, &tenancies, moved);
         }
         self.tenancies = Some(tenancies);
+        changes.veth_records = moved || changes.policy.veths.is_some();
         changes
     }
 
@@ -242,10 +285,34 @@ impl Planner {
 
 #[cfg(test)]
 mod tests {
-    use weir_model::{Kind, Pod, Uid, Update};
+    use weir_model::{Kind, Object, Peer, Pod, PodSelector, Policy, Rule, Tier, Uid, Update};
 
     use super::*;
     use crate::veths::tests::veth;
+
+    #[test]
+    fn only_the_direction_that_needs_other_nodes_pods_waits_for_them_and_not_for_ever() {
+        let facts = NodeFacts { devices: vec![veth(1, &["10.244.1.1"])], ..NodeFacts::default() };
+        let policy = Some(PolicyOptions::default());
+        let mut planner = Planner::new("here".into(), Settings::default(), policy, BTreeMap::new());
+        let mut cluster = Cluster::default();
+        let mut is_isolated_after = |planner: &mut Planner, objects: Vec<Object>| {
+            let mut touched = Touched::default();
+            objects.into_iter().for_each(|it| cluster.apply(Update::Put(it), &mut touched));
+            planner.update(&cluster, touched, &facts, false);
+            planner.veth_records()[&1].is_isolated
+        };
+        let (key, ips) = (Key::new("a", "web"), vec![[10, 244, 1, 1].into()]);
+        let pod = Pod { key: key.clone(), node: Some("here".into()), ips, ..Pod::default() };
+        assert_eq!(is_isolated_after(&mut planner, vec![pod.into()]), [false, false]);
+
+        let peers = Some(vec![Peer::Pods(PodSelector::default()).into()]);
+        let (ingress, egress) = (Some(vec![Rule { peers, ..Rule::default() }]), Some(Vec::new()));
+        let policy = Policy { key, ingress, egress, tier: Tier::Network, ..Policy::default() };
+        assert_eq!(is_isolated_after(&mut planner, vec![policy.into()]), [true, false]);
+        planner.pods_are_overdue = true;
+        assert_eq!(is_isolated_after(&mut planner, Vec::new()), [true, true]);
+    }
 
     #[test]
     fn veths_that_are_not_settled_again_would_have_come_out_the_same() {
@@ -283,8 +350,11 @@ mod tests {
             let mut touched = Touched::default();
             cluster.apply(update, &mut touched);
             eager.tenancies = None;
+            let records = lazy.veth_records();
             let changes = eager.update(&cluster, touched.clone(), &facts, true);
-            assert_eq!(lazy.update(&cluster, touched, &facts, true), changes, "step {step}");
+            let lazily = lazy.update(&cluster, touched, &facts, true);
+            assert!(lazily.veth_records || lazy.veth_records() == records, "step {step}");
+            assert_eq!(Changes { veth_records: true, ..lazily }, changes, "step {step}");
             assert_eq!(lazy.tenancies, eager.tenancies, "step {step}");
         }
     }

@@ -129,7 +129,7 @@ pub(crate) fn blockers(
         if heeds_netfilter && matches!(device.role, Role::Pod { is_pod: false, .. }) {
             found.push(Blocker::NotAPod);
         }
-        let bridge = master.filter(|_| device.bridged);
+        let bridge = master.filter(|_| device.bridge.is_some());
         match (&device.role, link) {
             (Role::Pod { addresses, .. }, Some(link)) => {
                 found.extend(of_link(link, bridge, addresses));

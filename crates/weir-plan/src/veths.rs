@@ -8,7 +8,8 @@ use ipnet::IpNet;
 use weir_model::{Cluster, Family, Key, Pod, Timestamp, Uid};
 
 use crate::ranges::holds;
-use crate::{Device, Role};
+use crate::veth_record::PodRecord;
+use crate::{Device, Role, VethRecord};
 
 /// What the container runtime has said about a veth.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -81,6 +82,8 @@ pub(crate) struct Veths {
     /// In each family, the addresses that a veth had when it first had any. A pod that may change its
     /// addresses could otherwise take another's.
     first_addresses: BTreeMap<u32, Vec<IpAddr>>,
+    /// An index can come back with another veth, if the CNI moves that out of the pod's namespace.
+    names: BTreeMap<u32, String>,
     pub attachments: BTreeMap<u32, Attachment>,
     /// The veth on which each pod was last found.
     homes: BTreeMap<(Key, Option<Uid>), u32>,
@@ -93,6 +96,33 @@ pub(crate) struct Veths {
 impl Veths {
     pub fn new(first_addresses: BTreeMap<u32, Vec<IpAddr>>) -> Self {
         Self { first_addresses, ..Self::default() }
+    }
+
+    /// Takes over what an earlier process knew of a veth. Says whether the datapath knew the veth
+    /// too: if not, the record is from before a reboot.
+    pub fn restore(&mut self, veth: u32, record: &VethRecord) -> bool {
+        let is_known = self.first_addresses.contains_key(&veth);
+        if is_known {
+            self.names.extend(record.name.clone().map(|name| (veth, name)));
+            self.attachments.extend(record.sandbox.clone().map(|it| (veth, it.into())));
+            self.homes.extend(record.pod.as_ref().map(|pod| (pod.identity(), veth)));
+            self.lived_in.extend(record.has_had_a_pod.then_some(veth));
+        }
+        is_known
+    }
+
+    /// Without what policy knows.
+    pub fn records(&self) -> BTreeMap<u32, VethRecord> {
+        let mut records = BTreeMap::<u32, VethRecord>::new();
+        for (&veth, attachment) in &self.attachments {
+            records.entry(veth).or_default().sandbox = Some(attachment.into());
+        }
+        for ((pod, uid), &veth) in &self.homes {
+            records.entry(veth).or_default().pod = Some(PodRecord::new(pod, *uid));
+        }
+        self.lived_in.iter().for_each(|&it| records.entry(it).or_default().has_had_a_pod = true);
+        records.iter_mut().for_each(|(veth, record)| record.name = self.names.get(veth).cloned());
+        records
     }
 
     /// `local` are this node's pods that have a network of their own.
@@ -181,8 +211,16 @@ impl Veths {
 
     fn note_addresses(&mut self, devices: &[Device]) {
         let mut before = std::mem::take(&mut self.first_addresses);
+        let names = std::mem::take(&mut self.names);
         for device in devices {
             if let Role::Pod { addresses, .. } = &device.role {
+                if names.get(&device.index).is_some_and(|name| *name != device.name) {
+                    before.remove(&device.index);
+                    self.attachments.remove(&device.index);
+                    self.lived_in.remove(&device.index);
+                    self.homes.retain(|_, home| *home != device.index);
+                }
+                self.names.insert(device.index, device.name.clone());
                 let mut first = before.remove(&device.index).unwrap_or_default();
                 for family in Family::ALL {
                     if family.first(first.iter().copied()).is_none() {
@@ -282,6 +320,17 @@ pub mod tests {
         let (mut veths, devices) = (Veths::default(), [veth(1, &["10.244.1.1"])]);
         settle(&mut veths, &devices, &[("forced", "10.244.1.1")]);
         assert_eq!(settle(&mut veths, &devices, &[]), [Occupant::Departed]);
+    }
+
+    #[test]
+    fn a_new_veth_with_an_old_ones_index_inherits_nothing() {
+        let named = |name: &str, ip| [Device { name: name.into(), ..veth(3, &[ip]) }];
+        let mut veths = Veths::default();
+        settle(&mut veths, &named("cali1", "10.244.1.1"), &[("old", "10.244.1.1")]);
+        let mut restarted = Veths::new(veths.first_addresses.clone());
+        assert!(restarted.restore(3, &veths.records()[&3]));
+        let got = settle(&mut restarted, &named("cali2", "10.244.1.2"), &[("new", "10.244.1.2")]);
+        assert_eq!(got, [Occupant::Pod(key("new"))]);
     }
 
     #[test]

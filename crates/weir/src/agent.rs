@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 use clap::{ValueEnum, value_parser};
 use weir_agent::cni::install;
-use weir_agent::{Config, PolicyOptions, control};
+use weir_agent::{Capacity, Config, PolicyOptions, control};
 use weir_ebpf::{Clients, Ebpf, Limits, Options, Policing};
 use weir_input::{Feed, LiveOptions};
 use weir_model::complete::Gaps;
@@ -130,7 +130,7 @@ pub struct CleanupArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Map sizes, which by default follow the node's memory")]
 struct LimitArgs {
-    /// Connections; a quarter of them may be half-open
+    /// Connections; by default no more than the agent's memory limit has room for
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(4..=LARGEST_MAP))]
     max_flows: Option<u32>,
 
@@ -292,13 +292,14 @@ impl Args {
         Ok(Feed::files(&self.input.files, &self.input.namespace, gaps)?)
     }
 
-    fn ebpf(&self) -> Options {
+    fn ebpf(&self, memory_limit: Option<u64>) -> Options {
         let services = Clients {
             pods: self.services != Services::Off,
             others: self.services == Services::All,
         };
         // A lab's nodes share one machine.
-        let usual = if self.make_up { Limits::for_memory(0) } else { Limits::for_this_node() };
+        let usual =
+            if self.make_up { Limits::for_memory(0) } else { Limits::for_this_node(memory_limit) };
         Options {
             pin_dir: self.state.pin_dir.clone(),
             cgroup_root: self.cgroup_root.clone(),
@@ -330,7 +331,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn serve(args: &Args) -> Result<ExitCode> {
-    let ovs = args.state.ovs()?;
+    let (ovs, memory_limit) = (args.state.ovs()?, weir_agent::memory_limit());
+    let ebpf = args.ebpf(memory_limit);
     let config = Config {
         node_name: args.node_name()?,
         settings: args.settings.settings(),
@@ -341,6 +343,10 @@ fn serve(args: &Args) -> Result<ExitCode> {
                 .map(|name| name.trim().into())
                 .collect(),
             by_rule: ovs.is_some(),
+            capacity: Capacity {
+                rules: ebpf.limits.policy_rules as usize,
+                regions: ebpf.limits.policy_peers as usize,
+            },
         }),
         short_cut: match args.short_cut {
             ShortCut::On => weir_agent::ShortCut::On,
@@ -354,6 +360,7 @@ fn serve(args: &Args) -> Result<ExitCode> {
         metrics: args.metrics_bind_address.0,
         health_ports: args.services == Services::All,
         switched: ovs.is_some(),
+        memory_limit,
     };
     match ovs {
         Some(options) => {
@@ -362,15 +369,13 @@ fn serve(args: &Args) -> Result<ExitCode> {
             weir_agent::run(&config, || args.feed(&config.node_name), || Ovs::open(options))?;
         }
         None => {
-            let options = args.ebpf();
-
-            if let Some(at) = weir_ebpf::mount_bpffs(&options.pin_dir)? {
+            if let Some(at) = weir_ebpf::mount_bpffs(&ebpf.pin_dir)? {
                 tracing::info!(
                     "mounted a bpffs at {}; in a container, the datapath will end with it",
                     at.display()
                 );
             }
-            weir_agent::run(&config, || args.feed(&config.node_name), || Ok(Ebpf::load(options)?))?;
+            weir_agent::run(&config, || args.feed(&config.node_name), || Ok(Ebpf::load(ebpf)?))?;
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -4,8 +4,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use tracing_appender::non_blocking::NonBlockingBuilder;
 
 use crate::output::Pen;
+
+const WAITING_LINES: usize = 4096;
 
 #[derive(clap::Args)]
 pub struct LogArgs {
@@ -22,8 +25,12 @@ enum Format {
 
 impl LogArgs {
     pub fn around(&self, work: impl FnOnce() -> Result<ExitCode>) -> Result<ExitCode> {
+        // A reader that stalls loses lines, and holds up nothing.
+        let (writer, _flush_at_the_end) = NonBlockingBuilder::default()
+            .buffered_lines_limit(WAITING_LINES)
+            .finish(std::io::stderr());
         let log = tracing_subscriber::fmt()
-            .with_writer(std::io::stderr)
+            .with_writer(writer)
             .with_target(false)
             // It would panic in saying that the log's reader has gone.
             .log_internal_errors(false);

@@ -82,6 +82,12 @@ fn describe(status: &Status, pen: Pen) -> String {
     });
     text += &table(pen, ["MAP", "ENTRIES", "LIMIT", "USED"], maps);
 
+    text += &format!(
+        "\nIts cgroup can be charged {} MiB with a full flow table, and {} MiB with every map full.\n",
+        report.memory.with_full_flow_table_bytes.div_ceil(1 << 20),
+        report.memory.with_full_maps_bytes.div_ceil(1 << 20),
+    );
+
     let counters = &report.counters;
     let refused = [("drop", &counters.dropped), ("reject", &counters.rejected)]
         .into_iter()

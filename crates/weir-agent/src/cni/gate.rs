@@ -138,6 +138,9 @@ fn obstacle(agent: &Agent, veth: u32, attachment: &Attachment) -> Option<String>
     if agent.is_catching_up(pod) {
         return Some("the agent is still listing other nodes' pods, which its policy needs".into());
     }
+    if agent.planner.is_behind() {
+        return Some("the agent is still compiling a large change of policy".into());
+    }
     agent.datapath.faults().into_iter().find(|fault| fault.may_leave_open).map(|it| it.message)
 }
 

@@ -37,7 +37,11 @@ pub fn of(parties: &Parties) -> Cause {
         (_, "forged-source") => {
             format!("{} is not an address of {}", client.address.ip(), called(client))
         }
-        (_, "table-full") => "a map is full; see `weir status`".into(),
+        (_, "table-full") => "the client has its share of the flow table; see `weir status`".into(),
+        (_, "no-port-free") => "the client has its share of the backend's SNAT ports".into(),
+        (_, "node-tunnel") => "a node's tunnel would unwrap it, and take any source".into(),
+        (_, "no-connection") => "its connection has ended, or its backend is gone".into(),
+        (_, "no-nat-rules") => "the nftables table `inet weir` is missing".into(),
         _ => return Cause::default(),
     };
     Cause::new(&[], message)
@@ -93,6 +97,13 @@ fn of_policy(parties: &Parties, direction: Direction) -> Cause {
         (_, false, _) => refusal(&enforced),
         _ => {
             let full = agent.datapath.faults().into_iter().find(|fault| fault.out_of_room);
+            let oversized = agent.planner.oversized_policies().iter();
+            let its_own = cluster.policies_of(pod);
+            let mut oversized =
+                oversized.filter(|it| its_own.iter().any(|own| own.id() == it.policy));
+            if let Some(oversize) = oversized.next() {
+                return Cause::new(&[], oversize.to_string());
+            }
             let because = |why: &str| format!("{name} is closed only because {why}");
             let message = match full {
                 _ if catching_up => because("other nodes' pods are not yet known"),

@@ -8,6 +8,7 @@ mod roles;
 mod routing;
 mod scan;
 mod snat;
+mod tunnel;
 mod watch;
 
 pub use marks::marks;

@@ -52,7 +52,22 @@ pub fn facts(state: &NodeState, node: Option<&Node>, switched: bool) -> NodeFact
             name: link.name.clone(),
             role: role(link, master, leads_out)?,
             mac: link.mac.filter(|_| !HEADERLESS.contains(&link.hardware)),
-            bridged: bridge.is_some(),
+            bridge: bridge.and(link.master),
+            link_local_addresses: match &link.peer {
+                Some(peer) => peer.link_local_addresses.clone(),
+                // No pod on a bridge may claim its routers' either.
+                None => {
+                    let routers =
+                        state.routing.far_ends.iter().filter(|it| it.0 == index).map(|it| it.1);
+                    link.addresses
+                        .iter()
+                        .map(|it| it.ip)
+                        .chain(routers)
+                        .filter(is_link_local)
+                        .collect()
+                }
+            },
+            other_addresses: link.peer.iter().flat_map(|it| &it.other_addresses).copied().collect(),
             node_addresses: one_of_each(own.chain(fallback.iter().copied())),
             ..Device::default()
         };
@@ -81,8 +96,11 @@ fn addresses(state: &NodeState) -> BTreeSet<IpAddr> {
     });
     let of_links = links.values().flat_map(|link| &link.addresses).map(|address| address.ip);
     // Each veth brings one of these, which would make every pod's start a change of the node.
-    let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
     of_links.chain(by_route.filter_map(Route::host)).filter(|ip| !is_link_local(ip)).collect()
+}
+
+pub(super) fn is_link_local(address: &IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
 }
 
 /// The links that the main table's default routes lead through.

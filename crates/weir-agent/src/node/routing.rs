@@ -1,5 +1,6 @@
 //! Reads the node's routes, routing rules and IPsec policies.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -7,8 +8,13 @@ use ipnet::IpNet;
 use weir_netlink::{Attributes, Message, Netlink, number_at};
 use weir_plan::network::{Ipsec, Route, RouteKind, Routes, Routing, RoutingRule};
 
+use super::roles::is_link_local;
+
 const RTA_VIA: u16 = 18;
 const RTA_ENCAP: u16 = 22;
+const RTNH_F_ONLINK: u32 = 4;
+/// In both families.
+const LWTUNNEL_IP_DST: u16 = 2;
 
 const FRA_PRIORITY: u16 = 6;
 const FRA_FWMARK: u16 = 10;
@@ -37,7 +43,8 @@ const POLICY_DIRECTION: usize = 160;
 /// Only routes are indispensable, since they tell an uplink from a pod's veth.
 pub fn read() -> io::Result<Routing> {
     let netlink = Netlink::open(libc::NETLINK_ROUTE)?;
-    let (routes, rules, ipsec) = (routes(&netlink)?, rules(&netlink), ipsec());
+    let mut far_ends = forwarding_entries(&netlink)?;
+    let (routes, rules, ipsec) = (routes(&netlink, &mut far_ends)?, rules(&netlink), ipsec());
     let errors =
         [("routing rules", rules.as_ref().err()), ("IPsec policies", ipsec.as_ref().err())];
     let error = errors
@@ -47,6 +54,7 @@ pub fn read() -> io::Result<Routing> {
         routes,
         rules: rules.unwrap_or_default(),
         ipsec: ipsec.unwrap_or_default(),
+        far_ends,
         error,
     })
 }
@@ -60,18 +68,41 @@ fn unspecified(family: impl Into<i32>) -> Option<IpAddr> {
     }
 }
 
-fn routes(netlink: &Netlink) -> io::Result<Routes> {
+/// Where each VXLAN device sends its frames.
+fn forwarding_entries(netlink: &Netlink) -> io::Result<BTreeSet<(u32, IpAddr)>> {
+    let (mut header, mut entries) = ([0; 12], BTreeSet::new());
+    header[0] = libc::AF_BRIDGE as u8;
+    netlink.each(libc::RTM_GETNEIGH, &header, |entry| {
+        entries
+            .extend(entry.attributes().address(libc::NDA_DST).map(|it| (entry.number_at(4), it)));
+    })?;
+    Ok(entries)
+}
+
+/// The other end of the tunnel that a hop with these `flags` may lead through, or its link-local router.
+fn far_end(hop: Attributes, flags: u32) -> Option<IpAddr> {
+    let is_on_link = |gateway: &IpAddr| flags & RTNH_F_ONLINK != 0 || is_link_local(gateway);
+    let gateway = hop.address(libc::RTA_GATEWAY).filter(is_on_link);
+    hop.nested(RTA_ENCAP).address(LWTUNNEL_IP_DST).or(gateway)
+}
+
+fn routes(netlink: &Netlink, far_ends: &mut BTreeSet<(u32, IpAddr)>) -> io::Result<Routes> {
     let mut routes = Vec::new();
     netlink.each(libc::RTM_GETROUTE, &[0; 12], |message| {
         let Some(route) = route(&message) else { return };
         let Some(mut hops) = message.attributes().bytes(libc::RTA_MULTIPATH) else {
+            far_ends.extend(
+                far_end(message.attributes(), message.number_at(8)).map(|it| (route.link, it)),
+            );
             return routes.push(route);
         };
         // Each hop has its length, its link's index in the second word, and then attributes.
-        while let [low, high, ..] = hops {
+        while let [low, high, flags, ..] = hops {
             let length = usize::from(u16::from_ne_bytes([*low, *high])).max(8);
             let attributes = Attributes(hops.get(8..length).unwrap_or_default());
-            routes.push(with_hop(route, number_at(hops, 4), attributes));
+            let link = number_at(hops, 4);
+            far_ends.extend(far_end(attributes, (*flags).into()).map(|it| (link, it)));
+            routes.push(with_hop(route, link, attributes));
             hops = hops.get(length.next_multiple_of(4)..).unwrap_or_default();
         }
     })?;

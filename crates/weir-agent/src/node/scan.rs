@@ -9,8 +9,14 @@ use weir_model::Family;
 use weir_netlink::{Attributes, Message, Netlink};
 use weir_plan::network::{Address, AddressState, Link, Links, Peer, Scope};
 
+use super::roles::is_link_local;
+use super::tunnel;
+
 /// The eBPF datapath's veth pair, which is no part of the node that it serves.
 const OWN_LINKS: [&str; 2] = ["weir-node", "weir-peer"];
+
+/// A pod can give itself as many as it likes, and they go into maps that all pods share.
+const MOST_EXTRA_ADDRESSES: usize = 32;
 
 const IFA_TARGET_NETNSID: u16 = 10;
 const IFLA_TARGET_NETNSID: u16 = 46;
@@ -80,6 +86,7 @@ fn link(message: &Message) -> Link {
     // A flag is either an empty attribute or a byte.
     let is_set = |data: Attributes, flag| data.bytes(flag).is_some_and(|it| it.first() != Some(&0));
     let kind = info.text(libc::IFLA_INFO_KIND);
+    let is_up = message.number_at(8) & libc::IFF_UP.cast_unsigned() != 0;
     let without_arp = (libc::IFF_NOARP | libc::IFF_LOOPBACK).cast_unsigned();
     Link {
         name: attributes.text(libc::IFLA_IFNAME),
@@ -95,6 +102,7 @@ fn link(message: &Message) -> Link {
         filters_vlans: kind == "bridge" && is_set(own, IFLA_BR_VLAN_FILTERING),
         is_isolated: info.text(libc::IFLA_INFO_SLAVE_KIND) == "bridge"
             && is_set(as_port, IFLA_BRPORT_ISOLATED),
+        tunnel: tunnel::of(&kind, own).filter(|_| is_up),
         kind,
         ..Link::default()
     }
@@ -133,14 +141,23 @@ fn peer(netlink: &Netlink, namespace: u32, index: u32) -> io::Result<Peer> {
         &header::<16>(index),
         &[(IFLA_TARGET_NETNSID, namespace)],
     )?;
-    let addresses =
-        netlink.list(libc::RTM_GETADDR, &header::<8>(index), &[(IFA_TARGET_NETNSID, namespace)])?;
-    let addresses = addresses.iter().filter_map(address).filter(|it| it.scope != Scope::Local);
-    Ok(Peer {
-        netns: namespace,
-        mac: mac(&link).unwrap_or_default(),
-        addresses: addresses.map(|address| address.ip).collect(),
-    })
+    let mut peer =
+        Peer { netns: namespace, mac: mac(&link).unwrap_or_default(), ..Peer::default() };
+    for message in
+        netlink.list(libc::RTM_GETADDR, &header::<8>(0), &[(IFA_TARGET_NETNSID, namespace)])?
+    {
+        let Some(Address { ip, scope, .. }) = address(&message) else { continue };
+        let list = match (message.number_at(4) == index, is_link_local(&ip)) {
+            (true, true) => &mut peer.link_local_addresses,
+            (true, false) if scope != Scope::Local => &mut peer.addresses,
+            (_, false) if !ip.is_loopback() => &mut peer.other_addresses,
+            _ => continue,
+        };
+        list.push(ip);
+    }
+    peer.link_local_addresses.truncate(MOST_EXTRA_ADDRESSES);
+    peer.other_addresses.truncate(MOST_EXTRA_ADDRESSES);
+    Ok(peer)
 }
 
 /// IPv4 forwards by the setting of the link that a packet came by, and IPv6 by that of `all`.

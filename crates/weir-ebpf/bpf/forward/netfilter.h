@@ -17,8 +17,12 @@ VERIFIED_ONCE __u32 dnat_request(const struct flow *flow)
 	struct backend backend = {flow->server.dst, flow->server.dport};
 	__u32 number = value_or_zero(&backend_numbers, &backend);
 
-	/* A datagram flow that moves to another backend must not find its old conntrack entry. */
-	return number && flow->client.protocol == IPPROTO_UDP ? number | REQUEST_ZONE : number;
+	/* A datagram flow that moves to another backend must not find its old conntrack entry. But
+	 * what a helper expects must be in the same zone, so with helpers the agent deletes that.
+	 */
+	bool needs_zone = flow->client.protocol == IPPROTO_UDP && !is_set(HAS_HELPERS);
+
+	return number && needs_zone ? number | REQUEST_ZONE : number;
 }
 
 /* Tells the hook of one veth that policy has admitted the packet, whatever its source is by then.
@@ -40,6 +44,13 @@ static __always_inline void instruct_netfilter(struct __sk_buff *skb, const stru
 	skb->priority = REQUEST_TAG | request;
 	if (flow->server_device)
 		skb->tc_index = admitted_to(flow->server_device);
+}
+
+/* For a lone reply of a flow on the short cut. Conntrack would take it for a pod's call to the
+ * outside, which the CNI masquerades. */
+static __always_inline void hide_from_conntrack(struct __sk_buff *skb)
+{
+	skb->priority = REQUEST_TAG;
 }
 
 /* IPv6 forwards a packet with the priority that it came with, and a qdisc would go by it. */

@@ -67,13 +67,13 @@ VERIFIED_ONCE int forward_from_device(struct __sk_buff *skb, const struct packet
 		handoff = flow->server_device ? admitted_to(flow->server_device) : 0;
 	}
 	if (rewrite(skb, p, &to))
-		return drop(DROP_MALFORMED);
+		return drop_unchangeable(p);
 	if (p->ip.v6) {
 		if (may_not_fit(skb, p, &flow->server, node_device_index()))
 			return fragment(skb, &p->ip, &to, handoff);
 	} else if (to.protocol == IPPROTO_UDP && !p->quoted_l3 && p->ip.piece == WHOLE &&
 		   allow_fragmenting(skb, &p->ip)) {
-		return drop(DROP_MALFORMED);
+		return TC_ACT_SHOT;
 	}
 	return from_node_device(skb, p->ip.l3, handoff);
 }
@@ -85,8 +85,7 @@ VERIFIED_ONCE int forward_from_node(struct __sk_buff *skb, const struct packet *
 	if (!p || !flow)
 		return TC_ACT_SHOT;
 	if (flow->snat) {
-		int event = bind_source(flow, &flow->client,
-					lookup_number(&devices, node_device_index()), p->now);
+		int event = bind_source(flow, &flow->client, node_device_index(), p->now);
 
 		if (event != TRACKED)
 			return drop(event);
@@ -95,7 +94,7 @@ VERIFIED_ONCE int forward_from_node(struct __sk_buff *skb, const struct packet *
 	    !(of_address(&addresses, &flow->server.dst) & ADDRESS_OF_NODE))
 		return forward_from_device(skb, p, flow);
 	if (rewrite(skb, p, &flow->server))
-		return drop(DROP_MALFORMED);
+		return drop_unchangeable(p);
 
 	int action = back_to_node(skb, p->ip.l3);
 
@@ -106,16 +105,26 @@ VERIFIED_ONCE int forward_from_node(struct __sk_buff *skb, const struct packet *
 
 /* For a packet of the server's, at any hook. */
 VERIFIED_ONCE int reply_to_node(struct __sk_buff *skb, const struct packet *p,
-				const struct match *m)
+				const struct flow *flow, const struct match *m)
 {
-	if (!p || !m)
+	if (!p || !flow || !m)
 		return TC_ACT_SHOT;
 	if (rewrite(skb, p, &m->inner))
-		return drop(DROP_MALFORMED);
+		return drop_unchangeable(p);
 	/* Netfilter has yet to give it the frontend's address, and the client may be another host.
 	 */
 	if (reserved_host(&m->inner.src) == RESERVED_FRONTEND)
 		return from_node_device(skb, p->ip.l3, 0);
+
+	/* A socket that is bound to a device takes only what comes by it. */
+	struct device *bound = flow->bound_device > LOOPBACK_INDEX
+				       ? lookup_number(&devices, flow->bound_device)
+				       : NULL;
+
+	if (bound && bound->role != ROLE_POD) {
+		skb->tc_index = HANDOFF_TRANSLATED;
+		return as_if_from(skb, p->ip.l3, bound, flow->bound_device);
+	}
 	return p->leaving ? back_to_node(skb, p->ip.l3) : to_node(skb, p->ip.l3);
 }
 
@@ -133,7 +142,7 @@ VERIFIED_ONCE int take_reply_to_node(struct __sk_buff *skb, struct scratch *s)
 	if (is_node_client(&p->ip.tuple.dst)) {
 		s->other_answer.sport ^= PORT_FLIP;
 		if (is_set(MOVING))
-			adopt(&s->other_answer);
+			ct_migrate(&s->other_answer);
 	}
 
 	struct flow *flow = flow_arriving(&s->other_answer, m);
@@ -141,5 +150,5 @@ VERIFIED_ONCE int take_reply_to_node(struct __sk_buff *skb, struct scratch *s)
 	if (!flow || !m->reply || !flow->from_node || !flow->translated)
 		return PASS;
 	track(flow, p, m);
-	return reply_to_node(skb, p, m);
+	return reply_to_node(skb, p, flow, m);
 }

@@ -7,9 +7,10 @@
 use std::net::{Ipv6Addr, SocketAddr};
 
 use super::netlink::{Conntrack, Entry};
+use super::sweep::Sweep;
+use super::{SECOND, now};
 use crate::error::{Doing, Error};
-use crate::flows;
-use crate::layout::{Flow, SNAT_ALWAYS, STAGE_OPENING, Tuple};
+use crate::layout::{ACTION_DELETE, COUNTED_NOT_YET, Flow, SNAT_ALWAYS, STAGE_OPENING, Tuple};
 use crate::maps::Maps;
 use crate::table::Table;
 
@@ -29,17 +30,19 @@ struct Successor {
 /// A flow that conntrack refuses keeps the programs' own NAT, on its way through the stack.
 pub fn hand_over(
     maps: &Maps,
+    sweep: &Sweep,
     draining: impl Fn(u32) -> bool,
     backend_number: impl Fn(SocketAddr) -> Option<u32>,
 ) -> Result<(), Error> {
     let flows: Table<Tuple, Flow> = maps.table("flows")?;
     let aliases: Table<Tuple, Tuple> = maps.table("aliases")?;
     let conntrack = Conntrack::open().doing(|| "talk to conntrack".into())?;
-    let (now, mut keys, mut refusal) = (flows::now()?, Vec::new(), None);
+    let (now, mut keys, mut refusal) = (now()?, Vec::new(), None);
     let must_leave = |flow: &Flow| {
         flow.short_cut != 0
             && flow.expires > now
-            && flow.reset | (flow.client_fin & flow.server_fin) == 0
+            && !flow.is_closed()
+            && flow.severed == 0
             && (draining(flow.client_device) || draining(flow.server_device))
     };
     flows.read_each(|key, flow| keys.extend(must_leave(&flow).then_some(key)))?;
@@ -49,11 +52,13 @@ pub fn hand_over(
         let Some(flow) = flows.get(&key)?.filter(must_leave) else { continue };
         let inner = if flow.flipped != 0 { key.reversed() } else { key };
         let backend = (Ipv6Addr::from(inner.dst).to_canonical(), u16::from_be_bytes(inner.dport));
-        let successor = succeed(inner, flow, now, backend_number(backend.into()));
-        if let Some(Err(error)) = successor.entry.map(|entry| conntrack.put(&entry)) {
+        let succeed = |flow| succeed(inner, flow, now, backend_number(backend.into()));
+        if let Some(Err(error)) = succeed(flow).entry.map(|entry| conntrack.put(&entry)) {
             refusal = Some(error);
             continue;
         }
+        // How it is counted may have changed meanwhile.
+        let Some(successor) = flows.get(&key)?.map(succeed) else { continue };
         let rows = Vec::from_iter(successor.flows.into_iter().map(|(inner, flow)| {
             let (key, flipped) = inner.sorted();
             (key, Flow { flipped: flipped.into(), ..flow })
@@ -61,7 +66,10 @@ pub fn hand_over(
         let is_replaced = rows.iter().any(|(new, _)| *new == key);
         if flows.write(rows)?.is_empty() {
             aliases.delete(successor.stale_aliases)?;
-            flows.delete((!is_replaced).then_some(key))?;
+            // No packet finds it any more, so it stays as it is now.
+            if let Some(former) = flows.get(&key)?.filter(|_| !is_replaced) {
+                sweep.run(ACTION_DELETE, key, former.expires)?;
+            }
         }
     }
     if let Some(error) = refusal {
@@ -87,23 +95,29 @@ fn succeed(inner: Tuple, flow: Flow, now: u64, backend_number: Option<u32>) -> S
             original,
             reply: server.reversed(),
             seen_reply: flow.stage != STAGE_OPENING,
-            seconds_left: (flow.expires.saturating_sub(now) / 1_000_000_000) as u32 + 1,
+            is_assured: flow.stage != STAGE_OPENING,
+            seconds_left: (flow.expires.saturating_sub(now) / SECOND) as u32 + 1,
         }),
         flows: Vec::new(),
         stale_aliases: Vec::new(),
     };
-    // A seat belongs to one key.
-    let seat = |key| if key == inner { flow.seat } else { 0 };
+    // Only the one that takes its place is counted already.
+    let counted = |key| if key == inner { flow.counted } else { COUNTED_NOT_YET };
     if original != server && flow.server_device != 0 {
         let at_veth = Flow { client: server, client_device: 0, client_owner: 0, ..flow };
-        successor.flows.push((server, Flow { translated: 0, seat: seat(server), ..at_veth }));
+        successor.flows.push((
+            server,
+            Flow { translated: 0, is_second: 1, counted: counted(server), ..at_veth },
+        ));
     }
     let at_client = Flow {
         server: inner,
         snat: if server.src != inner.src { SNAT_ALWAYS } else { 0 },
         netfilter_dnat: request.is_some().into(),
         seed: request.unwrap_or(flow.seed),
-        seat: seat(original),
+        counted: counted(original),
+        snat_port: 0,
+        snat_device: 0,
         ..flow
     };
     // First, so that the client's packets always find a flow.

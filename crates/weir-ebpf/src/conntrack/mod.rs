@@ -1,5 +1,22 @@
-//! Where the programs' connection tracking meets the kernel's.
+//! The agent's share in tracking connections, in Weir's flow table and in the kernel's conntrack.
 
 pub mod handover;
+mod masquerade;
 mod netlink;
 pub mod reserved;
+mod stale;
+pub mod sweep;
+
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+
+use crate::error::{Doing, Error};
+
+const SECOND: u64 = 1_000_000_000;
+
+/// By the programs' clock.
+pub fn now() -> Result<u64, Error> {
+    let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).doing(|| "read the clock".into())?;
+    Ok(u64::try_from(Duration::from(now).as_nanos()).unwrap_or(u64::MAX))
+}

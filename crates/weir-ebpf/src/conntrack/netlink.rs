@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 
 use weir_netlink::{Attributes, Netlink, attribute, big_endian, nested, netfilter_header};
 
-use crate::layout::{Addr, Port, Tuple, addr};
+use crate::layout::{Addr, Port, Tuple, addr, flag};
 
 const NEW: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8) as u16;
 const GET: u16 = NEW | 1;
@@ -50,6 +50,8 @@ pub struct Entry {
     /// As the server sends it.
     pub reply: Tuple,
     pub seen_reply: bool,
+    /// It is a connection or a stream, and not one query.
+    pub is_assured: bool,
     pub seconds_left: u32,
 }
 
@@ -68,8 +70,7 @@ impl Conntrack {
 
     /// Makes the entry, in place of any that has one of its tuples.
     pub fn put(&self, entry: &Entry) -> io::Result<()> {
-        let is_v4 = Ipv6Addr::from(entry.original.src).to_ipv4_mapped().is_some();
-        let header = netfilter_header(if is_v4 { libc::AF_INET } else { libc::AF_INET6 } as u8);
+        let header = header(entry);
         for (kind, tuple) in [(CTA_TUPLE_ORIG, &entry.original), (CTA_TUPLE_REPLY, &entry.reply)] {
             // There is seldom one. If there is and it stays, making the new one fails.
             let _ = self.0.change(DELETE, 0, &header, &encode_tuple(kind, tuple));
@@ -77,6 +78,17 @@ impl Conntrack {
         let flags = (libc::NLM_F_CREATE | libc::NLM_F_EXCL) as u16;
         self.0.change(NEW, flags, &header, &encode(entry))
     }
+
+    /// Deletes it if it is still there. Weir's zones are for the other direction alone.
+    pub fn delete(&self, entry: &Entry) {
+        let reply = encode_tuple(CTA_TUPLE_REPLY, &entry.reply);
+        let _ = self.0.change(DELETE, 0, &header(entry), &reply);
+    }
+}
+
+fn header(entry: &Entry) -> [u8; 4] {
+    let is_v4 = Ipv6Addr::from(entry.original.src).to_ipv4_mapped().is_some();
+    netfilter_header(if is_v4 { libc::AF_INET } else { libc::AF_INET6 } as u8)
 }
 
 fn decode(entry: Attributes) -> Option<Entry> {
@@ -84,6 +96,7 @@ fn decode(entry: Attributes) -> Option<Entry> {
         original: decode_tuple(entry.nested(CTA_TUPLE_ORIG))?,
         reply: decode_tuple(entry.nested(CTA_TUPLE_REPLY))?,
         seen_reply: entry.big_endian(CTA_STATUS)? & IPS_SEEN_REPLY != 0,
+        is_assured: entry.big_endian(CTA_STATUS)? & IPS_ASSURED != 0,
         seconds_left: entry.big_endian(CTA_TIMEOUT).unwrap_or(0),
     })
 }
@@ -102,8 +115,8 @@ fn decode_tuple(tuple: Attributes) -> Option<Tuple> {
 }
 
 /// The kernel does NAT for an entry only if it is told of that apart from the tuples.
-fn encode(&Entry { original, reply, seen_reply, seconds_left }: &Entry) -> Vec<u8> {
-    let status = IPS_CONFIRMED | if seen_reply { IPS_SEEN_REPLY | IPS_ASSURED } else { 0 };
+fn encode(&Entry { original, reply, seen_reply, is_assured, seconds_left }: &Entry) -> Vec<u8> {
+    let status = IPS_CONFIRMED | flag(seen_reply, IPS_SEEN_REPLY) | flag(is_assured, IPS_ASSURED);
     let mut attributes = vec![
         encode_tuple(CTA_TUPLE_ORIG, &original),
         encode_tuple(CTA_TUPLE_REPLY, &original.reversed()),

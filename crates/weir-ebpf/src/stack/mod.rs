@@ -57,9 +57,9 @@ struct Scope {
 
 impl Scope {
     fn backends<'a>(&self, plan: &'a PortPlan) -> impl Iterator<Item = Backend> + 'a {
-        let wanted = self.serves_others
-            && self.netfilter_dnat
-            && plan.entrances.iter().any(|it| it.kind != FrontendKind::ClusterIp);
+        let is_external = plan.entrances.iter().any(|it| it.kind != FrontendKind::ClusterIp);
+        let wanted =
+            self.node.has_helpers || (self.serves_others && self.netfilter_dnat && is_external);
         let sets = [&plan.cluster, &plan.local, &plan.draining].into_iter().filter(move |_| wanted);
         sets.flatten().map(|&backend| backend.into())
     }

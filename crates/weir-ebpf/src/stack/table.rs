@@ -78,6 +78,11 @@ fn chains() -> [Chain; 6] {
         let source = [expr::source(family), expr::bitwise(0, &mask, &vec![0; mask.len()])];
         vec![from_device(), source.concat(), expr::compare(false, &client), expr::notrack()]
     });
+    let to_reassemble = each_family(&|family| {
+        let address = octets(reserved(family, RESERVED_REASSEMBLY));
+        vec![expr::destination(family), expr::compare(true, &address), expr::notrack()]
+    });
+    let untracked = vec![bits_are(NFT_META_PRIORITY, u32::MAX, REQUEST_TAG), expr::notrack()];
     let zone = vec![requests(REQUEST_ZONE), expr::meta(NFT_META_PRIORITY, 0), expr::zone_by_hash()];
     let to_stand_in = each_family(&|family| {
         vec![
@@ -125,7 +130,11 @@ fn chains() -> [Chain; 6] {
     [
         ("request", None, [marked, to_backend, vec![to_unknown_backend]].concat()),
         ("node", None, [vec![vec![mark()]], to_true_port].concat()),
-        ("raw", Some(("filter", pre, -250)), [vec![zone], keeps_its_source].concat()),
+        (
+            "raw",
+            Some(("filter", pre, -250)),
+            [vec![zone, untracked], keeps_its_source, to_reassemble].concat(),
+        ),
         ("prerouting", Some(("nat", pre, -101)), [dispatch, to_stand_in.clone()].concat()),
         ("output", Some(("nat", libc::NF_INET_LOCAL_OUT, -101)), to_stand_in),
         (

@@ -14,6 +14,9 @@ pub use weir_testkit::random::node::*;
 
 use super::netfilter::{Client, Netfilter, asks_for_dnat};
 use super::packet::{self, Ends, MAC, Read, Turn};
+use crate::layout::{RESERVED_REASSEMBLY, addr};
+use crate::object::Program;
+use crate::stack::reserved;
 use crate::sys::{self, Hook};
 use crate::{Clients, Ebpf, Limits, Options, Policing};
 
@@ -124,7 +127,6 @@ fn facts() -> NodeFacts {
         name: format!("device{index}"),
         role,
         mac: Some(MAC),
-        bridged: false,
         snat_addresses: both(NODE_IP),
         ..Device::default()
     };
@@ -144,6 +146,11 @@ fn facts() -> NodeFacts {
             .collect(),
         ..NodeFacts::default()
     }
+}
+
+fn is_for_reassembly(frame: &[u8]) -> bool {
+    let [v4, v6] = Family::ALL.map(|family| addr(reserved(family, RESERVED_REASSEMBLY)));
+    frame.get(30..34) == Some(&v4[12..]) || frame.get(38..54) == Some(&v6)
 }
 
 pub fn new_planner(settings: Settings) -> Planner {
@@ -197,10 +204,7 @@ impl Node {
 
     /// Lets every flow expire.
     pub fn forget_flows(&mut self) {
-        // The first round may have begun earlier.
-        for _ in 0..2 {
-            while !self.datapath.flows.sweep_at(u64::MAX).unwrap() {}
-        }
+        self.datapath.sweeper.sweep.round(u64::MAX).unwrap();
     }
 
     pub fn side_of(&self, address: IpAddr) -> Side {
@@ -221,7 +225,7 @@ impl Node {
     }
 
     fn run(&self, hook: Hook, frame: &[u8], device: u32, came_by: u32) -> (i32, Vec<u8>) {
-        let program = self.datapath.maps.program(hook).unwrap();
+        let program = self.datapath.maps.program(Program::At(hook)).unwrap();
         let (action, frame, priority) = sys::test_run(program, frame, device, came_by);
         self.priority.set(priority);
         (action, frame)
@@ -241,6 +245,10 @@ impl Node {
         } else {
             self.run(Hook::Ingress, frame, came_by, came_by)
         };
+        // The stack holds it until it has the whole datagram, and then gives it to the hook again.
+        if action == PASS && is_for_reassembly(&frame) {
+            return None;
+        }
         let is_forwarded = || target(&frame) != Side::Node && !asks_for_dnat(self.priority.get());
         if action == PASS && (from == Side::Node || is_forwarded()) {
             (action, frame) =
@@ -309,7 +317,7 @@ impl Node {
 
     /// The reason whose counter has risen since the last call.
     fn new_refusal(&mut self) -> Option<Reason> {
-        let counters = self.datapath.flows.counters();
+        let counters = self.datapath.events.counters();
         let now: BTreeMap<_, _> = counters.dropped.into_iter().chain(counters.rejected).collect();
         let risen = now.iter().find(|(reason, count)| self.refusals.get(*reason) != Some(count));
         let reason = risen.and_then(|(reason, _)| Reason::from_word(reason));

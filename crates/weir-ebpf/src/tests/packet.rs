@@ -126,7 +126,11 @@ pub fn read(frame: &[u8]) -> Read {
     assert!(right, "a wrong checksum in {frame:02x?}");
     match &packet.transport {
         Some(TransportSlice::Tcp(tcp)) if tcp.rst() => {
-            assert_eq!(tcp.acknowledgment_number(), CLIENT_ISN + 1);
+            match tcp.ack() {
+                true => assert_eq!(tcp.acknowledgment_number(), CLIENT_ISN + 1),
+                // It answers an ACK, and goes on from the number in that.
+                false => assert_eq!(tcp.sequence_number(), 1),
+            }
             Read::Refusal(ends(opened).reversed())
         }
         Some(TransportSlice::Icmpv4(_) | TransportSlice::Icmpv6(_)) => {

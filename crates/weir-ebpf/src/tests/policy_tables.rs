@@ -49,9 +49,9 @@ fn wide_peers_and_port_ranges_cost_the_same_in_any_cluster() {
     };
     sealed(|options| {
         let mut node = Node::start(options, with_pods(1), Settings::default());
-        assert_eq!(entries(&node, "rules"), 8);
+        assert_eq!(entries(&node, "rules"), 12);
         node.update(with_pods(1000).into_updates());
-        assert_eq!((entries(&node, "rules"), entries(&node, "peers")), (8, 1002));
+        assert_eq!((entries(&node, "rules"), entries(&node, "peers")), (12, 1002));
     });
 }
 
@@ -143,7 +143,9 @@ fn until_other_nodes_pods_are_known_nothing_passes_that_policy_denies() {
             let remote = cluster.pods().filter(|pod| pod.node.as_deref() != Some(NAME));
             let unknown: Vec<_> =
                 remote.map(|pod| Update::Delete(Kind::Pod, pod.key.clone())).collect();
-            node.update(cluster.into_updates().into_iter().chain(unknown));
+            let (mut known, mut touched) = (cluster, Touched::default());
+            unknown.into_iter().for_each(|update| known.apply(update, &mut touched));
+            node.restart(known, Settings::default());
         });
         assert!(passed > 0 && stopped > 0, "{passed} passed and {stopped} were stopped");
     });

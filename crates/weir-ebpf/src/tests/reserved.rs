@@ -44,12 +44,12 @@ fn a_reservation_lasts_for_as_long_as_conntrack_has_its_connection() {
         let datapath = Ebpf::load(options).unwrap();
         assert_eq!(reserved(&datapath), ports_of(&translated));
         let _later = connect(9, 1);
-        assert!(datapath.reserved.book.look(false).unwrap());
+        assert_eq!(datapath.reserved.book.look(false).unwrap().reserved, 3);
         assert_eq!(reserved(&datapath), ports_of(&translated));
 
         let flush = (libc::NFNL_SUBSYS_CTNETLINK << 8 | 2) as u16;
         Netlink::open(libc::NETLINK_NETFILTER).unwrap().change(flush, 0, &[0; 4], &[]).unwrap();
-        assert!(!datapath.reserved.book.look(false).unwrap());
+        assert_eq!(datapath.reserved.book.look(false).unwrap().reserved, 0);
         assert_eq!(reserved(&datapath), [0; 0]);
     });
 }
@@ -61,10 +61,10 @@ fn they_take_no_more_than_their_share_and_open_connections_come_first() {
         drop(connect(9, 100));
         let open = connect(9, 8);
         let datapath =
-            Ebpf::load(Options { limits: Limits { flows: 16, ..LIMITS }, ..options }).unwrap();
+            Ebpf::load(Options { limits: Limits { flows: 8, ..LIMITS }, ..options }).unwrap();
         assert_eq!(reserved(&datapath), ports_of(&open));
         let _more = connect(9, 8);
-        datapath.reserved.book.look(true).unwrap();
+        assert!(datapath.reserved.book.look(true).unwrap().left_out >= 8);
         assert_eq!(reserved(&datapath), ports_of(&open));
     });
 }

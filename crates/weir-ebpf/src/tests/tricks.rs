@@ -8,7 +8,7 @@ use weir_model::*;
 
 use super::node::{Fate, NAME, Node, Side, both, ip, local_pod_ip, sealed};
 use super::packet::{Ends, MAC, Turn};
-use super::service::{CLUSTER_IP, served, web};
+use super::service::{self, CLUSTER_IP, served, web};
 use crate::{Limits, Options};
 
 const DENIED: Fate = Fate::Refused(Verdict::Drop, Some(Reason::IngressPolicy));
@@ -64,7 +64,7 @@ fn an_ack_sent_first_does_not_let_a_syn_skip_translation() {
             .ack(1)
             .write(&mut ack, &[])
             .unwrap();
-        assert_eq!(node.send_frame(side, &ack), Fate::Delivered(call));
+        assert!(matches!(node.send_frame(side, &ack), Fate::Refused(Verdict::Reject, _)));
         assert!(lands_on(node.send(side, call, Turn::Opening), 1));
     });
 }
@@ -103,15 +103,21 @@ fn a_client_that_keeps_its_port_leaves_a_backend_that_has_gone_silent() {
     with_client(&[], |node, side, call| {
         let Fate::Delivered(seen) = node.connect(side, call) else { panic!("refused") };
         node.update(cluster(2, &[]).into_updates());
-        let retransmit = |node: &mut Node| {
+        let syn = |node: &mut Node, sequence| {
+            let mut frame = Vec::new();
+            let ip = PacketBuilder::ethernet2(MAC, MAC).ipv4(local_pod_ip(0), CLUSTER_IP, 64);
+            ip.tcp(40_000, 80, sequence, 1024).syn().write(&mut frame, &[]).unwrap();
             std::thread::sleep(Duration::from_millis(600));
-            node.send(side, call, Turn::Opening)
+            node.send_frame(side, &frame)
         };
+        // Copies of the connection's own SYN mean nothing.
+        assert!(lands_on(syn(node, 1000), 1) && lands_on(syn(node, 1000), 1));
         // While the backend answers, the SYN may be a stranger's and the connection stands.
-        assert!(lands_on(node.send(side, call, Turn::Opening), 1));
+        assert!(lands_on(syn(node, 7), 1));
         node.send(node.side_of(seen.to.ip()), seen.reversed(), Turn::Later);
-        assert!(lands_on(retransmit(node), 1));
-        assert!(lands_on(retransmit(node), 2));
+        assert!(lands_on(syn(node, 7), 1));
+        assert!(lands_on(syn(node, 8), 1));
+        assert!(lands_on(syn(node, 8), 2));
     });
 }
 
@@ -153,17 +159,75 @@ fn a_flood_of_answered_udp_leaves_room_for_tcp() {
 
 #[test]
 fn snat_does_not_come_back_to_a_port_that_the_backend_may_still_remember() {
-    with_client(&[], |node, _, call| {
+    with_client(&[], |node, _, _| {
         let mut ports = std::collections::BTreeSet::new();
         for port in 40_000..42_000 {
-            let outside = Ends { from: at([203, 0, 113, 9], port), ..call };
+            let outside = service::call(Family::V4, service::ALLOWED, port, Protocol::Tcp);
             let Fate::Delivered(seen) = node.connect(Side::Network, outside) else {
                 panic!("refused")
             };
+            assert_ne!(seen.from.ip(), outside.from.ip());
             assert!(ports.insert(seen.from.port()), "{seen:?} again");
             if port % 100 == 0 {
                 node.forget_flows();
             }
         }
+    });
+}
+
+#[test]
+fn no_client_can_take_all_snat_ports_towards_a_backend() {
+    for family in Family::ALL {
+        sealed(|options| {
+            let mut node = Node::start(options, cluster(1, &[]), Settings::default());
+            let mut lands = |host, port| {
+                let call = service::call(family, [192, 168, 77, host], port, Protocol::Tcp);
+                matches!(node.connect(Side::Network, call), Fate::Delivered(_))
+            };
+            let held = (1024..u16::MAX).take_while(|&port| lands(9, port)).count();
+            assert!((20_000..24_000).contains(&held), "{held}");
+            assert!((1024..3000).all(|port| lands(10, port)));
+            assert_eq!(node.datapath.events.counters().dropped["no-port-free"], 1);
+
+            let now = crate::conntrack::now().unwrap();
+            let pressure = node.datapath.sweeper.sweep.round(now).unwrap().pressure;
+            let pressure = Vec::from_iter(pressure.iter().map(|it| (it.resource, it.client)));
+            assert_eq!(pressure, [(weir_plan::Resource::SnatPorts, ip(family, [192, 168, 77, 9]))]);
+        });
+    }
+}
+
+#[test]
+fn a_flood_from_many_sources_takes_no_connection_and_no_room_for_new_ones() {
+    sealed(|options| {
+        let limits = Limits { flows: 1024, ..options.limits };
+        let mut node =
+            Node::start(Options { limits, ..options }, cluster(1, &[]), Settings::default());
+        let call = |from, protocol| ends(from, at(CLUSTER_IP, 80), protocol);
+        let own = |port| call(at([203, 0, 113, 9], port), Protocol::Tcp);
+        let mut held = Vec::new();
+        for turn in 0..600u16 {
+            held.push((own(2000 + turn), node.connect(Side::Network, own(2000 + turn))));
+            for forged in 0..20 {
+                let [high, low] = turn.to_be_bytes();
+                let from = at([11, high, low, forged], 4000);
+                node.send(
+                    Side::Network,
+                    call(from, Protocol::ALL[usize::from(forged % 2)]),
+                    Turn::Opening,
+                );
+            }
+        }
+        for (call, fate) in held {
+            assert!(
+                lands_on(fate, 1) && node.send(Side::Network, call, Turn::Later) == fate,
+                "{call:?}"
+            );
+        }
+        node.forget_flows();
+        let holdings =
+            node.datapath.maps.table::<u32, [i32; 2]>("holdings").unwrap().read_all().unwrap();
+        // All but the hash's key.
+        assert_eq!(holdings.values().filter(|counts| **counts != [0; 2]).count(), 1);
     });
 }

@@ -1,7 +1,6 @@
 //! An agent takes over from one whose maps had other sizes or another layout.
 
 use std::fs;
-use std::mem::offset_of;
 use std::path::{Path, PathBuf};
 
 use aya::maps::{MapData, MapType};
@@ -12,42 +11,31 @@ use super::node::{Fate, LIMITS, Node, Side, sealed};
 use super::packet::{Ends, Turn};
 use super::service::{ALLOWED, call, served, web};
 use crate::layout::{Flow, LAYOUT_VERSION, Tuple};
-use crate::migrate::Change;
 use crate::sys::{self, RawMap};
 use crate::{Ebpf, Error, Limits, Options, pins};
 
-/// In the made-up layout 0, these maps' values lack eight bytes at this place.
-const LACKING: [(&str, usize); 3] = [("flows", LISTENER), ("affinity", 32), ("frontends", 16)];
-const LISTENER: usize = offset_of!(Flow, listener_cgroup);
-
-pub const SINCE_LAYOUT_0: &[Change] = &[
-    Change {
-        layout: 1,
-        map: "flows",
-        convert: |_, flow| drop(flow.splice(LISTENER..LISTENER, [0; 8])),
-    },
-    Change { layout: 1, map: "affinity", convert: |_, value| value.extend([0; 8]) },
-    Change { layout: 1, map: "frontends", convert: |_, _| unreachable!() },
-];
+/// The sizes that the values had in layout 1, of the maps whose values have grown since.
+const LAYOUT_1: [(&str, usize); 3] = [("flows", 168), ("devices", 56), ("rules", 4)];
 
 fn open(path: &Path) -> RawMap {
     RawMap::new(MapData::from_pin(path).unwrap()).unwrap()
 }
 
-fn go_back_to_layout_0(pin_dir: &Path) -> PathBuf {
-    let folder = pin_dir.join("maps-v0");
+/// `./dev upgrade` does the same with the maps that the released binary pins.
+fn go_back_to_layout_1(pin_dir: &Path) -> PathBuf {
+    let folder = pin_dir.join("maps-v1");
     fs::rename(pins::maps(pin_dir), &folder).unwrap();
-    for (name, at) in LACKING {
+    for (name, size) in LAYOUT_1 {
         let now = open(&folder.join(name));
-        let (key, value) = (now.key_size as u32, now.value_size as u32 - 8);
+        let (key, value) = (now.key_size as u32, size as u32);
         let form = aya_obj::Map::new_from_params(MapType::Hash as u32, key, value, now.limit, 1);
         let then = RawMap::new(MapData::create(form, name, None).unwrap()).unwrap();
-        let shorten = |key: &[u8], value: &[u8]| {
-            then.put(key, &[&value[..at], &value[at + 8..]].concat(), false).unwrap()
-        };
-        now.read_all(shorten).unwrap();
+        now.read_all(|key, value| then.put(key, &value[..size], false).unwrap()).unwrap();
         fs::remove_file(folder.join(name)).unwrap();
         sys::pin(then.fd(), &folder.join(name)).unwrap();
+    }
+    for name in ["eviction_slots", "next_slot", "holdings", "claims", "held_by_pods"] {
+        fs::remove_file(folder.join(name)).unwrap();
     }
     folder
 }
@@ -161,7 +149,7 @@ fn an_older_layout_is_migrated_even_by_an_agent_that_is_killed_half_way() {
         let connections = connect(&mut start(&options), 40_000);
         let before = pinned(&options.pin_dir);
         for killed in [false, true] {
-            let old = go_back_to_layout_0(&options.pin_dir);
+            let old = go_back_to_layout_1(&options.pin_dir);
             let (untouched, counters) = (pinned(&options.pin_dir), open(&old.join("events")).id);
             let mut node = Node::load(options.clone(), Settings::default());
             assert_eq!(pinned(&options.pin_dir), untouched);

@@ -203,10 +203,12 @@ impl Feed {
     }
 
     /// Posts a Warning Event in the background. Files have no place for one.
-    pub fn warn_about_service(&self, service: &Key, reason: &str, node: &str, message: &str) {
+    pub fn warn_about(&self, kind: Kind, key: &Key, reason: &str, node: &str, message: &str) {
         if let Some(api) = self.api.clone() {
-            let event = warning(service, reason, node, message);
-            let namespace = service.namespace.clone();
+            let event = warning(kind, key, reason, node, message);
+            // That is where the Events of cluster-wide objects go.
+            let namespace =
+                if key.namespace.is_empty() { "default".into() } else { key.namespace.clone() };
             tokio::spawn(async move {
                 if let Err(failure) = api.post_event(&namespace, &event).await {
                     tracing::warn!("cannot post an Event in {namespace}: {failure:?}");

@@ -2,11 +2,10 @@
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use weir_model::{Complaint, Kind, RedirectId, RedirectStatus, Stored};
+use weir_model::{Complaint, RedirectId, RedirectStatus, Stored};
 
 use super::api::{Api, Failure};
 use super::event::warning;
-use crate::decode::KINDS;
 
 pub struct Writer {
     pub(crate) api: Api,
@@ -46,18 +45,11 @@ impl Writer {
         digest: u64,
         complaint: &Complaint,
     ) -> Written {
-        let (key, kind) = (&id.key, Kind::from(id.kind).name());
-        let version = KINDS.iter().find(|row| row.name == kind).map(|row| row.api_version);
-        let mut event = warning(key, &complaint.reason, &complaint.node, &sentence(complaint));
+        let (key, message) = (&id.key, sentence(complaint));
+        let mut event = warning(id.kind.into(), key, &complaint.reason, &complaint.node, &message);
         let stem = key.name[..key.name.floor_char_boundary(200)].trim_end_matches(['-', '.']);
         event["metadata"] = json!({"name": format!("{stem}.{digest:016x}")});
-        event["involvedObject"] = json!({
-            "apiVersion": version,
-            "kind": kind,
-            "namespace": key.namespace,
-            "name": key.name,
-            "uid": stored.uid,
-        });
+        event["involvedObject"]["uid"] = json!(stored.uid);
         let outcome = self.api.post_event(&key.namespace, &event).await;
         self.judge(outcome, "grant `create` on events")
     }

@@ -27,6 +27,9 @@ const QUIET: Duration = Duration::from_millis(60);
 /// Silence among answers is rare, so such tries get time for two retransmissions of a SYN.
 const RETRANSMISSIONS: Duration = Duration::from_millis(3500);
 
+/// On Open vSwitch's module a new flow waits for the switch's process, which a control packet passes by.
+const UPCALLS: Duration = Duration::from_millis(1500);
+
 /// What many tries of one flow came to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Outcome {
@@ -188,6 +191,8 @@ impl Prober<'_> {
             _ => Box::new(Sockets::start(self, count)?),
         };
         let (start, mut controls) = (Instant::now(), 0);
+        let has_upcalls = !self.switched.is_empty() && crate::switch::wants_kernel()?;
+        let least_wait = if has_upcalls { UPCALLS } else { Duration::ZERO };
         loop {
             for answer in tries.collect() {
                 match answer {
@@ -198,7 +203,7 @@ impl Prober<'_> {
             }
             let repeats = self.stragglers == Stragglers::Repeated;
             let patient = repeats && self.outcome.heard() && start.elapsed() <= RETRANSMISSIONS;
-            let may_give_up = !tries.under_way() && !patient;
+            let may_give_up = !tries.under_way() && !patient && start.elapsed() >= least_wait;
             if tries.pending() == 0 || (controls >= 2 && may_give_up) {
                 self.outcome.silent += tries.pending();
                 return Ok(());

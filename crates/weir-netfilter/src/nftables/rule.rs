@@ -19,6 +19,7 @@ pub const NFTA_EXPR_DATA: u16 = 2;
 /// The kind of the entry in a rule's user data that holds its comment.
 pub const UDATA_COMMENT: u8 = 0;
 
+const NFT_OBJECT_CT_HELPER: u32 = 3;
 const VERDICT_REGISTER: u32 = 0;
 const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
 const NFT_OBJECT_COUNTER: u32 = 1;
@@ -90,6 +91,9 @@ impl<S: FnMut(&[u8]) -> Option<Set>> Decoder<S> {
             b"byteorder" | b"hash" | b"socket" | b"tunnel" => self.load_unknown(data, 2)?,
             b"payload" | b"ct" | b"exthdr" | b"flow_offload" | b"dup" => {
                 self.line.act(Action::Alter)
+            }
+            b"objref" if data.big_endian(1) == Some(NFT_OBJECT_CT_HELPER) => {
+                self.line.act(Action::Helper)
             }
             b"dynset" | b"objref" => {
                 self.line.act(Action::Alter);

@@ -54,7 +54,6 @@ pub fn on_node(test: impl FnOnce(&mut Node) + Send) {
             name,
             role,
             mac: Some([2; 6]),
-            bridged: false,
             node_addresses: both(NODE_IP),
             ..Device::default()
         };

@@ -83,5 +83,7 @@ fn a_rule_costs_the_sum_of_its_subjects_peers_and_ports() {
             .count()
     };
     assert_eq!(flows(2, 2, 2), 2 + 2 + 2 + 1);
-    assert_eq!(flows(30, 40, 50), 30 + 40 + 50 + 1);
+    assert_eq!(flows(30, 15, 50), 30 + 15 + 50 + 1);
+    // A long list of blocks is one peer.
+    assert_eq!(flows(30, 40, 50), 30 + 1 + 50 + 1);
 }

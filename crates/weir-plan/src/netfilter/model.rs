@@ -136,6 +136,8 @@ pub enum Action {
     Dnat,
     /// Changes the packet, its connection or state that other rules read, and goes on.
     Alter,
+    /// Gives the connection a conntrack helper, such as FTP's, and goes on.
+    Helper,
     Unknown,
 }
 

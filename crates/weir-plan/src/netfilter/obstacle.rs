@@ -183,7 +183,7 @@ fn objection(table: &Table, base: &BaseChain, event: &Event) -> Option<Obstacle>
             Action::Masquerade => "can masquerade pods' connections",
             Action::Snat => "can translate source addresses",
             Action::Dnat => "can translate destinations",
-            Action::Alter => "can alter packets or their connections",
+            Action::Alter | Action::Helper => "can alter packets or their connections",
             Action::Unknown => "has a rule that weir does not know",
         },
     };

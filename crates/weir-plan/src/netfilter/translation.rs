@@ -33,6 +33,12 @@ impl Ruleset {
         Vec::from_iter(found)
     }
 
+    /// Whether some rule gives connections a helper, which must then see them before they are translated.
+    pub fn has_helpers(&self) -> bool {
+        let chains = self.tables.iter().flat_map(|table| table.chains.values());
+        chains.flat_map(|chain| &chain.rules).any(|rule| rule.action == Action::Helper)
+    }
+
     /// A rule that certainly masquerades what a local pod sends to other nodes' pods.
     pub fn masquerades_between_pods(
         &self,

@@ -54,7 +54,7 @@ pub fn find<'a, T>(
 /// Whether no packet can leave the chain but by an action that is `wanted`.
 pub fn always(table: &Table, base: &Name, packets: Packets, wanted: fn(&Action) -> bool) -> bool {
     let escapes = |event: Event| match event.effect {
-        Effect::Action(Action::Log | Action::Mark { .. } | Action::Alter) => None,
+        Effect::Action(Action::Log | Action::Mark { .. } | Action::Alter | Action::Helper) => None,
         Effect::Action(action) if wanted(action) => None,
         Effect::Action(_) | Effect::Policy | Effect::Unchecked => Some(()),
     };

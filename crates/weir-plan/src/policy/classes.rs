@@ -53,6 +53,12 @@ impl Class {
         self.pod.as_ref().map_or(&[], |traits| &traits.ports)
     }
 
+    /// The blocks and selectors that hold it.
+    pub fn peer_ids(&self) -> impl Iterator<Item = &Id> {
+        let selectors = self.pod.iter().flat_map(|traits| &traits.selectors);
+        self.blocks.iter().flatten().chain(selectors)
+    }
+
     pub fn is_among(&self, peers: &Peers) -> bool {
         let by_address = match &self.blocks {
             Some(blocks) => !blocks.is_disjoint(&peers.ids),
@@ -123,7 +129,7 @@ impl Classes {
         (std::mem::take(&mut self.new), gone)
     }
 
-    pub fn ids(&self) -> impl Iterator<Item = &Id> {
+    pub fn ids(&self) -> impl ExactSizeIterator<Item = &Id> {
         self.entries.keys()
     }
 

@@ -1,9 +1,12 @@
 //! Compiles the policies of one node's pods into the tables that `tables` describes.
 
+mod budget;
 mod classes;
+mod compiler;
 mod peer_table;
 mod peers;
 mod regions;
+mod rulebook;
 mod rules;
 mod subject;
 mod tables;
@@ -15,9 +18,13 @@ use std::rc::Rc;
 
 use weir_model::{Cluster, Direction, Key, Name, Touched};
 
+pub use self::budget::{Capacity, Excess, Oversize};
+use self::compiler::Compiler;
+pub(crate) use self::compiler::OtherPods;
 pub use self::peer_table::PeerTable;
 use self::peers::{PeerIndex, Questions};
 pub use self::regions::longest_match;
+use self::rulebook::Rulebook;
 pub use self::rules::{ClassRule, Origin, PortRange, RuleView};
 use self::subject::Subject;
 pub use self::tables::*;
@@ -30,21 +37,27 @@ pub struct PolicyOptions {
     pub forging_namespaces: BTreeSet<Name>,
     /// Give a [`RuleView`] in place of the rules of each subject and class.
     pub by_rule: bool,
+    pub capacity: Capacity,
 }
 
 #[derive(Debug)]
 pub(crate) struct PolicyPlanner {
     options: PolicyOptions,
-    /// Whether the cluster has every node's pods, and whether it had at the last update.
-    pub all_pods: bool,
-    had_all_pods: bool,
-    /// Of each local pod, in the order of [`Direction::ALL`].
-    compiled: BTreeMap<Key, [Option<Rc<Subject>>; 2]>,
+    pub other_pods: OtherPods,
+    compiler: Compiler,
+    /// All that some pod has, and of those the ones whose peers fit.
+    wanted: BTreeSet<Id>,
     subjects: BTreeMap<Id, Rc<Subject>>,
+    too_many_peers: BTreeMap<Id, Excess>,
+    rulebook: Rulebook,
+    left_out: [usize; 2],
+    pub oversized: Vec<Oversize>,
     index: PeerIndex,
     /// Who has an address behind a veth, where the node knows better than the cluster.
     holders: BTreeMap<IpAddr, Option<Key>>,
-    veths: Option<BTreeMap<u32, VethPolicy>>,
+    /// Before the first update, as an earlier process left them.
+    pub veths: BTreeMap<u32, VethPolicy>,
+    has_started: bool,
     view: RuleView,
 }
 
@@ -52,13 +65,18 @@ impl PolicyPlanner {
     pub fn new(options: PolicyOptions) -> Self {
         Self {
             options,
-            all_pods: false,
-            had_all_pods: false,
-            compiled: BTreeMap::new(),
+            other_pods: OtherPods::default(),
+            compiler: Compiler::default(),
+            wanted: BTreeSet::new(),
             subjects: BTreeMap::new(),
+            too_many_peers: BTreeMap::new(),
+            rulebook: Rulebook::default(),
+            left_out: [0; 2],
+            oversized: Vec::new(),
             index: PeerIndex::new(),
             holders: BTreeMap::new(),
-            veths: None,
+            veths: BTreeMap::new(),
+            has_started: false,
             view: RuleView::default(),
         }
     }
@@ -74,37 +92,8 @@ impl PolicyPlanner {
     ) -> PolicyChanges {
         let mut changes = PolicyChanges::default();
         let mut dirty = std::mem::take(&mut touched.addresses);
-        let mut new_subjects = BTreeSet::new();
-        let mut questions = None;
-
-        let recompiled = self.compile(cluster, &touched, local) || moved;
-        if recompiled {
-            let subjects = self
-                .compiled
-                .values()
-                .flatten()
-                .flatten()
-                .map(|subject| (subject.id, subject.clone()))
-                .collect();
-            let before = std::mem::replace(&mut self.subjects, subjects);
-            changes.gone.extend(before.keys().filter(|id| !self.subjects.contains_key(*id)));
-            new_subjects.extend(self.subjects.keys().filter(|id| !before.contains_key(*id)));
-            if !new_subjects.is_empty() || !changes.gone.is_empty() {
-                questions = Some(self.questions());
-            }
-            let veths = Some(
-                tenancies
-                    .iter()
-                    .filter_map(|(&index, tenancy)| {
-                        Some((index, self.police(index, &tenancy.occupant)?))
-                    })
-                    .collect(),
-            );
-            if veths != self.veths {
-                self.veths.clone_from(&veths);
-                changes.veths = veths;
-            }
-        }
+        let recompiled = self.compiler.update(cluster, &touched, local, self.other_pods) || moved;
+        let questions = (recompiled && self.choose_subjects()).then(|| self.questions());
         if moved {
             dirty.extend(std::mem::replace(&mut self.holders, holders(cluster, tenancies)).keys());
         }
@@ -116,12 +105,64 @@ impl PolicyPlanner {
             None => cluster.pod_at(address),
         };
         self.index.update(cluster, touched, questions, dirty, owner, &mut changes);
+        let mut refusals_changed = false;
         if self.options.by_rule {
             changes.view = self.renew_view(tenancies, recompiled);
         } else {
-            self.add_rules(&new_subjects, &mut changes);
+            let (classes, limit) = (&mut self.index.classes, self.options.capacity.rules);
+            refusals_changed = self.rulebook.update(&self.subjects, classes, limit, &mut changes);
+        }
+        if recompiled || refusals_changed {
+            self.note_oversized(&mut changes);
+            let policed = |(&veth, tenancy): (&u32, &Tenancy)| {
+                Some((veth, self.police(veth, &tenancy.occupant)?))
+            };
+            let veths = tenancies.iter().filter_map(policed).collect();
+            if !std::mem::replace(&mut self.has_started, true) || veths != self.veths {
+                self.veths.clone_from(&veths);
+                changes.veths = Some(veths);
+            }
         }
         changes
+    }
+
+    /// Whether another update has work to do, though nothing changes.
+    pub fn is_behind(&self) -> bool {
+        self.compiler.is_behind
+    }
+
+    /// Says whether the pods' subjects are others than before.
+    fn choose_subjects(&mut self) -> bool {
+        let all = self.compiler.subjects().map(|subject| (subject.id, subject.clone()));
+        let mut all = BTreeMap::from_iter(all);
+        if all.keys().eq(&self.wanted) {
+            return false;
+        }
+        self.wanted = all.keys().copied().collect();
+        self.too_many_peers = match self.options.by_rule {
+            true => all.values().filter_map(|it| Some((it.id, it.excess?))).collect(),
+            false => budget::refuse_peers(&all, self.options.capacity),
+        };
+        all.retain(|id, _| !self.too_many_peers.contains_key(id));
+        self.subjects = all;
+        true
+    }
+
+    fn refusal(&self, subject: &Id) -> Option<Excess> {
+        self.too_many_peers.get(subject).copied().or_else(|| self.rulebook.refusal(subject))
+    }
+
+    fn note_oversized(&mut self, changes: &mut PolicyChanges) {
+        let refused = |it: &Rc<Subject>| {
+            let (policy, is_audited) = (it.largest_policy.clone(), it.without_audited.is_some());
+            Some((policy.clone(), Oversize { policy, excess: self.refusal(&it.id)?, is_audited }))
+        };
+        let by_policy = BTreeMap::from_iter(self.compiler.subjects().filter_map(refused));
+        let sum = |at: usize| by_policy.values().map(|it| it.excess.left_out()[at]).sum();
+        let left_out = [sum(0), sum(1)];
+        changes.left_out =
+            (std::mem::replace(&mut self.left_out, left_out) != left_out).then_some(left_out);
+        self.oversized = by_policy.into_values().collect();
     }
 
     /// The view, if it has changed.
@@ -135,59 +176,47 @@ impl PolicyPlanner {
             return None;
         }
         let pods = tenancies.iter().filter_map(|(&veth, tenancy)| match &tenancy.occupant {
-            Occupant::Pod(pod) => Some((veth, self.compiled.get(pod)?)),
+            Occupant::Pod(pod) => Some((veth, self.compiler.get(pod)?)),
             _ => None,
         });
-        let subjects = pods.flat_map(|(veth, subjects)| {
-            let sides = Direction::ALL.into_iter().zip(subjects);
-            sides.filter_map(move |(side, subject)| Some((veth, side, subject.as_deref()?)))
-        });
+        let subjects = pods
+            .flat_map(|(veth, subjects)| {
+                Direction::ALL.into_iter().zip(subjects).map(move |(side, it)| (veth, side, it))
+            })
+            .filter_map(|(veth, side, subject)| Some((veth, side, self.in_force(subject)?)))
+            .filter(|(.., subject)| subject.excess.is_none());
         let view = RuleView::of(subjects, &self.index.classes);
         (view != std::mem::replace(&mut self.view, view.clone())).then_some(view)
-    }
-
-    /// Compiles the local pods whose rules may have changed, and says whether there were any.
-    fn compile(&mut self, cluster: &Cluster, touched: &Touched, local: &BTreeSet<Key>) -> bool {
-        let caught_up = std::mem::replace(&mut self.had_all_pods, self.all_pods) != self.all_pods;
-        let namespaces: BTreeSet<&str> =
-            touched.policies.iter().map(|id| id.key.namespace.as_str()).collect();
-        let everywhere = caught_up || namespaces.contains("");
-        let is_stale = |key: &&Key| {
-            everywhere
-                || touched.pods.contains(key)
-                || namespaces.contains(key.namespace.as_str())
-                || touched.namespaces.contains(&key.namespace)
-        };
-
-        let before = self.compiled.len();
-        self.compiled.retain(|key, _| local.contains(key));
-        let mut changed = self.compiled.len() != before;
-        for pod in local.iter().filter(is_stale).filter_map(|key| cluster.pod(key)) {
-            let subjects = Direction::ALL
-                .map(|direction| Subject::of(cluster, pod, direction, self.all_pods).map(Rc::new));
-            self.compiled.insert(pod.key.clone(), subjects);
-            changed = true;
-        }
-        changed
     }
 
     fn questions(&self) -> Questions {
         let subjects = || self.subjects.values();
         Questions {
             peers: subjects().flat_map(|subject| subject.peers.iter().cloned()).collect(),
-            port_names: subjects().flat_map(|subject| subject.port_names()).cloned().collect(),
+            port_names: subjects().flat_map(|subject| &subject.port_names).cloned().collect(),
         }
     }
 
+    /// An audited policy that is too large closes nothing.
+    fn in_force<'a>(&self, subject: &'a Option<Rc<Subject>>) -> Option<&'a Subject> {
+        let subject = subject.as_deref()?;
+        let stand_in =
+            subject.without_audited.as_ref().filter(|_| self.refusal(&subject.id).is_some());
+        stand_in.map_or(Some(subject), Option::as_deref)
+    }
+
     fn sides(&self, pod: &Key) -> [Side; 2] {
-        let side = |subject: &Option<Rc<Subject>>| {
-            subject.as_ref().map(|subject| subject.side()).unwrap_or_default()
+        let side = |subject| match self.in_force(subject) {
+            Some(subject) if self.refusal(&subject.id).is_some() => {
+                closed_if(subject.side().restricts)
+            }
+            Some(subject) => subject.side(),
+            None => Side::default(),
         };
-        self.compiled.get(pod).map(|subjects| subjects.each_ref().map(side)).unwrap_or_default()
+        self.compiler.get(pod).map(|subjects| subjects.each_ref().map(side)).unwrap_or_default()
     }
 
     fn police(&self, veth: u32, occupant: &Occupant) -> Option<VethPolicy> {
-        let closed_if = |restricts: bool| if restricts { Side::CLOSED } else { Side::default() };
         let ([egress, ingress], check_source) = match occupant {
             Occupant::Pod(pod) => {
                 (self.sides(pod), !self.options.forging_namespaces.contains(&pod.namespace))
@@ -198,7 +227,7 @@ impl PolicyPlanner {
                 (closed.map(closed_if), !pods.is_empty())
             }
             Occupant::Departed => {
-                let last = self.veths.as_ref()?.get(&veth)?;
+                let last = self.veths.get(&veth)?;
                 (
                     [last.egress, last.ingress].map(|side| closed_if(side.restricts)),
                     last.check_source,
@@ -209,27 +238,11 @@ impl PolicyPlanner {
         };
         Some(VethPolicy { egress, ingress, check_source })
     }
+}
 
-    /// For each pair of a subject and a class of which either is new.
-    fn add_rules(&mut self, new_subjects: &BTreeSet<Id>, changes: &mut PolicyChanges) {
-        let (new_classes, gone) = self.index.classes.settle();
-        changes.gone.extend(gone);
-        let classes = &self.index.classes;
-        for (&subject_id, subject) in &self.subjects {
-            let wanted: Vec<&Id> = match new_subjects.contains(&subject_id) {
-                true => classes.ids().collect(),
-                false => new_classes.iter().collect(),
-            };
-            for (&class_id, (class, parent)) in
-                wanted.into_iter().filter_map(|id| Some((id, classes.with_parent(id)?)))
-            {
-                let rules = verdicts::rules(subject, class, parent);
-                changes
-                    .new_rules
-                    .extend((!rules.is_empty()).then_some(((subject_id, class_id), rules)));
-            }
-        }
-    }
+/// For a pod whose rules cannot be had.
+pub(crate) fn closed_if(restricts: bool) -> Side {
+    if restricts { Side::CLOSED } else { Side::default() }
 }
 
 fn holders(cluster: &Cluster, tenancies: &BTreeMap<u32, Tenancy>) -> BTreeMap<IpAddr, Option<Key>> {

@@ -5,24 +5,24 @@ use std::hash::BuildHasher;
 use std::net::IpAddr;
 use std::rc::Rc;
 
-use foldhash::HashMap;
 use foldhash::quality::FixedState;
+use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use weir_model::{
-    Cluster, Family, Name, Namespace, Namespaces, Operator, Peer, Pod, PodSelector, Selector,
-    Touched,
+    Cluster, Family, Name, Namespace, Namespaces, Operator, Pod, PodSelector, Selector, Touched,
 };
 
 use super::classes::{Class, Classes, Traits};
 use super::peer_table::PeerTable;
 use super::regions::{self, longest_match};
+use super::subject::PeerSet;
 use super::tables::{PodPeer, PolicyChanges, family_class};
 use crate::Id;
 
 /// All that the rules of local pods ask about their peers.
 #[derive(Debug, Default)]
 pub struct Questions {
-    pub peers: BTreeMap<Id, Rc<Peer>>,
+    pub peers: BTreeMap<Id, Rc<PeerSet>>,
     pub port_names: BTreeSet<Name>,
 }
 
@@ -66,12 +66,12 @@ impl PeerIndex {
         dirty.extend(pods.flat_map(|pod| &pod.ips));
 
         let mut recut = touched.nodes
-            && self.questions.peers.values().any(|peer| matches!(**peer, Peer::Nodes(_)));
+            && self.questions.peers.values().any(|peer| matches!(**peer, PeerSet::Nodes(_)));
         // It may name every pod, and so is not kept through the peak of memory below.
         drop(touched);
         if let Some(questions) = questions {
             let before = std::mem::replace(&mut self.questions, questions);
-            let only_in = |a: &'_ Questions, b: &Questions| -> Vec<Rc<Peer>> {
+            let only_in = |a: &'_ Questions, b: &Questions| -> Vec<Rc<PeerSet>> {
                 a.peers
                     .iter()
                     .filter(|(id, _)| !b.peers.contains_key(*id))
@@ -80,16 +80,18 @@ impl PeerIndex {
             };
             let moved =
                 [only_in(&before, &self.questions), only_in(&self.questions, &before)].concat();
-            for peer in moved {
+            let mut selected = HashSet::<&IpAddr>::default();
+            for peer in &moved {
                 match peer.as_ref() {
                     // At the start every address is dirty anyway.
-                    Peer::Pods(_) if self.pods.is_empty() => {}
-                    Peer::Pods(selector) => {
-                        dirty.extend(self.selected(cluster, selector).flat_map(|pod| &pod.ips))
+                    PeerSet::Pods(_) if self.pods.is_empty() => {}
+                    PeerSet::Pods(selector) => {
+                        selected.extend(self.selected(cluster, selector).flat_map(|pod| &pod.ips))
                     }
-                    Peer::Block { .. } | Peer::Nodes(_) => recut = true,
+                    PeerSet::Blocks { .. } | PeerSet::Nodes(_) => recut = true,
                 }
             }
+            dirty.extend(selected);
             let names: Vec<&Name> =
                 before.port_names.symmetric_difference(&self.questions.port_names).collect();
             if !names.is_empty() {
@@ -245,13 +247,18 @@ fn sketch_needed(wanted: &Namespaces) -> u64 {
     }
 }
 
+/// Whether no label of a namespace rules its pods out.
+pub fn is_wide(selector: &PodSelector) -> bool {
+    sketch_needed(&selector.namespaces) == 0
+}
+
 /// A pod selector, its id and its [`sketch_needed`].
 type Asking<'a> = (&'a PodSelector, Id, u64);
 
 impl Questions {
     fn selectors(&self) -> Vec<Asking<'_>> {
         let selectors = self.peers.iter().filter_map(|(id, peer)| match peer.as_ref() {
-            Peer::Pods(selector) => Some((selector, *id, sketch_needed(&selector.namespaces))),
+            PeerSet::Pods(selector) => Some((selector, *id, sketch_needed(&selector.namespaces))),
             _ => None,
         });
         selectors.collect()

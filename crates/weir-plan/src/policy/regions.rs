@@ -4,20 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use ipnet::IpNet;
-use weir_model::{Cluster, Family, Peer};
+use weir_model::{Cluster, Family};
 
 use super::classes::Class;
+use super::subject::PeerSet;
 use crate::Id;
 
 /// The class of each prefix but the two of length 0, which are the families.
-pub fn cut(cluster: &Cluster, peers: &BTreeMap<Id, Rc<Peer>>) -> BTreeMap<IpNet, Class> {
+pub fn cut(cluster: &Cluster, peers: &BTreeMap<Id, Rc<PeerSet>>) -> BTreeMap<IpNet, Class> {
     // The peers that begin at a prefix, and those that end there.
     let mut marks = BTreeMap::<IpNet, [BTreeSet<Id>; 2]>::new();
     for (&id, peer) in peers {
         let (begins, ends): (Vec<IpNet>, &[IpNet]) = match peer.as_ref() {
-            Peer::Pods(_) => continue,
-            Peer::Block { cidr, except } => (vec![*cidr], except),
-            Peer::Nodes(selector) => {
+            PeerSet::Pods(_) => continue,
+            PeerSet::Blocks { cidrs, except } => (cidrs.clone(), except),
+            PeerSet::Nodes(selector) => {
                 let nodes = cluster.nodes().filter(|node| selector.matches(&node.labels));
                 (nodes.flat_map(|node| node.status_addresses()).map(IpNet::from).collect(), &[])
             }

@@ -3,13 +3,21 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use foldhash::HashMap;
+use ipnet::IpNet;
 use weir_model::{
-    Action, Cluster, Direction, Family, Name, Peer, Pod, PodSelector, PortMatch, Rule, Tier,
+    Action, Cluster, Direction, Family, Name, Peer, Pod, PodSelector, Policy, PolicyId, PortMatch,
+    Rule, Selector, Tier,
 };
 
+use super::budget::{Excess, MAX_WRITTEN};
 use super::rules::Origin;
 use super::tables::Side;
 use crate::id::{Id, id_of};
+
+/// A rule's blocks are taken as one peer from this many on. Fewer stay apart, since other rules are
+/// likely to share them.
+const LONG_LIST: usize = 16;
 
 #[derive(Debug, Default)]
 pub struct Subject {
@@ -20,7 +28,35 @@ pub struct Subject {
     /// By NetworkPolicies that are enforced, and by any.
     pub isolated: [bool; 2],
     /// The peers that its rules name by id.
-    pub peers: Vec<(Id, Rc<Peer>)>,
+    pub peers: Vec<(Id, Rc<PeerSet>)>,
+    /// The indexes of the rules that name each of those.
+    pub rules_by_peer: HashMap<Id, Vec<usize>>,
+    /// The indexes of the rules that hold a class whatever ids it has.
+    pub wide_rules: Vec<usize>,
+    pub port_names: BTreeSet<Name>,
+    /// The one that is named if the subject is too large, an audited one first. No part of the id.
+    pub largest_policy: PolicyId,
+    /// Why its rules have not even been read. It then allows nothing.
+    pub excess: Option<Excess>,
+    /// If some of its policies are audited, the subject of the others, which may be none. It stands in
+    /// when this one is too large.
+    pub without_audited: Option<Option<Rc<Subject>>>,
+}
+
+/// Peers that a rule does not tell apart.
+#[derive(Debug, Hash)]
+pub enum PeerSet {
+    Pods(PodSelector),
+    Nodes(Selector),
+    Blocks { cidrs: Vec<IpNet>, except: Vec<IpNet> },
+}
+
+/// How many peers and ports a policy's rules have in one direction, which is what compiling it costs.
+pub fn size_of(policy: &Policy, direction: Direction) -> usize {
+    let of = |rule: &Rule| {
+        1 + rule.peers.as_ref().map_or(0, Vec::len) + rule.ports.as_ref().map_or(0, Vec::len)
+    };
+    policy.rules(direction).into_iter().flatten().map(of).sum()
 }
 
 #[derive(Debug, Hash)]
@@ -45,9 +81,35 @@ pub struct Peers {
 impl Subject {
     /// `None` if no policy applies. Unless `all_pods` are known, a rule that could miss a pod to its
     /// gain denies everyone.
-    pub fn of(cluster: &Cluster, pod: &Pod, direction: Direction, all_pods: bool) -> Option<Self> {
-        let mut subject = Self::default();
-        for policy in cluster.policies_of(pod) {
+    pub fn of(
+        cluster: &Cluster,
+        pod: &Pod,
+        policies: &[&Policy],
+        direction: Direction,
+        all_pods: bool,
+    ) -> Option<Self> {
+        let size = |policy: &&Policy| size_of(policy, direction);
+        let applying = policies.iter().copied().filter(|it| it.rules(direction).is_some());
+        let (audited, enforced): (Vec<_>, Vec<_>) = applying.partition(|it| cluster.is_audited(it));
+        let largest = audited
+            .iter()
+            .copied()
+            .max_by_key(size)
+            .or(enforced.iter().copied().max_by_key(size))?;
+        let without_audited = (!audited.is_empty())
+            .then(|| Self::of(cluster, pod, &enforced, direction, all_pods).map(Rc::new));
+        let mut subject = Self { largest_policy: largest.id(), without_audited, ..Self::default() };
+        let written = policies.iter().map(size).sum();
+        if written > MAX_WRITTEN {
+            let denies = |policy: &&Policy| {
+                let mut rules = policy.rules(direction).into_iter().flatten();
+                policy.tier == Tier::Network || rules.any(|rule| rule.action != Action::Allow)
+            };
+            let isolated = [enforced.iter().any(denies); 2];
+            let id = id_of(&(&subject.largest_policy, written, isolated));
+            return Some(Self { id, isolated, excess: Some(Excess::Written(written)), ..subject });
+        }
+        for policy in policies {
             let Some(rules) = policy.rules(direction) else { continue };
             let audited = cluster.is_audited(policy);
             if policy.tier == Tier::Network {
@@ -64,7 +126,7 @@ impl Subject {
                         ports.iter().all(|port| matches!(port, PortMatch::Range { .. }))
                     });
                 }
-                subject.rules.push(flat);
+                subject.add(flat);
                 let (tier, priority) = (policy.tier, policy.priority);
                 subject.origins.push(Origin { tier, priority, policy: policy.id(), index });
             }
@@ -73,32 +135,46 @@ impl Subject {
         (subject.isolated[1] || !subject.rules.is_empty()).then_some(subject)
     }
 
-    fn peers_of(&mut self, rule: &Rule) -> Peers {
-        let mut peers = Peers { anyone: rule.peers.is_none(), ..Peers::default() };
-        for peer in rule.peers.iter().flatten().map(|peer| &peer.value) {
-            match peer {
-                Peer::Pods(selector) if *selector == PodSelector::default() => {
-                    peers.any_pod = true;
-                    continue;
-                }
-                Peer::Block { cidr, .. } if cidr.prefix_len() == 0 => {
-                    peers.families.extend([Family::of(cidr.addr())])
-                }
-                _ => {}
-            }
-            let id = id_of(peer);
-            peers.ids.insert(id);
-            self.peers.push((id, Rc::new(peer.clone())));
-        }
-        peers
+    fn add(&mut self, rule: FlatRule) {
+        let (index, peers) = (self.rules.len(), &rule.peers);
+        peers.ids.iter().for_each(|&id| self.rules_by_peer.entry(id).or_default().push(index));
+        let is_wide = peers.anyone || peers.any_pod || !peers.families.is_empty();
+        self.wide_rules.extend(is_wide.then_some(index));
+        self.port_names.extend(rule.ports.iter().flatten().filter_map(|port| match port {
+            PortMatch::Named { name, .. } => Some(name.clone()),
+            PortMatch::Range { .. } => None,
+        }));
+        self.rules.push(rule);
     }
 
-    pub fn port_names(&self) -> impl Iterator<Item = &Name> {
-        self.rules.iter().flat_map(|rule| rule.ports.iter().flatten()).filter_map(|port| match port
-        {
-            PortMatch::Named { name, .. } => Some(name),
-            PortMatch::Range { .. } => None,
-        })
+    fn peers_of(&mut self, rule: &Rule) -> Peers {
+        let mut peers = Peers { anyone: rule.peers.is_none(), ..Peers::default() };
+        let (mut sets, mut plain) = (Vec::new(), Vec::new());
+        for peer in rule.peers.iter().flatten().map(|peer| &peer.value) {
+            match peer {
+                Peer::Pods(selector) if *selector == PodSelector::default() => peers.any_pod = true,
+                Peer::Pods(selector) => sets.push(PeerSet::Pods(selector.clone())),
+                Peer::Nodes(selector) => sets.push(PeerSet::Nodes(selector.clone())),
+                Peer::Block { cidr, except } => {
+                    peers
+                        .families
+                        .extend((cidr.prefix_len() == 0).then(|| Family::of(cidr.addr())));
+                    match except.is_empty() {
+                        true => plain.push(*cidr),
+                        false => sets
+                            .push(PeerSet::Blocks { cidrs: vec![*cidr], except: except.to_vec() }),
+                    }
+                }
+            }
+        }
+        let lists = plain.chunks(if plain.len() < LONG_LIST { 1 } else { plain.len() });
+        sets.extend(lists.map(|it| PeerSet::Blocks { cidrs: it.to_vec(), except: Vec::new() }));
+        for set in sets {
+            let id = id_of(&set);
+            peers.ids.insert(id);
+            self.peers.push((id, Rc::new(set)));
+        }
+        peers
     }
 
     pub fn side(&self) -> Side {

@@ -4,6 +4,7 @@
 //! the peers that no such rule tells apart. Classes form a tree: a family, a region of it that
 //! blocks mark out, any pod in that region, and the pods there that match certain selectors. A class
 //! has rules only for the ports where it differs from its parent, so a wide peer costs a few.
+//! Those rules are a *port table*, which is stored once for all the subjects and classes that have it.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -17,6 +18,9 @@ use crate::Id;
 pub const OPEN: Id = [0; 16];
 /// The subject that allows nothing. It has no rules, and where no rule is found the answer is no.
 pub const CLOSED: Id = [0xff; 16];
+
+/// What a port table's rules have for their class.
+pub const NO_CLASS: Id = [0; 16];
 
 /// The class of the addresses that are in no region.
 pub fn family_class(family: Family) -> Id {
@@ -32,10 +36,12 @@ pub fn pods_class(mut region: Id) -> Id {
 /// All of it takes effect at once. The rules of a subject and a class never change.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PolicyChanges {
-    /// By subject and class.
-    pub new_rules: Vec<((Id, Id), Vec<PortRule>)>,
-    /// Subjects and classes, whose rules go with them.
+    /// By subject and class, or by port table and [`NO_CLASS`].
+    pub new_rules: Vec<((Id, Id), Rules)>,
+    /// Subjects, classes and port tables, whose rules go with them.
     pub gone: Vec<Id>,
+    /// How many rules and regions the pods of [oversized](super::Oversize) policies would need.
+    pub left_out: Option<[usize; 2]>,
     pub peers: Vec<(IpAddr, Option<PodPeer>)>,
     /// The longest prefix gives an address its region's class.
     pub regions: Option<BTreeMap<IpNet, Id>>,
@@ -45,14 +51,45 @@ pub struct PolicyChanges {
     pub view: Option<super::RuleView>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What one key of [`PolicyChanges::new_rules`] leads to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Rules {
+    Table(Id),
+    Ports(Vec<PortRule>),
+}
+
+impl Rules {
+    /// How many entries of a prefix tree they take.
+    pub fn entries(&self) -> usize {
+        let of = |rule: &PortRule| {
+            rule.ports.map_or(1, |(_, first, last)| port_prefixes(first, last).count())
+        };
+        match self {
+            Self::Table(_) => 1,
+            Self::Ports(rules) => rules.iter().map(of).sum(),
+        }
+    }
+}
+
+/// The fewest prefixes that cover a range of ports, each as its first port and its length.
+pub fn port_prefixes(first: u16, last: u16) -> impl Iterator<Item = (u16, u32)> {
+    let (mut next, end) = (u32::from(first), u32::from(last) + 1);
+    std::iter::from_fn(move || {
+        let free_bits = end.checked_sub(next)?.checked_ilog2()?.min(next.trailing_zeros());
+        let prefix = (next as u16, u16::BITS - free_bits);
+        next += 1 << free_bits;
+        Some(prefix)
+    })
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PortRule {
     /// A protocol, a first and a last port. `None` is all that the other rules leave.
     pub ports: Option<(Protocol, u16, u16)>,
     pub allowed: Allowed,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Allowed {
     pub enforced: bool,
     /// With the audited policies in force as well.
@@ -85,4 +122,20 @@ pub struct Side {
 
 impl Side {
     pub const CLOSED: Self = Self { subject: CLOSED, restricts: true, denies: false };
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_range_of_ports_is_a_few_prefixes() {
+        for (first, last, want) in [
+            (80, 80, &[(80, 16)][..]),
+            (0, 65_535, &[(0, 0)]),
+            (7, 16, &[(7, 16), (8, 13), (16, 16)]),
+            (32_768, 65_535, &[(32_768, 1)]),
+        ] {
+            assert_eq!(Vec::from_iter(super::port_prefixes(first, last)), want);
+        }
+        assert_eq!(super::port_prefixes(1, 65_534).count(), 30);
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use weir_model::{Action, ContainerPort, PortMatch, Protocol, Tier};
+use weir_model::{Action, ContainerPort, Family, PortMatch, Protocol, Tier};
 
 use super::classes::Class;
 use super::subject::{FlatRule, Subject};
@@ -23,102 +23,143 @@ pub fn ranges(port: &PortMatch, target: &[ContainerPort]) -> Vec<Range> {
     }
 }
 
-/// The rules whose peers hold a class, each with its ports as numbers.
-struct View<'a> {
-    subject: &'a Subject,
-    rules: Vec<(&'a FlatRule, Option<Vec<Range>>)>,
+/// All that a subject's verdicts for a class depend on. Classes with equal views share a port table.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct View<'a> {
+    /// Its family if it is in no region, and whether it is a pod. They decide the wide rules.
+    kind: (Option<Family>, bool),
+    /// The indexes of the rules that name it.
+    named_by: Vec<usize>,
+    ports: &'a [ContainerPort],
 }
+
+/// The rules that hold a class, each with its ports as numbers.
+type Numbered<'a> = Vec<(&'a FlatRule, Option<Vec<Range>>)>;
 
 impl<'a> View<'a> {
-    fn new(subject: &'a Subject, class: &Class) -> Self {
+    pub fn new(subject: &Subject, class: &'a Class) -> Self {
+        let lists = class.peer_ids().filter_map(|id| subject.rules_by_peer.get(id));
+        let mut named_by = Vec::from_iter(lists.flatten().copied());
+        named_by.sort_unstable();
+        named_by.dedup();
+        let kind = (class.blocks.is_none().then_some(class.family), class.pod.is_some());
+        let ports = if subject.port_names.is_empty() { &[] } else { class.ports() };
+        Self { kind, named_by, ports }
+    }
+
+    /// The work that it has taken, in the units of [`port_table`].
+    pub fn cost(&self) -> usize {
+        1 + self.named_by.len()
+    }
+
+    /// The indexes of the rules that hold it, in order.
+    fn rules(&self, subject: &Subject) -> Vec<usize> {
+        let (family, is_pod) = self.kind;
+        let holds = |rule: &FlatRule| {
+            let peers = &rule.peers;
+            peers.anyone
+                || (peers.any_pod && is_pod)
+                || family.is_some_and(|family| peers.families.contains(&family))
+        };
+        let wide =
+            subject.wide_rules.iter().filter(|&&at| subject.rules.get(at).is_some_and(holds));
+        let mut rules = Vec::from_iter(wide.chain(&self.named_by).copied());
+        rules.sort();
+        rules.dedup();
+        rules
+    }
+
+    fn numbered<'s>(&self, subject: &'s Subject, rules: &[usize]) -> Numbered<'s> {
         let numbers = |ports: &Vec<PortMatch>| {
-            ports.iter().flat_map(|port| ranges(port, class.ports())).collect()
+            ports.iter().flat_map(|port| ranges(port, self.ports)).collect()
         };
-        let rules = subject.rules.iter().filter(|rule| class.is_among(&rule.peers));
-        Self {
-            subject,
-            rules: rules.map(|rule| (rule, rule.ports.as_ref().map(numbers))).collect(),
-        }
-    }
-
-    /// `None` is a protocol without ports.
-    fn at(&self, port: Option<(Protocol, u16)>) -> Allowed {
-        Allowed { enforced: self.allows(port, false), audited: self.allows(port, true) }
-    }
-
-    fn allows(&self, port: Option<(Protocol, u16)>, with_audited: bool) -> bool {
-        let holds = |&(protocol, first, last): &Range| {
-            port.is_some_and(|port| port.0 == protocol && (first..=last).contains(&port.1))
-        };
-        for tier in [Tier::Admin, Tier::Network, Tier::Baseline] {
-            let mut rules = self
-                .rules
-                .iter()
-                .filter(|(rule, _)| rule.tier == tier && (with_audited || !rule.audited));
-            let first = rules
-                .find(|(_, ranges)| ranges.as_ref().is_none_or(|ranges| ranges.iter().any(holds)));
-            match first.map(|(rule, _)| rule.action) {
-                Some(Action::Allow) => return true,
-                Some(Action::Deny) => return false,
-                None if tier == Tier::Network
-                    && self.subject.isolated[usize::from(with_audited)] =>
-                {
-                    return false;
-                }
-                Some(Action::Pass) | None => {}
-            }
-        }
-        true
-    }
-
-    /// The ports at which the answer may change.
-    fn edges(&self, protocol: Protocol) -> impl Iterator<Item = u16> {
-        let ranges = self.rules.iter().flat_map(|(_, ranges)| ranges.iter().flatten());
-        ranges
-            .filter(move |range| range.0 == protocol)
-            .flat_map(|&(_, first, last)| [first, last.wrapping_add(1)])
+        let rules = rules.iter().filter_map(|&at| subject.rules.get(at));
+        rules.map(|rule| (rule, rule.ports.as_ref().map(numbers))).collect()
     }
 }
 
-/// The rules that `class` needs on top of its parent's.
-pub fn rules(subject: &Subject, class: &Class, parent: Option<&Class>) -> Vec<PortRule> {
-    let alike = |parent: &Class| {
-        subject.rules.iter().all(|rule| class.is_among(&rule.peers) == parent.is_among(&rule.peers))
-            && (class.ports().is_empty() || subject.port_names().next().is_none())
-    };
-    if parent.is_some_and(alike) {
-        return Vec::new();
-    }
+/// Where a stretch of ports with one answer begins. `None` is the protocols without ports.
+type Edge = Option<(Protocol, u16)>;
 
-    let own = View::new(subject, class);
-    let rest = own.at(None);
-    // A rule for all the rest hides the parent altogether.
-    let inherited = parent
-        .map(|parent| View::new(subject, parent))
-        .filter(|inherited| inherited.at(None) == rest);
-    let mut rules =
-        Vec::from_iter(inherited.is_none().then_some(PortRule { ports: None, allowed: rest }));
-
-    for protocol in Protocol::ALL {
-        let views = [Some(&own), inherited.as_ref()].into_iter().flatten();
-        let firsts: BTreeSet<u16> =
-            views.flat_map(|view| view.edges(protocol)).chain([0]).collect();
-        let lasts = firsts.iter().skip(1).map(|next| next - 1).chain([u16::MAX]);
-        for (&first, last) in firsts.iter().zip(lasts) {
-            let port = Some((protocol, first));
-            let allowed = own.at(port);
-            if allowed == inherited.as_ref().map_or(rest, |inherited| inherited.at(port)) {
-                continue;
-            }
-            match rules.last_mut() {
-                Some(PortRule { ports: Some((same, _, end)), allowed: before })
-                    if *same == protocol && *before == allowed && *end + 1 == first =>
-                {
-                    *end = last
+/// Whether each stretch is allowed. The first rule of a tier that holds one takes it, so each is
+/// visited once in a tier however many rules there are.
+fn paint(subject: &Subject, rules: &Numbered, edges: &[Edge], with_audited: bool) -> Vec<bool> {
+    let mut allowed = vec![None; edges.len()];
+    for tier in [Tier::Admin, Tier::Network, Tier::Baseline] {
+        let open = allowed.iter().enumerate().filter(|(_, verdict)| verdict.is_none());
+        let mut open = BTreeSet::from_iter(open.map(|(at, _)| at));
+        let in_force = |rule: &FlatRule| rule.tier == tier && (with_audited || !rule.audited);
+        for (rule, ranges) in rules.iter().filter(|(rule, _)| in_force(rule)) {
+            let stretches = |&(protocol, first, last): &Range| {
+                edges.partition_point(|&edge| edge < Some((protocol, first)))
+                    ..edges.partition_point(|&edge| edge <= Some((protocol, last)))
+            };
+            let all = ranges.is_none().then_some(0..edges.len());
+            for stretches in ranges.iter().flatten().map(stretches).chain(all) {
+                for at in open.extract_if(stretches, |_| true) {
+                    allowed[at] = match rule.action {
+                        Action::Allow => Some(true),
+                        Action::Deny => Some(false),
+                        Action::Pass => None,
+                    };
                 }
-                _ => rules.push(PortRule { ports: Some((protocol, first, last)), allowed }),
             }
         }
+        if tier == Tier::Network && subject.isolated[usize::from(with_audited)] {
+            open.into_iter().for_each(|at| allowed[at] = Some(false));
+        }
     }
-    rules
+    allowed.into_iter().map(|verdict| verdict.unwrap_or(true)).collect()
+}
+
+/// The rules that a class needs on top of its parent's, and how much work they took.
+pub fn port_table(subject: &Subject, own: &View, parent: Option<&View>) -> (Vec<PortRule>, usize) {
+    let (own_rules, parent_rules) = (own.rules(subject), parent.map(|it| it.rules(subject)));
+    let work = 2 * subject.wide_rules.len();
+    if parent_rules.as_ref() == Some(&own_rules) && own.ports.is_empty() {
+        return (Vec::new(), work);
+    }
+    let own = own.numbered(subject, &own_rules);
+    let parent = parent.zip(parent_rules).map(|(it, rules)| it.numbered(subject, &rules));
+
+    let all = own.iter().chain(parent.iter().flatten());
+    let ranges = all.flat_map(|(_, ranges)| ranges.iter().flatten());
+    let ends = ranges.flat_map(|&(it, first, last)| [(it, first), (it, last.wrapping_add(1))]);
+    let mut edges = Vec::from_iter(ends.chain(Protocol::ALL.map(|it| (it, 0))).map(Some));
+    let work = work + 4 * edges.len();
+    edges.push(None);
+    edges.sort_unstable();
+    edges.dedup();
+    let verdicts = |rules: &Numbered| -> Vec<Allowed> {
+        let [enforced, audited] = [false, true].map(|it| paint(subject, rules, &edges, it));
+        enforced
+            .into_iter()
+            .zip(audited)
+            .map(|(enforced, audited)| Allowed { enforced, audited })
+            .collect()
+    };
+
+    let own = verdicts(&own);
+    let rest = own[0];
+    // A rule for all the rest hides the parent altogether.
+    let inherited = parent.as_ref().map(verdicts).filter(|inherited| inherited[0] == rest);
+    let mut rules =
+        Vec::from_iter(inherited.is_none().then_some(PortRule { ports: None, allowed: rest }));
+    for (at, (edge, &allowed)) in edges.iter().zip(&own).enumerate() {
+        let Some((protocol, first)) = *edge else { continue };
+        if allowed == inherited.as_ref().map_or(rest, |inherited| inherited[at]) {
+            continue;
+        }
+        let next = edges.get(at + 1).copied().flatten().filter(|next| next.0 == protocol);
+        let last = next.map_or(u16::MAX, |(_, port)| port - 1);
+        match rules.last_mut() {
+            Some(PortRule { ports: Some((same, _, end)), allowed: before })
+                if *same == protocol && *before == allowed && *end + 1 == first =>
+            {
+                *end = last
+            }
+            _ => rules.push(PortRule { ports: Some((protocol, first, last)), allowed }),
+        }
+    }
+    (rules, work)
 }

@@ -36,7 +36,7 @@ impl Node {
         let devices = vec![
             Device { index: UPLINK, ..Device::default() },
             veth(ROUTED, &["10.244.1.2"]),
-            Device { bridged: true, ..veth(BRIDGED, &["10.244.1.3"]) },
+            Device { bridge: Some(BRIDGE), ..veth(BRIDGED, &["10.244.1.3"]) },
         ];
         Self {
             facts: NodeFacts { devices, links: links.into(), ..NodeFacts::default() },

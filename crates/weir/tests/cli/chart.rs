@@ -94,6 +94,15 @@ fn the_plain_manifests_are_current() {
 }
 
 #[test]
+fn the_memory_request_covers_a_full_flow_table_on_a_node_of_16_gib() {
+    let chart = Rendered::with(API);
+    let request = chart.pod()["containers"][0]["resources"]["requests"]["memory"].as_str().unwrap();
+    let request = request.strip_suffix("Mi").unwrap().parse::<u64>().unwrap() << 20;
+    let needed = weir_ebpf::Limits::for_memory(16 << 30).memory_for_connections();
+    assert!((needed..needed + needed / 4).contains(&request), "{needed} bytes");
+}
+
+#[test]
 fn by_default_it_runs_everywhere_with_few_rights() {
     let chart = Rendered::with(API);
     let (pod, agent) = (chart.pod(), &chart.pod()["containers"][0]);

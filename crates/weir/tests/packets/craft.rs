@@ -2,7 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use etherparse::{IpHeaders, LaxIpSlice, PacketBuilder, PacketBuilderStep};
+use etherparse::{
+    IpHeaders, LaxIpSlice, PacketBuilder, PacketBuilderStep, TcpHeader, TcpOptionElement,
+};
 
 fn ip(from: SocketAddr, to: SocketAddr) -> PacketBuilderStep<IpHeaders> {
     match (from.ip(), to.ip()) {
@@ -33,6 +35,46 @@ pub fn ack(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Vec<u8> {
     let mut packet = Vec::new();
     ip(from, to).tcp(from.port(), to.port(), 1, 65535).ack(1).write(&mut packet, payload).unwrap();
     packet
+}
+
+/// Any segment. `flags` are letters among `SAFR`, and its urgent pointer is `tag`.
+pub fn segment(
+    [from, to]: [SocketAddr; 2],
+    flags: &str,
+    [sequence, acknowledged]: [u32; 2],
+    tag: u16,
+    payload: &[u8],
+) -> Vec<u8> {
+    let mut tcp = TcpHeader::new(from.port(), to.port(), sequence, 20_000);
+    [tcp.syn, tcp.ack, tcp.fin, tcp.rst] = ['S', 'A', 'F', 'R'].map(|flag| flags.contains(flag));
+    (tcp.acknowledgment_number, tcp.urgent_pointer) = (acknowledged, tag);
+    if tcp.syn {
+        tcp.set_options(&[TcpOptionElement::Noop, TcpOptionElement::WindowScale(2)]).unwrap();
+    }
+    let mut packet = Vec::new();
+    ip(from, to).tcp_header(tcp).write(&mut packet, payload).unwrap();
+    packet
+}
+
+/// A UDP datagram in fragments of 1,000 bytes, in order.
+pub fn fragments(from: SocketAddr, to: SocketAddr, id: u16, payload: &[u8]) -> Vec<Vec<u8>> {
+    const UDP: u8 = 17;
+    const FRAGMENT: u8 = 44;
+    let whole = udp(from, to, payload);
+    let pieces = transport(&whole).chunks(1000);
+    let last = pieces.len() - 1;
+    let fragment = |(at, piece): (usize, &[u8])| {
+        let (offset, more) = (1000 * at as u16, u16::from(at < last));
+        if from.is_ipv4() {
+            let mut packet = bare(from, to, UDP, piece);
+            let words = [id.to_be_bytes(), ((more << 13) | (offset / 8)).to_be_bytes()];
+            packet[4..8].copy_from_slice(words.as_flattened());
+            return packet;
+        }
+        let header = [[UDP, 0], (offset | more).to_be_bytes(), [0, 0], id.to_be_bytes()];
+        bare(from, to, FRAGMENT, &[header.as_flattened(), piece].concat())
+    };
+    pieces.enumerate().map(fragment).collect()
 }
 
 /// The source's port is its identifier.
@@ -93,6 +135,22 @@ pub fn padded(mut packet: Vec<u8>) -> Vec<u8> {
     packet[length_at..][..2].copy_from_slice(&length.to_be_bytes());
     packet.splice(header..header, padding);
     packet
+}
+
+/// With a DSCP, which outlasts any translation.
+pub fn marked(mut packet: Vec<u8>, dscp: u8) -> Vec<u8> {
+    if packet[0] >> 4 == 4 {
+        packet[1] = dscp << 2;
+    } else {
+        (packet[0], packet[1]) = (0x60 | dscp >> 2, dscp << 6);
+    }
+    packet
+}
+
+/// A packet's source and destination.
+pub fn addresses(packet: &[u8]) -> [IpAddr; 2] {
+    let (ip, _) = LaxIpSlice::from_slice(packet).unwrap();
+    [ip.source_addr(), ip.destination_addr()]
 }
 
 /// For a tap: whether `bytes` occur in the packet.

@@ -132,8 +132,8 @@ fn there_and_back(mode: &'static str, masquerade: bool) {
     let weak = "setpriv --inh-caps=-all --bounding-set=-all,+net_admin";
     says(&doctor(bed, weak, &[])["proxies"], "warning", "kube-proxy");
 
-    // An old connection still names the Service, which no rule of the isolated client allows.
-    it.agents("pods", "audit");
+    // An old connection still names the Service, and must be judged by its backend.
+    it.agents("pods", "enforce");
     it.pods_take(42_000..=60_999);
     let second = it.hold();
     it.all_is_well(&[&first, &second], &streams);

@@ -13,6 +13,7 @@ use weir_lab::{Host, Options, PATIENCE};
 use weir_model::Family::{V4, V6};
 
 use crate::bed::{Bed, MOMENT, eventually};
+use crate::craft;
 use crate::manifests::*;
 
 struct Monitor {
@@ -224,10 +225,8 @@ fn a_drop_that_no_rule_asked_for_says_so() {
         monitor.json()["message"].as_str().unwrap().to_owned()
     };
     let full = cause(WEB_A);
-    assert!(
-        full.starts_with("default/web-a is closed only because the map `rules` is full"),
-        "{full}"
-    );
+    let oversized = "NetworkPolicy default/web is too large, so pods that it selects are closed";
+    assert!(full.starts_with(&format!("{oversized}: the map `rules` is full")), "{full}");
 
     // The pod loses its address, as if the kubelet had not reported it yet.
     let mut starting = cluster(&[], &[isolate("web", WEB_A, false, &ports[..1])]);
@@ -309,4 +308,28 @@ fn a_flood_is_counted_to_the_last_verdict_and_a_stopped_reader_harms_nobody() {
     assert_eq!(skipped(), in_kernel);
     burst();
     assert_eq!(skipped(), in_kernel);
+}
+
+#[test]
+fn every_drop_is_shown_and_counted_under_its_own_reason() {
+    let web = Service::new(1, &[WEB_B]);
+    let bed = Bed::new(&[&web]);
+    let (pod, target) = (bed.pod(CLIENT_A), web.cluster_ip(V4));
+    let flow = pod.udp(target).unwrap();
+    let (report, own) = (flow.ask().unwrap(), flow.socket.local_addr().unwrap());
+    let mut monitor = Monitor::start(&bed, "-o json --verdict drop");
+
+    let mut redirect = craft::unreachable(report.local, own, &craft::udp(own, report.local, b"?"));
+    redirect[20] = 5;
+    let reserved = "169.254.76.3:80".parse().unwrap();
+    for (reason, host, packet) in [
+        ("icmp-redirect", bed.pod(WEB_B), redirect),
+        ("malformed", bed.pod(CLIENT_A), craft::bare(own, target, 6, b"short")),
+        ("reserved-address", bed.pod(CLIENT_A), craft::udp(own, reserved, b"?")),
+        ("forged-source", bed.pod(WEB_A), craft::udp(own, target, b"?")),
+    ] {
+        host.send_packets(&[packet]).unwrap();
+        assert_eq!(monitor.json()["reason"], reason);
+        assert_eq!(crate::policy::counted(&bed, A, "dropped", reason), 1);
+    }
 }

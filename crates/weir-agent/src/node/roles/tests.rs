@@ -16,7 +16,12 @@ fn link(name: &str, kind: &str, ips: &[&str]) -> Link {
         hardware: libc::ARPHRD_ETHER,
         mac: Some([1; 6]),
         addresses: ips.iter().map(address).collect(),
-        peer: (kind == "veth").then_some(Peer { netns: 0, mac: [2; 6], addresses }),
+        peer: (kind == "veth").then_some(Peer {
+            netns: 0,
+            mac: [2; 6],
+            addresses,
+            ..Peer::default()
+        }),
         ..Link::default()
     }
 }

@@ -194,6 +194,13 @@ fn a_reused_address_inherits_nothing(plugin: &str) {
     assert_eq!(["DEL", "GC"].map(|verb| old.weir(verb)), [Ok(Value::Null), Ok(Value::Null)]);
     assert_eq!(old.weir("CHECK").unwrap_err()["code"], 100);
     assert!(is_shut_out(4004));
+    // The API still lists the address under the old pod, and only the runtime has said otherwise.
+    bed.agent(A).kill().unwrap();
+    bed.agent(A).start().unwrap();
+    assert!(is_shut_out(4006));
+    bed.agent(A).stop().unwrap();
+    bed.agent(A).start().unwrap();
+    assert!(is_shut_out(4007));
     assert_eq!(picks(&new, 4005), new_picks);
     assert_eq!(new.weir("CHECK"), Ok(Value::Null));
 }

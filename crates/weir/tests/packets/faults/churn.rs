@@ -43,19 +43,7 @@ fn round(rig: &Rig, nth: usize) {
     let mut peers = blocks([format!("{}/32", address([10, 247, 0, 0], nth))]);
     peers.push(role(&format!("absent-{}", 8 * nth)));
     let rule = json!([{"from": peers, "ports": ports([10_000 + (nth % 50_000) as u16])}]);
-    let redirect = json!({
-        "apiVersion": "weir.dev/v1alpha1", "kind": "LocalRedirectPolicy", "metadata": {"name": name},
-        "spec": {
-            "redirectFrontend": {"addressMatcher": {
-                "ip": "169.254.77.254",
-                "toPorts": [{"port": (1 + nth % 60_000).to_string(), "protocol": "TCP"}],
-            }},
-            "redirectBackend": {
-                "localEndpointSelector": {"matchLabels": {"name": WEB_A.name}},
-                "toPorts": [{"port": BACKEND_PORT.to_string(), "protocol": "TCP"}],
-            },
-        },
-    });
+    let redirect = redirect(&name, ([169, 254, 77, 254], 1 + (nth % 60_000) as u16).into());
     let mut passing = vec![renamed(&name, ingress(WEB_A, rule)), redirect];
     passing.extend((8 * nth..).take(8).flat_map(|at| plain_service(at, 5)));
     passing.extend((8 * nth..).take(8).map(absent_pod));
@@ -94,12 +82,7 @@ fn round(rig: &Rig, nth: usize) {
 
 #[test]
 fn churn_leaks_no_entry_pin_descriptor_or_memory() {
-    let rig = Rig::new(|live| {
-        let crd = include_str!("../../../../../deploy/crds/localredirectpolicies.yaml");
-        live.server.create(&weir_testkit::documents(crd).unwrap()[0]).unwrap();
-        let policies = "/apis/weir.dev/v1alpha1/localredirectpolicies";
-        eventually("the kind", || live.server.get(&[policies]).is_ok());
-    });
+    let rig = Rig::new(Attachment::Tcx);
     let agents = rig.bed().lab.agents();
     let (began, length) = (Instant::now(), Duration::from_secs(sized(0, 600)));
     let (mut rounds, mut samples) = (0, Vec::<Vec<Usage>>::new());

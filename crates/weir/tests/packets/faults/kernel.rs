@@ -20,12 +20,13 @@ pub const MAP_WRITES: &[u64] = &[2, 3, 26, 27];
 pub const ATTACHING: &[u64] = &[6, 28, 29];
 
 /// The maps that follow the packets and the history rather than the objects.
-const HISTORICAL: [&str; 9] = [
+const HISTORICAL: [&str; 10] = [
     "flows",
     "aliases",
     "affinity",
-    "seats",
-    "next_seat",
+    "eviction_slots",
+    "next_slot",
+    "holdings",
     "next_port",
     "dialled",
     "events",
@@ -101,8 +102,13 @@ fn short(pin: &str) -> &str {
     pin.rsplit('/').next().unwrap()
 }
 
+/// The keys and values of a pinned map.
+pub fn read(agent: &Agent, map: &str) -> Vec<(Vec<u8>, Vec<u8>)> {
+    entries(pins(agent).iter().find(|(pin, _)| short(pin) == map).unwrap().1)
+}
+
 pub fn count(agent: &Agent, map: &str) -> usize {
-    entries(pins(agent).iter().find(|(pin, _)| short(pin) == map).unwrap().1).len()
+    read(agent, map).len()
 }
 
 /// Takes all its room, with keys that are no device's index and no host's address.

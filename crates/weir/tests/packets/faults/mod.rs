@@ -2,7 +2,7 @@
 //! back to exactly what a fresh start gave them. `WEIR_FULL=1` asks for the long forms.
 
 mod churn;
-mod kernel;
+pub mod kernel;
 mod pressure;
 mod rig;
 mod traffic;
@@ -23,20 +23,29 @@ use crate::live::cluster::objects;
 use crate::manifests::*;
 use crate::policy::scene::playing;
 
-fn sized<T>(short: T, full: T) -> T {
+pub fn sized<T>(short: T, full: T) -> T {
     if std::env::var_os("WEIR_FULL").is_some() { full } else { short }
 }
 
 #[test]
 fn no_fault_breaks_a_connection_lets_a_denied_packet_by_or_leaves_a_trace() {
-    let mut rig = Rig::new(|_| {});
+    all_faults(Attachment::Tcx);
+}
+
+#[test]
+fn no_fault_does_so_with_clsact_either() {
+    all_faults(Attachment::Clsact);
+}
+
+fn all_faults(attachment: Attachment) {
+    let mut rig = Rig::new(attachment);
     if let Some(older) = std::env::var_os("WEIR_OLD_BINARY") {
         start_from(&rig, older.into());
     }
     let traffic = Traffic::new(rig.bed());
     traffic.hold(sized(160, 1000));
     type Fault = fn(&mut Rig, &Traffic);
-    let faults: [(&str, Fault); 9] = [
+    let faults: [(&str, Fault); 10] = [
         ("an upgrade", upgrade),
         ("new maps", new_maps),
         ("SIGKILLs", kills),
@@ -44,6 +53,7 @@ fn no_fault_breaks_a_connection_lets_a_denied_packet_by_or_leaves_a_trace() {
         ("new veths", new_veths),
         ("floods", pressure::floods),
         ("a full flow table", pressure::full_flow_table),
+        ("a pod that leaks", pressure::leaking_pod),
         ("full maps", pressure::full_maps),
         ("no room for a veth", pressure::full_veth_maps),
     ];
@@ -78,6 +88,9 @@ fn signal(agent: &Agent, signal: Signal) {
 /// Keeps the objects changing until the agent has been killed at the `nth` of those calls.
 #[track_caller]
 fn kill_at(rig: &Rig, agent: &Agent, commands: &[u64], nth: usize) {
+    // With clsact, only the four hooks on the cgroup are sure to be links.
+    let has_few = rig.attachment == Attachment::Clsact && commands == ATTACHING;
+    let nth = if has_few { 1 + nth % 4 } else { nth };
     eprintln!("  killing the agent of {} at call {nth} of {commands:?}", agent.node);
     let (pid, began) = (agent.pid().unwrap(), Instant::now());
     let killed = std::thread::scope(|scope| {
@@ -143,7 +156,7 @@ fn new_maps(rig: &mut Rig, traffic: &Traffic) {
     }
     b.stop().unwrap();
     // They now pass for those of an older layout.
-    b.host.run(&format!("mv {0}/maps-v1 {0}/maps-v0", b.pin_dir.display())).unwrap();
+    b.host.run(&format!("mv {0}/maps-v2 {0}/maps-v1", b.pin_dir.display())).unwrap();
     replace(rig, traffic, B, FLOWS, sized(&[], &ON_THE_WAY[4..7]));
 }
 

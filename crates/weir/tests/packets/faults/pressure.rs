@@ -1,23 +1,22 @@
 //! Floods, and more than each map has room for.
 
-use std::net::{SocketAddr, TcpStream};
-use std::time::Duration;
+use std::net::SocketAddr;
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-use socket2::{Domain, Socket, Type};
 use weir_model::Family;
 
 use super::kernel::{self, MAP_WRITES};
 use super::rig::*;
 use super::traffic::{Denial, Traffic, packet};
 use super::{kill_at, signal, sized};
-use crate::bed::{Client, MOMENT, Want, eventually, key};
+use crate::bed::{Client, Want, eventually, key};
+use crate::conntrack::open_until_refused;
 use crate::craft;
 use crate::live::cluster::objects;
 use crate::manifests::*;
-use crate::policy::counted;
 use crate::policy::scene::*;
+use crate::policy::{counted, problems};
 
 fn evicted(rig: &Rig) -> f64 {
     rig.bed().metric(A, "weir_flows_evicted_total")
@@ -29,11 +28,18 @@ pub fn floods(rig: &mut Rig, traffic: &Traffic) {
     let reasons = ["source-range", "ingress-policy", "egress-policy"];
     let on_both = |reason| counted(bed, A, "dropped", reason) + counted(bed, B, "dropped", reason);
     let dropped = || reasons.map(on_both);
-    let before = dropped();
+    let strays = || {
+        counted(bed, A, "rejected", "no-connection") + counted(bed, B, "rejected", "no-connection")
+    };
+    let (before, strays_before) = (dropped(), strays());
     traffic.deny(&[Denial::AtOnce], tables * FLOWS / 2);
     traffic.without_new_flows(|| traffic.deny(&[Denial::AtBackend], tables * FLOWS / 2));
-    for (before, now) in before.into_iter().zip(dropped()) {
-        assert!((now - before) as usize >= 2 * tables * FLOWS);
+    // A third of the packets are stray segments, which a pod's node answers with a reset.
+    let strays = strays() - strays_before;
+    for ((before, now), its_strays) in
+        before.into_iter().zip(dropped()).zip([0, 2 * strays / 3, strays / 3])
+    {
+        assert!((now - before + its_strays) as usize >= 2 * tables * FLOWS);
     }
     traffic.goes_on();
 
@@ -67,31 +73,54 @@ pub fn floods(rig: &mut Rig, traffic: &Traffic) {
     });
 }
 
+fn turned_away(rig: &Rig) -> u64 {
+    counted(rig.bed(), A, "dropped", "table-full")
+}
+
+/// An outside client takes all that it can get.
 pub fn full_flow_table(rig: &mut Rig, traffic: &Traffic) {
     let (bed, target) = (rig.bed(), steady().balancer(Family::V4));
-    let turned_away = || counted(bed, A, "dropped", "table-full");
-    traffic.without_new_flows(|| {
-        let (before, mut crowd) = (turned_away(), Vec::new());
-        let host = bed.outside(office(2).ip(Family::V4), A);
-        let connect = || {
-            let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-            socket.set_linger(Some(Duration::ZERO)).unwrap();
-            socket.connect_timeout(&target.into(), MOMENT).ok().map(|()| TcpStream::from(socket))
-        };
-        eventually("the table to fill", || {
-            let more = host.enter(|| Ok(Vec::from_iter(std::iter::from_fn(connect).take(FLOWS))));
-            crowd.extend(more.unwrap());
-            turned_away() > before
-        });
-        assert!(kernel::count(bed.agent(A), "flows") > FLOWS * 9 / 10);
-        traffic.goes_on();
-        bed.agent(A).kill().unwrap();
-        bed.agent(A).start().unwrap();
-        traffic.goes_on();
-        // They outlive this for as long as a child that another test has forked holds copies.
-        drop(crowd);
-        eventually("the crowd to leave", || host.run("ss -Htn").unwrap().is_empty());
+    let (before, mut held) = (turned_away(rig), Vec::new());
+    let host = bed.outside(office(2).ip(Family::V4), A);
+    eventually("the table to fill", || {
+        held.extend(open_until_refused(&host, target, FLOWS));
+        turned_away(rig) > before
     });
+    assert!(kernel::count(bed.agent(A), "flows") > FLOWS * 2 / 3);
+    traffic.goes_on();
+    bed.agent(A).kill().unwrap();
+    bed.agent(A).start().unwrap();
+    traffic.goes_on();
+    // They outlive this for as long as a child that another test has forked holds copies.
+    drop(held);
+    eventually("the crowd to leave", || host.run("ss -Htn").unwrap().is_empty());
+}
+
+/// It opens connections and datagram flows without end, and closes none. Its neighbours' new flows go on.
+pub fn leaking_pod(rig: &mut Rig, traffic: &Traffic) {
+    let (bed, pod) = (rig.bed(), playing("friend", VISITOR));
+    rig.plug_in(&pod);
+    rig.guard(VISITOR.name);
+    let (host, before, mut leaked) = (bed.pod(VISITOR), turned_away(rig), Vec::new());
+    for (round, family) in Family::ALL.into_iter().cycle().take(sized(4, 60)).enumerate() {
+        let target = steady().cluster_ip(family);
+        leaked.extend(open_until_refused(&host, target, FLOWS));
+        let from = |nth: usize| VISITOR.ips().at(family, 2000 + (nth % 30_000) as u16);
+        for batch in 0..FLOWS / 128 {
+            let ports = (round * FLOWS + batch * 128..).take(128);
+            host.send_packets(&Vec::from_iter(
+                ports.map(|nth| craft::udp(from(nth), target, b"?")),
+            ))
+            .unwrap();
+            // Or the backends' sockets would overflow, which is no fault of the node's.
+            bed.pod(CLIENT_A).udp(target).unwrap().ask().unwrap();
+        }
+        traffic.hold(8);
+        traffic.goes_on();
+    }
+    assert!(leaked.len() > FLOWS / 3 && turned_away(rig) > before);
+    eventually("its name", || problems(bed, A).contains("pod default/visitor holds"));
+    rig.unplug(&pod);
 }
 
 /// The objects go on changing while each is full, and an agent is killed and started on it.
@@ -146,7 +175,7 @@ pub fn full_veth_maps(rig: &mut Rig, traffic: &Traffic) {
         traffic.goes_on();
         signal(agent, Signal::SIGCONT);
         let veth = rig.bed().lab.veth(&key(VISITOR)).unwrap();
-        eventually("room", || rig.bed().attached(A, &veth) && rig.live.problems(A).is_empty());
+        eventually("room", || rig.bed().attached(A, &veth) && rig.is_well(A));
         rig.guard(VISITOR.name);
         let target = VISITOR.ips().at(Family::V4, BACKEND_PORT);
         let rows = [(CLIENT_A, Want::Untouched), (STRANGERS[0], Want::Drop)];

@@ -2,13 +2,14 @@
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use serde_json::{Value, json};
 use weir_lab::AgentCommand;
+use weir_model::Family;
 
 use super::kernel;
-use crate::bed::{Bed, key};
+use crate::bed::{Bed, cross, eventually, key};
 use crate::live::cluster::{Live, objects};
 use crate::manifests::*;
 use crate::policy::scene::*;
@@ -48,9 +49,37 @@ pub fn sticky() -> Service {
     Service::new(4, &[WEB_A, WEB_B]).affinity(600)
 }
 
+/// Node A redirects it to [`WEB_A`].
+pub fn redirected(family: Family) -> SocketAddr {
+    Dual::new("169.254.77.253", "fd00:77::253").at(family, PORT)
+}
+
+pub fn redirect(name: &str, from: SocketAddr) -> Value {
+    let ports = |port: u16| {
+        ["TCP", "UDP"]
+            .map(|it| json!({"name": it.to_lowercase(), "port": port.to_string(), "protocol": it}))
+    };
+    json!({
+        "apiVersion": "weir.dev/v1alpha1", "kind": "LocalRedirectPolicy", "metadata": {"name": name},
+        "spec": {
+            "redirectFrontend": {"addressMatcher": {"ip": from.ip(), "toPorts": ports(from.port())}},
+            "redirectBackend": {
+                "localEndpointSelector": {"matchLabels": {"name": WEB_A.name}},
+                "toPorts": ports(BACKEND_PORT),
+            },
+        },
+    })
+}
+
 fn pods() -> Vec<Value> {
     let cast = [("web", &BACKENDS[..]), ("friend", &[CLIENT_A, JAILED]), ("stranger", &STRANGERS)];
-    cast.iter().flat_map(|(role, pods)| pods.iter().map(|&pod| playing(role, pod))).collect()
+    let ready = |mut pod: Value| {
+        pod["status"]["conditions"] = json!([{"type": "Ready", "status": "True"}]);
+        pod
+    };
+    cast.iter()
+        .flat_map(|(role, pods)| pods.iter().map(move |&pod| ready(playing(role, pod))))
+        .collect()
 }
 
 /// All that changes from phase to phase. Any mix of phases allows and denies the same clients.
@@ -75,24 +104,34 @@ pub fn changing(phase: usize) -> Vec<Value> {
     [web, jail, stranger].into_iter().chain(objects(&restless(phase))).collect()
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Attachment {
+    Tcx,
+    Clsact,
+}
+
 pub struct Rig {
     pub live: Live,
+    pub attachment: Attachment,
     pub phase: Cell<usize>,
     /// What each agent installed when it started on a clean node.
     fresh: [BTreeSet<String>; 2],
 }
 
 impl Rig {
-    /// `prepare` may add to what the agents start with.
-    pub fn new(prepare: impl FnOnce(&Live)) -> Self {
+    pub fn new(attachment: Attachment) -> Self {
         let live = Live::without_agents(&[]);
         live.bed.build(&Self::scene());
         for object in [objects(&steady()), objects(&sticky())].concat() {
             live.server.apply(&object).unwrap();
         }
-        prepare(&live);
-        let mut rig = Self { live, phase: Cell::new(0), fresh: Default::default() };
+        let crd = include_str!("../../../../../deploy/crds/localredirectpolicies.yaml");
+        live.server.create(&weir_testkit::documents(crd).unwrap()[0]).unwrap();
+        let policies = "/apis/weir.dev/v1alpha1/localredirectpolicies";
+        eventually("the kind", || live.server.get(&[policies]).is_ok());
+        let mut rig = Self { live, attachment, phase: Cell::new(0), fresh: Default::default() };
         rig.put(&[pods(), changing(0)].concat());
+        rig.put(&Family::ALL.map(|it| redirect(&it.to_string().to_lowercase(), redirected(it))));
         rig.bed().lab.start_agents(&rig.command(FLOWS)).unwrap();
         rig.fresh = [A, B].map(|node| kernel::state(rig.bed().agent(node)));
         rig
@@ -108,7 +147,8 @@ impl Rig {
     }
 
     pub fn command(&self, flows: usize) -> AgentCommand {
-        self.live.agent_command().with(LIMITS).with([format!("--max-flows={flows}")])
+        let command = self.live.agent_command().with(LIMITS).with([format!("--max-flows={flows}")]);
+        command.with((self.attachment == Attachment::Clsact).then_some("--no-tcx"))
     }
 
     pub fn put(&self, objects: &[Value]) {
@@ -129,6 +169,20 @@ impl Rig {
         self.put(&[pods(), changing(0)].concat());
     }
 
+    /// The strangers never stop opening flows that the other node denies, and a flood's last for minutes. So
+    /// those may press on the table, the flood as node A where that masquerades it.
+    pub fn is_well(&self, node: &str) -> bool {
+        let Ok(status) = self.bed().agent(node).status() else { return false };
+        let is_expected = |problem: &Value| {
+            let message = problem["message"].as_str().unwrap();
+            let outside = cross([office(3), node_ip(A)], Family::ALL).into_iter();
+            let outside = outside.map(|(it, family)| format!("the client {} holds", it.ip(family)));
+            let pods = STRANGERS.map(|it| format!("pod default/{} holds", it.name));
+            outside.chain(pods).any(|it| message.starts_with(&it))
+        };
+        status["ready"] == true && status["problems"].as_array().unwrap().iter().all(is_expected)
+    }
+
     /// Waits until both nodes are, entry for entry, as they were when they were fresh.
     #[track_caller]
     pub fn is_as_new(&self) {
@@ -136,8 +190,7 @@ impl Rig {
             let (agent, mut now) = (self.bed().agent(node), BTreeSet::new());
             let rested = weir_lab::wait_for("the fresh state", || {
                 now = kernel::state(agent);
-                let is_well = |it: Value| it["ready"] == true && it["problems"] == json!([]);
-                Ok((now == *fresh && agent.status().is_ok_and(is_well)).then_some(()))
+                Ok((now == *fresh && self.is_well(node)).then_some(()))
             });
             let [extra, lacking] = [now.difference(fresh), fresh.difference(&now)]
                 .map(|lines| Vec::from_iter(lines.take(20)));

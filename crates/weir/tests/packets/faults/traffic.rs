@@ -32,7 +32,7 @@ pub enum Denial {
 }
 
 pub struct Traffic {
-    /// To the steady Service and to the restless one.
+    /// To the steady Service and the redirect, and to the restless Service.
     allowed: [Vec<Way>; 2],
     /// Each with a raw socket.
     denied: Vec<(Denial, Way, Socket)>,
@@ -72,13 +72,8 @@ pub fn packet(nth: usize, host: &Host, target: SocketAddr) -> Vec<u8> {
     }
 }
 
-fn marked(mut packet: Vec<u8>) -> Vec<u8> {
-    if packet[0] >> 4 == 4 {
-        packet[1] = DENIED << 2;
-    } else {
-        (packet[0], packet[1]) = (0x60 | DENIED >> 2, DENIED << 6);
-    }
-    packet
+fn marked(packet: Vec<u8>) -> Vec<u8> {
+    craft::marked(packet, DENIED)
 }
 
 impl Traffic {
@@ -90,6 +85,12 @@ impl Traffic {
             let at_once = [from(JAILED), from_cafe].map(|way| (Denial::AtOnce, way));
             at_once.into_iter().chain(STRANGERS.map(|pod| (Denial::AtBackend, from(pod))))
         });
+        let to_redirect = |pod| Family::ALL.map(|family| (bed.pod(pod), redirected(family)));
+        let denied = denied.chain(to_redirect(JAILED).map(|way| (Denial::AtOnce, way)));
+        let denied = denied.chain(to_redirect(STRANGERS[0]).map(|way| (Denial::AtBackend, way)));
+        let mut allowed = services.each_ref().map(|service| ways(bed, service));
+        allowed[0].extend(to_redirect(CLIENT_A));
+        allowed[0].extend(Family::ALL.map(|family| (bed.node(A), redirected(family))));
         let with_socket = |(denial, (host, target)): (Denial, Way)| {
             let raw = host.socket(Domain::for_address(target), Type::RAW, libc::IPPROTO_RAW);
             (denial, (host, target), raw.unwrap())
@@ -105,7 +106,7 @@ impl Traffic {
             .unwrap();
         }
         let traffic = Self {
-            allowed: services.each_ref().map(|service| ways(bed, service)),
+            allowed,
             denied: denied.map(with_socket).collect(),
             backends,
             held: Default::default(),
@@ -181,7 +182,8 @@ impl Traffic {
             &|round| {
                 let Ok(_open) = self.gate.try_lock() else { return 0 };
                 streams[1].iter().for_each(|it| drop(ask("a moving stream", it)));
-                let way @ (host, target) = self.allowed.iter().flatten().nth(round % 16).unwrap();
+                let way @ (host, target) =
+                    self.allowed.iter().flatten().cycle().nth(round).unwrap();
                 ask("a new flow", &open(way));
                 host.connect(*target).unwrap();
                 2

@@ -2,6 +2,7 @@
 //! `./dev kernel` runs in a guest and `./dev test` does not.
 
 mod suite;
+mod tunnel_guard;
 
 suite::networks! {
     flannel_ipip,

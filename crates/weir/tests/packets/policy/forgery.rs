@@ -43,6 +43,13 @@ fn a_packet_from_anothers_address_is_dropped_even_inside_an_open_flow() {
 fn a_pod_gains_nothing_by_adding_anothers_address_to_its_interface() {
     both_ways(&scene(), |bed| {
         let forger = bed.pod(WEB_A2);
+        // Its kernel would ask for them from the forged address, get no answer, and send nothing.
+        reach(bed, &[(by(WEB_A2), WEB_A, Drop), (by(WEB_A2), CLIENT_B, Allow)]);
+        for line in forger.run("ip neigh show dev eth0").unwrap().lines() {
+            if let [ip, "lladdr", mac, ..] = Vec::from_iter(line.split(' '))[..] {
+                forger.run(&format!("ip neigh replace {ip} lladdr {mac} dev eth0")).unwrap();
+            }
+        }
         for family in Family::ALL {
             forger
                 .run(&format!("ip addr add {} dev eth0 nodad", CLIENT_A.ips().ip(family)))

@@ -2,16 +2,19 @@
 
 mod audit;
 mod beside;
+mod budget;
 mod cases;
 mod changes;
 mod forgery;
 mod limits;
 mod live;
+mod neighbours;
 mod node;
 mod odd_packets;
 mod pods;
 mod protocols;
 pub mod scene;
+mod tunnels;
 
 use std::net::SocketAddr;
 
@@ -125,14 +128,14 @@ pub fn counted(bed: &Bed, node: &str, group: &str, name: &str) -> u64 {
 }
 
 /// The `entries`, `limit` or `missing` of a map.
-fn map(bed: &Bed, node: &str, name: &str, field: &str) -> u64 {
+pub fn map(bed: &Bed, node: &str, name: &str, field: &str) -> u64 {
     let status = bed.agent(node).status().unwrap();
     let map = status["maps"].as_array().unwrap().iter().find(|map| map["name"] == name);
     map.unwrap_or_else(|| panic!("no map {name} in {status}"))[field].as_u64().unwrap()
 }
 
 /// All that `weir status` lists as problems, as one text.
-fn problems(bed: &Bed, node: &str) -> String {
+pub fn problems(bed: &Bed, node: &str) -> String {
     let status = bed.agent(node).status().unwrap();
     status["problems"].as_array().unwrap().iter().map(Value::to_string).collect()
 }

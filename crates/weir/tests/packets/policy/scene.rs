@@ -24,6 +24,10 @@ impl Scene {
         Self(std::collections::BTreeMap::from_iter(all).into_values().collect())
     }
 
+    pub fn objects(&self) -> &[Value] {
+        &self.0
+    }
+
     pub fn without(&self, pods: &[Pod]) -> Self {
         let stays = |it: &&Value| {
             it["kind"] != "Pod" || pods.iter().all(|pod| it["metadata"]["name"] != pod.name)

@@ -3,10 +3,10 @@
 //!
 //! `WEIR_UNDER_TEST` names another binary for the agents.
 
-mod cluster;
+pub mod cluster;
 mod prober;
 mod probes;
-mod proxy;
+pub mod proxy;
 
 use std::net::SocketAddr;
 
@@ -124,8 +124,14 @@ fn encrypts(network: &str) -> bool {
     network.contains("ipsec") || network.contains("wireguard")
 }
 
-/// Shows that the network encrypts, and that the taps see what is not encrypted.
+/// Shows that the network carries large transfers and encrypts, and that the taps see what is not
+/// encrypted.
 fn bad_control(network: &str, probe: &Probe, seen: &Seen) -> Option<String> {
+    // Where ESP covers the nodes' addresses, kube-proxy loses some: NAT takes a packet into IPsec that
+    // was sized without it, and the error about that does not find its way back.
+    if seen.stalled.is_some() && !["ipsec-tunnel", "ipsec-transport"].contains(&network) {
+        return seen.stalled.clone();
+    }
     let (Client::Pod(client), Want::Answer(backend)) = (probe.client, probe.want) else {
         return None;
     };
@@ -140,6 +146,9 @@ fn bad_control(network: &str, probe: &Probe, seen: &Seen) -> Option<String> {
 }
 
 fn differs(network: &str, probe: &Probe, weir: &Seen, control: &Seen) -> Option<String> {
+    if weir.stalled.is_some() && control.stalled.is_none() {
+        return weir.stalled.clone();
+    }
     if encrypts(network) && !weir.readable_at.is_subset(&control.readable_at) {
         return Some(format!(
             "in clear on the uplinks of {:?}, and under kube-proxy only of {:?}",

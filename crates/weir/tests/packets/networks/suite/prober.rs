@@ -6,6 +6,7 @@ use std::net::{IpAddr, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use etherparse::{IpNumber, LaxIpSlice};
 use nix::sys::socket::setsockopt;
 use nix::{setsockopt_impl, sockopt_impl};
 use socket2::{Domain, Socket, Type};
@@ -43,6 +44,8 @@ pub enum Outcome {
 
 pub struct Seen {
     pub outcome: Outcome,
+    /// Why a large transfer failed, after the flow had been answered.
+    pub stalled: Option<String>,
     /// The nodes on whose uplinks its payload could be read.
     pub readable_at: BTreeSet<&'static str>,
 }
@@ -67,24 +70,20 @@ pub fn run(lab: &Lab, probes: &[Probe], expects_answer: impl Fn(&Probe) -> bool)
     });
     // Read now, before large transfers overflow them.
     let readable = taps.map(|(node, tap)| (node, numbers(&tap)));
-    let mut outcomes = first;
-    for is_last in [false, true] {
-        outcomes =
-            at_once(&Vec::from_iter(tries.iter().zip(outcomes)), |(it, outcome)| match outcome {
-                Outcome::Answer { host, .. } if may_lower_mtu(it.probe) == is_last => match it
-                    .send_much()
-                {
-                    Ok(()) => outcome.clone(),
-                    Err(error) => Outcome::Broken(format!("{host} answered, but then: {error:#}")),
-                },
-                _ => outcome.clone(),
-            });
-    }
-    let seen = |(number, outcome)| {
+    let answered = Vec::from_iter(tries.iter().zip(first));
+    let [earlier, last] = [false, true].map(|is_last| {
+        at_once(&answered, |(it, outcome)| {
+            let is_due =
+                matches!(outcome, Outcome::Answer { .. }) && may_lower_mtu(it.probe) == is_last;
+            is_due.then(|| it.send_much().err()).flatten().map(|error| format!("{error:#}"))
+        })
+    });
+    let stalls = earlier.into_iter().zip(last).map(|(earlier, last)| earlier.or(last));
+    let seen = |(number, ((_, outcome), stalled))| {
         let nodes = readable.iter().filter(|(_, numbers)| numbers.contains(&number));
-        Seen { outcome, readable_at: nodes.map(|(node, _)| *node).collect() }
+        Seen { outcome, stalled, readable_at: nodes.map(|(node, _)| *node).collect() }
     };
-    outcomes.into_iter().enumerate().map(seen).collect()
+    answered.into_iter().zip(stalls).enumerate().map(seen).collect()
 }
 
 /// A "packet too big" about a pod behind a node's address lowers the MTU of the overlay's own path.
@@ -124,6 +123,11 @@ fn socket(lab: &Lab, probe: &Probe) -> Socket {
 fn numbers(tap: &Tap) -> BTreeSet<usize> {
     let mut numbers = BTreeSet::new();
     let note = |packet: &[u8]| {
+        // The receiver decrypts it in place, in pages that the tap's copy shares.
+        let (ip, _) = LaxIpSlice::from_slice(packet).ok()?;
+        if ip.payload().ip_number == IpNumber::ENCAPSULATING_SECURITY_PAYLOAD {
+            return None;
+        }
         let found = packet.windows(MARK.len() + 4).find_map(|it| it.strip_prefix(MARK));
         numbers.extend(found.and_then(|it| std::str::from_utf8(it).ok()?.parse::<usize>().ok()));
         None::<()>

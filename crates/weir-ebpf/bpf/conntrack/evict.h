@@ -1,0 +1,249 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* Makes room in the flow table, with no help from the agent.
+ *
+ * A program cannot walk a hash map. So `eviction_slots` has two arrays of keys: one of the flows
+ * that are not protected, and a smaller ring of those that have closed. A closed flow goes when its
+ * slot is needed. Any other goes only if the table is short, and it is the least valuable in a
+ * sample of the first array. */
+#pragma once
+
+#include "table.h"
+
+#define SAMPLES 16
+/* Up to seven in eight are taken, and a flow that loses its slot stays until it expires. */
+#define SLOT_TRIES 64
+/* A datagram flow that has had all its answers, and been silent for this long, is over. */
+#define SPENT_AFTER (2 * SECOND)
+/* For so long after its last packet a flow counts as in use. */
+#define FRESH_MS 2048
+#define STALLED_FOR (30 * SECOND)
+#define MAX_IDLE_MS 0xffffff
+
+enum ring {
+	RING_OPEN,
+	RING_CLOSED,
+};
+
+/* How readily a flow is evicted. */
+enum rank {
+	RANK_PROTECTED,
+	/* Established, but not protected. */
+	RANK_STREAM,
+	/* A forged source can make such a flow. */
+	RANK_OPENING,
+	/* A look-up that has been answered, or a connection whose peer has vanished. */
+	RANK_IDLE,
+	/* A look-up that was answered a while ago. Its socket may yet send again. */
+	RANK_SPENT,
+	RANK_OVER,
+	RANK_EXPIRED,
+};
+
+static __always_inline bool holds_many(__s32 flows)
+{
+	return flows > (__s32)(max_flows / 8);
+}
+
+static __always_inline enum rank rank_of(const struct flow *flow, __u64 now)
+{
+	if (flow->expires < now)
+		return RANK_EXPIRED;
+	if (is_closed(flow) | flow->severed)
+		return RANK_OVER;
+	/* It may only have stalled, which a flood must not turn into its end. */
+	if (has_lost_its_peer(flow, now))
+		return now > flow->used + STALLED_FOR || holds_many(held(flow->holder, false))
+			       ? RANK_IDLE
+			       : RANK_STREAM;
+	if (flow->counted == COUNTED_PROTECTED)
+		return RANK_PROTECTED;
+	if (flow->stage == STAGE_ESTABLISHED)
+		return RANK_STREAM;
+	if (flow->stage == STAGE_OPENING || flow->unanswered ||
+	    flow->client.protocol == IPPROTO_TCP)
+		return RANK_OPENING;
+	return now > flow->used + SPENT_AFTER ? RANK_SPENT : RANK_IDLE;
+}
+
+static __always_inline __u32 random_slot(void)
+{
+	return below(bpf_get_prandom_u32(), max_flows);
+}
+
+static __always_inline struct tuple *next_slot_of(enum ring ring)
+{
+	__u32 *next = lookup_number(&next_slot, ring);
+
+	if (!next)
+		return NULL;
+
+	__u32 turn = __sync_fetch_and_add(next, 1);
+
+	return lookup_number(&eviction_slots, ring == RING_OPEN
+						      ? turn % max_flows
+						      : max_flows + turn % (max_flows / 8 + 1));
+}
+
+/* Lets the flow with this inner tuple be found for eviction. It takes the slot of the flow that
+ * made room for it, or else one that no other flow needs. */
+VERIFIED_ONCE int take_slot(const struct tuple *inner)
+{
+	struct scratch *s = lookup_number(&scratch, 0);
+
+	if (!inner || !s)
+		return 0;
+
+	struct tuple *slot = s->freed_slot ? lookup_number(&eviction_slots, s->freed_slot - 1)
+					   : next_slot_of(RING_OPEN);
+
+	s->freed_slot = 0;
+#pragma nounroll
+	for (__u32 i = 0; slot && i < SLOT_TRIES; i++) {
+		struct flow *other = bpf_map_lookup_elem(&flows, slot);
+
+		if (!other || other->counted == COUNTED_PROTECTED || is_closed(other) ||
+		    same_tuple(slot, inner) || is_reverse(slot, inner))
+			break;
+		slot = lookup_number(&eviction_slots, random_slot());
+	}
+	if (slot)
+		sort_ends(slot, inner);
+	return 0;
+}
+
+/* For a flow that has just closed. It deletes the one that closed longest ago. */
+VERIFIED_ONCE int take_closed_slot(const struct tuple *inner)
+{
+	struct tuple *slot = next_slot_of(RING_CLOSED);
+
+	/* The caller still uses its own flow, which may have closed before. */
+	if (!inner || !slot || same_tuple(slot, inner) || is_reverse(slot, inner))
+		return 0;
+
+	struct flow *earlier = bpf_map_lookup_elem(&flows, slot);
+
+	if (earlier && is_closed(earlier))
+		ct_delete(slot);
+	sort_ends(slot, inner);
+	return 0;
+}
+
+/* The flow with the highest goes first: by rank, then by how long it has been idle times how many
+ * flows its client has. Zero if its rank is below `least`. */
+VERIFIED_ONCE int eviction_score(__u32 index, __u64 now, __u32 least)
+{
+	struct tuple *slot = lookup_number(&eviction_slots, index);
+	struct flow *flow = slot ? bpf_map_lookup_elem(&flows, slot) : NULL;
+
+	if (!flow)
+		return 0;
+
+	__u32 rank = rank_of(flow, now);
+
+	if (rank < least)
+		return 0;
+
+	__u64 idle = now > flow->used ? (now - flow->used) >> 20 : 0;
+	__s32 holds = held(flow->holder, false);
+	__u64 weight = ((idle < MAX_IDLE_MS ? idle : MAX_IDLE_MS) + 1) * (holds > 0 ? holds : 1);
+
+	/* A sample may hold nothing but a small client's flow that is in use. While there is room,
+	 * a better one will come. */
+	if (rank < RANK_SPENT && idle < FRESH_MS && !holds_many(holds) &&
+	    (least > RANK_STREAM || rank == RANK_STREAM))
+		return 0;
+	/* Large weights lose their last bits, and keep their order. */
+	if (weight >> 26)
+		weight = (1 << 26) + (weight >> 22);
+	return rank << 27 | weight;
+}
+
+VERIFIED_ONCE int evict_one(__u64 now, __u32 least)
+{
+	struct scratch *s = lookup_number(&scratch, 0);
+	int best = 0;
+	__u32 chosen = 0;
+
+	if (!s)
+		return 0;
+#pragma nounroll
+	for (__u32 i = 0; i < SAMPLES && best >> 27 < RANK_SPENT; i++) {
+		__u32 index = random_slot();
+		int score = eviction_score(index, now, least);
+
+		if (score > best) {
+			best = score;
+			chosen = index;
+		}
+	}
+
+	struct tuple *slot = best ? lookup_number(&eviction_slots, chosen) : NULL;
+
+	if (!slot)
+		return 0;
+	/* Another CPU may have taken the slot since. */
+	s->victim = *slot;
+
+	struct flow *flow = bpf_map_lookup_elem(&flows, &s->victim);
+	enum rank rank = flow ? rank_of(flow, now) : RANK_PROTECTED;
+
+	if (!flow || rank < least)
+		return 0;
+	if (rank < RANK_SPENT)
+		count(FLOW_EVICTED);
+	if (rank < RANK_IDLE) {
+		__s32 holds = held(flow->holder, false);
+
+		if (holds > (__s32)(max_flows / 4))
+			note_pressure(flow, RESOURCE_CONNECTIONS, holds);
+	}
+	s->freed_slot = chosen + 1;
+	return ct_delete(&s->victim);
+}
+
+/* Comes before each new flow. It starts early, so that a sample with nothing to evict costs nobody
+ * a connection, and streams go only when nothing else has made room. */
+VERIFIED_ONCE int make_room(__u64 now)
+{
+	struct holding *total = lookup_number(&holdings, HOLDINGS_TOTAL);
+
+#pragma nounroll
+	for (int i = 0; total && i < 2; i++) {
+		__s32 room = max_flows - total->flows;
+
+		if (room > (__s32)(max_flows / 8))
+			break;
+		evict_one(now, room > (__s32)(max_flows / 32) ? RANK_OPENING : RANK_STREAM);
+	}
+	return 0;
+}
+
+static __always_inline void unprotect(struct flow *flow, const struct tuple *inner)
+{
+	if (!change_counted(flow, COUNTED_PROTECTED, COUNTED_EVICTABLE))
+		return;
+	add_to_holdings(flow, 0, -1);
+	if (!is_closed(flow))
+		take_slot(inner);
+}
+
+/* Counts a flow as what it is now. One that is over its client's share works, but is not protected.
+ */
+VERIFIED_ONCE int recount(struct flow *flow, const struct tuple *inner, __u64 now)
+{
+	if (!flow || !inner)
+		return 0;
+	if (flow->counted == COUNTED_NOT_YET) {
+		name_holder(flow);
+		if (change_counted(flow, COUNTED_NOT_YET, COUNTED_EVICTABLE)) {
+			add_to_holdings(flow, 1, 0);
+			take_slot(inner);
+		}
+	}
+	if (!deserves_protection(flow, now))
+		unprotect(flow, inner);
+	else if (flow->counted == COUNTED_EVICTABLE && check_share(flow) == TRACKED &&
+		 change_counted(flow, COUNTED_EVICTABLE, COUNTED_PROTECTED))
+		add_to_holdings(flow, 0, 1);
+	return 0;
+}

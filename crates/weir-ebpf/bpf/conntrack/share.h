@@ -1,0 +1,187 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* Keeps any one client from taking the whole flow table, or all SNAT ports towards a backend.
+ *
+ * Only established TCP connections are protected from eviction, so only they are rationed. A client
+ * may have SHARE times as many as there is room left for. The one that holds the most therefore
+ * meets its limit first, and always leaves room for the others.
+ *
+ * The counts are a count-min sketch: a client adds to two entries of `holdings` and holds the
+ * lesser of them. So no entry is ever made or freed, however many sources a flood forges. */
+#pragma once
+
+#include "../packet.h"
+
+#define SHARE 4
+/* What MASQUERADE chooses from. */
+#define NETFILTER_PORTS 64512
+/* An end that has retransmitted for this long, with no word from the other, has lost its peer. */
+#define VANISHED_AFTER (SECOND / 2)
+
+static __always_inline bool is_closed(const struct flow *flow)
+{
+	return flow->reset | flow->finished;
+}
+
+static __always_inline bool has_lost_its_peer(const struct flow *flow, __u64 now)
+{
+	return flow->awaiting && now > flow->used + VANISHED_AFTER;
+}
+
+static __always_inline bool deserves_protection(const struct flow *flow, __u64 now)
+{
+	return flow->client.protocol == IPPROTO_TCP && flow->stage == STAGE_ESTABLISHED &&
+	       !(is_closed(flow) | flow->severed) && !has_lost_its_peer(flow, now);
+}
+
+static __always_inline __u64 mix(__u64 hash)
+{
+	hash = (hash ^ hash >> 32) * 0x9e3779b97f4a7c15;
+	return hash ^ hash >> 29;
+}
+
+/* Never zero. */
+static __always_inline __u32 keyed_hash(__u64 first, __u64 second, __u32 third)
+{
+	struct holding *seed = lookup_number(&holdings, HOLDINGS_SEED);
+
+	if (!seed)
+		return 1;
+	if (!seed->flows)
+		seed->flows = bpf_get_prandom_u32();
+	return mix(mix(mix((__u32)seed->flows ^ (__u64)third << 32 ^ first) ^ second)) >> 32 ?: 1;
+}
+
+static __always_inline struct holding *sketch_entry(__u32 hash, __u32 which)
+{
+	return lookup_number(&holdings,
+			     HOLDINGS_SKETCH + below(which ? hash * 0x85ebca6b : hash, max_flows));
+}
+
+static __always_inline void add_to_entry(struct holding *entry, __s32 flows, __s32 protected)
+{
+	if (entry && flows)
+		__sync_fetch_and_add(&entry->flows, flows);
+	if (entry && protected)
+		__sync_fetch_and_add(&entry->protected, protected);
+}
+
+static __always_inline void add_to_sketch(__u32 hash, __s32 flows, __s32 protected)
+{
+	add_to_entry(sketch_entry(hash, 0), flows, protected);
+	add_to_entry(sketch_entry(hash, 1), flows, protected);
+}
+
+VERIFIED_ONCE int add_to_holdings(const struct flow *flow, __s32 flows, __s32 protected)
+{
+	if (!flow)
+		return 0;
+	add_to_entry(lookup_number(&holdings, HOLDINGS_TOTAL), flows, protected);
+	add_to_sketch(flow->holder, flows, protected);
+	if (flow->pool && protected) {
+		add_to_sketch(flow->pool, 0, protected);
+		add_to_sketch(flow->pool ^ flow->holder, 0, protected);
+	}
+	return 0;
+}
+
+/* All the flows that count under `hash`, or only the protected ones. */
+VERIFIED_ONCE int held(__u32 hash, __u32 protected)
+{
+	struct holding *a = sketch_entry(hash, 0), *b = sketch_entry(hash, 1);
+
+	if (!a || !b)
+		return 0;
+
+	__s32 first = protected ? a->protected : a->flows,
+	      second = protected ? b->protected : b->flows;
+
+	return first < second ? first : second;
+}
+
+/* Fills in `holder` and `pool`. A pod counts as one client in both families. */
+VERIFIED_ONCE int name_holder(struct flow *flow)
+{
+	if (!flow)
+		return 0;
+
+	const struct addr *client = &flow->client.src, *backend = &flow->server.dst;
+
+	flow->holder = flow->client_device ? keyed_hash(0, 0, flow->client_device)
+					   : keyed_hash(client->half[0], client->half[1], 0);
+	/* What stays on the node is not masqueraded. */
+	if ((flow->snat == SNAT_ALWAYS || !same_addr(client, &flow->server.src)) &&
+	    (flow->from_node || !(of_address(&addresses, backend) & ADDRESS_OF_NODE)))
+		flow->pool = keyed_hash(backend->half[0], backend->half[1],
+					flow->server.dport << 8 | flow->server.protocol | 1 << 31);
+	return 0;
+}
+
+/* Tells the agent, which names the client to the operator. */
+VERIFIED_ONCE int note_pressure(const struct flow *flow, __u32 resource, __u32 held)
+{
+	struct pressure *note =
+		flow ? lookup_number(&pressure, (flow->holder + resource) % 64) : NULL;
+
+	if (!note || flow->is_second)
+		return 0;
+	note->client = flow->client.src;
+	note->client_device = flow->client_device;
+	note->resource = resource;
+	note->held = held;
+	note->pool = resource == RESOURCE_SNAT_PORTS ? flow->pool : 0;
+	note->when = bpf_ktime_get_coarse_ns();
+	return 0;
+}
+
+/* A sixteenth of each resource is left to flows that are not protected. */
+static __always_inline bool is_over_share(__s32 own, __s32 all, __s32 size)
+{
+	return own >= SHARE * (size - (__s32)((__u32)size / 16) - all);
+}
+
+/* TRACKED if the flow's client may have one more protected flow, else why not. */
+VERIFIED_ONCE int check_share(const struct flow *flow)
+{
+	struct holding *total = lookup_number(&holdings, HOLDINGS_TOTAL);
+	struct settings *all = lookup_number(&settings, 0);
+
+	if (!flow || !total || !all)
+		return DROP_TABLE_FULL;
+	/* The first has the true client, where this may have the node's address. */
+	if (flow->is_second)
+		return TRACKED;
+
+	__s32 own = held(flow->holder, true);
+
+	if (is_over_share(own, total->protected, max_flows)) {
+		note_pressure(flow, RESOURCE_CONNECTIONS, own);
+		return DROP_TABLE_FULL;
+	}
+	if (!flow->pool)
+		return TRACKED;
+	own = held(flow->pool ^ flow->holder, true);
+
+	__s32 in_pool = held(flow->pool, true);
+
+	if (!is_over_share(own, in_pool,
+			   flow->short_cut | flow->from_node ? all->snat_ports : NETFILTER_PORTS))
+		return TRACKED;
+	note_pressure(flow, RESOURCE_SNAT_PORTS, own);
+	return DROP_NO_PORT_FREE;
+}
+
+/* Only the CPU that makes a change of `counted` changes the counts for it. */
+static __always_inline bool change_counted(struct flow *flow, enum counted from, enum counted to)
+{
+	return __sync_val_compare_and_swap(&flow->counted, from, to) == from;
+}
+
+/* False if another CPU has done so, and is deleting the flow. */
+static __always_inline bool stop_counting(struct flow *flow)
+{
+	__u32 before = __sync_lock_test_and_set(&flow->counted, COUNTED_NO_MORE);
+
+	if (before == COUNTED_EVICTABLE || before == COUNTED_PROTECTED)
+		add_to_holdings(flow, -1, before == COUNTED_PROTECTED ? -1 : 0);
+	return before != COUNTED_NO_MORE;
+}

@@ -1,0 +1,212 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* The flow table: finding a packet's flow, carrying one over from a former table, deleting one. */
+#pragma once
+
+#include "share.h"
+
+/* How a packet stands to its flow. */
+struct match {
+	/* The inner tuple, in the packet's direction. */
+	struct tuple inner;
+	__u8 reply;
+};
+
+/* What is too big for the stack, of which a chain of calls has 512 bytes in all. */
+struct scratch {
+	struct packet packet;
+	struct match match;
+	/* A flow under construction. */
+	struct flow draft;
+	struct ruling ruling;
+	/* Another flow that may be in the way. */
+	struct match other;
+	struct tuple other_answer;
+	/* The alias that SNAT is about to add. */
+	struct tuple outer_answer;
+	struct tuple inner_answer;
+	/* The key of the flow that is the best to evict so far. */
+	struct tuple victim;
+	/* One more than the index of the eviction slot that this CPU has last freed, or zero. */
+	__u64 freed_slot;
+	/* A flow on its way from the former table. */
+	struct flow migrant;
+};
+
+MAP(scratch, PERCPU_ARRAY, __u32, struct scratch, 1, 0);
+
+/* The flow of `m->inner`. `key` is room to work in, since the stack has none to spare. */
+static __always_inline struct flow *look_inside(struct match *m, struct tuple *key)
+{
+	bool flipped = sort_ends(key, &m->inner);
+	struct flow *flow = bpf_map_lookup_elem(&flows, key);
+
+	if (flow)
+		m->reply = flipped ^ flow->flipped;
+	return flow;
+}
+
+static __always_inline struct flow *flow_inside(struct match *m)
+{
+	struct tuple key;
+	return look_inside(m, &key);
+}
+
+static __always_inline bool arrives_as(const struct flow *flow, const struct match *m,
+				       const struct tuple *t)
+{
+	return m->reply ? is_reverse(&flow->server, t) : same_tuple(&flow->client, t);
+}
+
+/* The flow whose client or server sends `t`. */
+static __always_inline struct flow *flow_arriving(const struct tuple *t, struct match *m)
+{
+	struct tuple key;
+
+	m->inner = *t;
+
+	struct flow *flow = look_inside(m, &key);
+
+	if (flow && arrives_as(flow, m, t))
+		return flow;
+	key = *t;
+
+	struct tuple *inner = bpf_map_lookup_elem(&aliases, &key);
+
+	if (!inner)
+		return NULL;
+	m->inner = *inner;
+	flow = look_inside(m, &key);
+	return flow && arrives_as(flow, m, t) ? flow : NULL;
+}
+
+/* The inner tuple that packets of some hash had when last they arrived on this CPU. */
+struct hint {
+	struct tuple inner;
+	__u32 hash;
+};
+
+#define HINT_BITS 8
+
+MAP(hints, PERCPU_ARRAY, __u32, struct hint, 1 << HINT_BITS, 0);
+
+/* The same in one lookup, where a translated flow would take three. A hint is only ever tried. */
+static __always_inline struct flow *flow_arriving_again(const struct tuple *t, struct match *m)
+{
+	__u32 hash = ((t->src.word[3] * 0x85ebca6b) ^ t->dst.word[3] ^ ports_of(t)) * 0x9e3779b1;
+	struct hint *hint = lookup_number(&hints, hash >> (32 - HINT_BITS));
+	struct flow *flow;
+
+	if (!hint)
+		return NULL;
+	if (hint->hash == hash && hint->inner.protocol == t->protocol) {
+		m->inner = hint->inner;
+		flow = flow_inside(m);
+		if (flow && arrives_as(flow, m, t))
+			return flow;
+	}
+	flow = flow_arriving(t, m);
+	if (flow && flow->translated) {
+		hint->inner = m->inner;
+		hint->hash = hash;
+	}
+	return flow;
+}
+
+/* An entry of an older layout is a prefix of today's. */
+VERIFIED_ONCE int migrate_flow(const struct tuple *inner)
+{
+	struct scratch *s = lookup_number(&scratch, 0);
+	struct tuple key;
+
+	if (!inner || !s)
+		return 0;
+	sort_ends(&key, inner);
+
+	const volatile __u64 *former = bpf_map_lookup_elem(&former_flows, &key);
+
+	if (!former)
+		return 0;
+#pragma nounroll
+	for (__u64 i = 0; i < sizeof(struct flow) / 8; i++)
+		((__u64 *)&s->migrant)[i] = 8 * i < former_flow_size ? former[i] : 0;
+	s->migrant.counted = COUNTED_NOT_YET;
+	return bpf_map_update_elem(&flows, &key, &s->migrant, BPF_NOEXIST);
+}
+
+/* Fetches what the former maps know of `t`, so that no packet need wait for the agent to. */
+VERIFIED_ONCE int ct_migrate(const struct tuple *t)
+{
+	struct tuple key;
+
+	if (!t)
+		return 0;
+	migrate_flow(t);
+	key = *t;
+
+	struct tuple *inner = bpf_map_lookup_elem(&former_aliases, &key);
+
+	if (!inner)
+		return 0;
+	bpf_map_update_elem(&aliases, &key, inner, BPF_NOEXIST);
+	migrate_flow(inner);
+	return 0;
+}
+
+/* The tuple that a packet of the flow leaves the node with. */
+static __always_inline void leaves_as(struct tuple *t, const struct flow *flow,
+				      const struct match *m)
+{
+	if (m->reply)
+		reverse(t, &flow->client);
+	else
+		*t = flow->server;
+}
+
+/* Deletes an alias of the flow of `inner`, unless another flow has taken it over. */
+static __always_inline void forget_alias(void *map, const struct tuple *outer,
+					 const struct tuple *inner)
+{
+	struct tuple *its = bpf_map_lookup_elem(map, outer);
+
+	if (its && (same_tuple(its, inner) || is_reverse(its, inner)))
+		bpf_map_delete_elem(map, outer);
+}
+
+/* Deletes the flow that has this inner tuple, in either direction. */
+VERIFIED_ONCE int ct_delete(const struct tuple *inner)
+{
+	bool moving = is_set(MOVING);
+	struct tuple key;
+
+	if (!inner)
+		return 0;
+	sort_ends(&key, inner);
+
+	struct flow *flow = bpf_map_lookup_elem(&flows, &key);
+
+	if (!flow || !stop_counting(flow))
+		return 0;
+	if (flow->translated || !same_tuple(&flow->client, &flow->server)) {
+		reverse(&key, &flow->server);
+		if (moving) {
+			forget_alias(&former_aliases, &flow->client, inner);
+			forget_alias(&former_aliases, &key, inner);
+		}
+		forget_alias(&aliases, &flow->client, inner);
+		forget_alias(&aliases, &key, inner);
+		sort_ends(&key, inner);
+	}
+	if (moving)
+		bpf_map_delete_elem(&former_flows, &key);
+	return bpf_map_delete_elem(&flows, &key);
+}
+
+/* Why a map did not take a new entry. */
+static __always_inline enum event insert_failure(long error)
+{
+	if (error == -EEXIST)
+		return RETRY;
+	if (error == -ENOMEM)
+		return DROP_NO_MEMORY;
+	return error == -E2BIG ? DROP_TABLE_FULL : DROP_UPDATE_RACE;
+}

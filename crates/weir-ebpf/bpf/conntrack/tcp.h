@@ -1,0 +1,226 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* Follows a TCP connection's state and windows.
+ *
+ * No segment is dropped for its numbers, since the ends check those themselves. But only one that
+ * lies in the window changes the state, so that a stray one can neither end a connection nor
+ * shorten its life. */
+#pragma once
+
+#include "table.h"
+
+/* No shorter than conntrack's under kube-proxy, but for a connection that is over. */
+#define TCP_OPENING_TIMEOUT (120 * SECOND)
+#define TCP_ANSWERED_TIMEOUT (60 * SECOND)
+#define TCP_ESTABLISHED_TIMEOUT (24 * 3600 * SECOND)
+#define TCP_UNACKNOWLEDGED_TIMEOUT (300 * SECOND)
+#define TCP_HALF_CLOSED_TIMEOUT (3600 * SECOND)
+#define TCP_CLOSING_TIMEOUT (120 * SECOND)
+#define TCP_FIN_REPEATED_TIMEOUT (30 * SECOND)
+#define TCP_CLOSED_TIMEOUT (10 * SECOND)
+
+/* The largest window without scaling, and with it. */
+#define SMALL_WINDOW 0xffff
+#define LARGE_WINDOW (SMALL_WINDOW << MAX_WINDOW_SCALE)
+/* A packet meets two hooks within less than this, and no retransmission follows as soon. */
+#define SAME_PACKET (SECOND / 20)
+
+static __always_inline bool is_after(__u32 a, __u32 b)
+{
+	return (__s32)(a - b) > 0;
+}
+
+static __always_inline bool is_between(__u32 seq, __u32 first, __u32 last)
+{
+	return seq - first <= last - first;
+}
+
+/* Whether a byte of the sender's may be on its way, be that as a late copy. */
+static __always_inline bool is_in_window(const struct tcp_sender *sender, __u32 seq)
+{
+	__u32 behind = sender->limit - sender->acked + SMALL_WINDOW;
+
+	return !sender->known || is_between(seq, sender->acked - behind, sender->limit);
+}
+
+static __always_inline void start_sender(struct tcp_sender *sender, __u32 acked, __u32 end,
+					 __u32 window, __u32 scale)
+{
+	*sender = (struct tcp_sender){end, acked, end + window, scale, true};
+}
+
+static __always_inline struct tcp_sender *sender_of(struct flow *flow, bool reply)
+{
+	return reply ? &flow->tcp[1] : &flow->tcp[0];
+}
+
+static __always_inline __u8 *fin_of(struct flow *flow, bool reply)
+{
+	return reply ? &flow->server_fin : &flow->client_fin;
+}
+
+static __always_inline __u32 end_of(const struct packet *p)
+{
+	return p->seq + p->data + (p->tcp_flags & TCP_FIN) + (p->tcp_flags >> 1 & 1);
+}
+
+/* A SYN may be a stray one, so a connection starts over only when the other end has accepted it. */
+VERIFIED_ONCE int follow_handshake(struct flow *flow, const struct packet *p, __u32 reply)
+{
+	if (!flow || !p)
+		return 0;
+
+	struct tcp_sender *from = sender_of(flow, reply), *to = sender_of(flow, !reply);
+
+	if (!(p->tcp_flags & TCP_ACK)) {
+		if (flow->stage != STAGE_OPENING || p->window_scale > flow->syn_scale)
+			flow->syn_scale = p->window_scale;
+		flow->client_isn = p->seq;
+		flow->syn_from = reply ? 2 : 1;
+		if (flow->stage == STAGE_OPENING && !reply)
+			start_sender(from, p->seq, end_of(p), 0, 0);
+		return 0;
+	}
+
+	bool accepts = flow->syn_from == (reply ? 1 : 2) &&
+		       is_between(p->ack, flow->client_isn + 1, flow->client_isn + SMALL_WINDOW);
+	bool is_first = flow->stage == STAGE_OPENING && reply;
+
+	if (!is_first && (!accepts || p->seq == flow->server_isn))
+		return 0;
+
+	/* Windows are scaled only if both ends offer it. One whose SYN was not seen may have. */
+	__u32 offered = flow->syn_from ? flow->syn_scale ?: 1 : 0;
+
+	start_sender(from, p->seq, end_of(p), SMALL_WINDOW, p->window_scale ?: 1);
+	start_sender(to, p->ack, p->ack, p->window, p->window_scale ? offered : 1);
+	flow->server_isn = p->seq;
+	flow->client_fin = flow->server_fin = flow->finished = flow->reset = flow->awaiting = 0;
+	if (is_first)
+		flow->stage = STAGE_ANSWERED;
+	return 0;
+}
+
+/* The receiver takes only the number that it expects next, which lies between what it has
+ * acknowledged and what has been sent. A refusal of a SYN acknowledges that instead. */
+static __always_inline bool is_true_reset(const struct tcp_sender *from,
+					  const struct tcp_sender *to, const struct packet *p)
+{
+	if (p->tcp_flags & (TCP_SYN | TCP_FIN))
+		return false;
+	if (from->known)
+		return is_between(p->seq, from->acked, from->end);
+	return (p->tcp_flags & TCP_ACK) && to->known && is_between(p->ack, to->acked, to->end);
+}
+
+/* Whether the server refuses a SYN that came within the connection, and so no longer has that. */
+static __always_inline bool refuses_syn(const struct flow *flow, const struct packet *p)
+{
+	return flow->doubted && (p->tcp_flags & TCP_ACK) && p->ack == flow->client_isn + 1;
+}
+
+/* Says whether the segment lies in the window. */
+static __always_inline bool follow_window(struct tcp_sender *from, struct tcp_sender *to,
+					  const struct packet *p)
+{
+	if (!(p->tcp_flags & TCP_ACK) || !is_in_window(from, p->seq) || !is_in_window(to, p->ack))
+		return false;
+	/* The connection began before its flow did. */
+	if (!from->known)
+		start_sender(from, p->seq, p->seq, LARGE_WINDOW, 0);
+	if (!to->known)
+		start_sender(to, p->ack, p->ack, LARGE_WINDOW, 0);
+
+	__u32 end = end_of(p);
+	__u32 limit =
+		p->ack + ((__u32)p->window << (from->scale ? from->scale - 1 : MAX_WINDOW_SCALE));
+
+	if (is_after(end, from->end))
+		from->end = end;
+	if (is_after(end, from->limit))
+		from->limit = end;
+	if (is_after(p->ack, to->acked))
+		to->acked = p->ack;
+	if (is_after(p->ack, to->end))
+		to->end = p->ack;
+	if (is_after(limit, to->limit))
+		to->limit = limit;
+	return true;
+}
+
+/* For a segment in the window. */
+static __always_inline void follow_state(struct flow *flow, const struct tcp_sender *from,
+					 const struct tcp_sender *to, const struct packet *p,
+					 bool reply)
+{
+	/* The other end's segments may have crossed a true reset, but this end's belie it. */
+	if (flow->reset == 1 + reply)
+		flow->reset = 0;
+	if (flow->doubted)
+		flow->doubted = false;
+	if ((p->tcp_flags & TCP_FIN) && !is_after(from->acked, end_of(p)) &&
+	    !*fin_of(flow, reply)) {
+		*fin_of(flow, reply) = true;
+		flow->used = p->now;
+	}
+	if (flow->client_fin & flow->server_fin)
+		flow->finished = from->acked == from->end && to->acked == to->end;
+	if ((p->data | (p->tcp_flags & TCP_FIN)) && from->acked != from->end)
+		flow->awaiting = 1 + reply;
+
+	if (flow->stage == STAGE_OPENING && reply) {
+		flow->server_isn = p->seq;
+		flow->stage = STAGE_ANSWERED;
+	} else if (flow->stage == STAGE_ANSWERED && !reply) {
+		/* A forged source never sees the SYN-ACK, so it cannot acknowledge it. */
+		if (flow->midstream || is_after(p->ack, flow->server_isn))
+			flow->stage = STAGE_ESTABLISHED;
+	}
+}
+
+static __always_inline __u64 tcp_timeout(const struct flow *flow, bool repeats_fin)
+{
+	if (is_closed(flow))
+		return TCP_CLOSED_TIMEOUT;
+	if (flow->stage != STAGE_ESTABLISHED)
+		return flow->stage == STAGE_OPENING ? TCP_OPENING_TIMEOUT : TCP_ANSWERED_TIMEOUT;
+	if (!(flow->client_fin | flow->server_fin))
+		return flow->awaiting ? TCP_UNACKNOWLEDGED_TIMEOUT : TCP_ESTABLISHED_TIMEOUT;
+	if (flow->awaiting && repeats_fin)
+		return TCP_FIN_REPEATED_TIMEOUT;
+	if (flow->client_fin & flow->server_fin)
+		return TCP_CLOSING_TIMEOUT;
+	return flow->awaiting ? TCP_UNACKNOWLEDGED_TIMEOUT : TCP_HALF_CLOSED_TIMEOUT;
+}
+
+VERIFIED_ONCE int follow_tcp(struct flow *flow, const struct packet *p, __u32 reply)
+{
+	if (!flow || !p)
+		return 0;
+
+	struct tcp_sender *from = sender_of(flow, reply), *to = sender_of(flow, !reply);
+	bool was_waiting = flow->awaiting == (reply ? 2 : 1);
+	bool repeats_fin = (p->tcp_flags & TCP_FIN) && *fin_of(flow, reply) && was_waiting &&
+			   p->now > flow->used + SAME_PACKET;
+
+	if (p->tcp_flags & TCP_RST) {
+		if (!is_true_reset(from, to, p) && !(reply && refuses_syn(flow, p)))
+			return 0;
+		flow->reset = 1 + !!reply;
+	} else {
+		/* Whatever it says, this end is still there. */
+		if (!was_waiting) {
+			flow->awaiting = 0;
+			flow->used = p->now;
+		}
+		if (flow->doubted && reply)
+			flow->doubted = false;
+		if (p->tcp_flags & TCP_SYN)
+			follow_handshake(flow, p, reply);
+		else if (follow_window(from, to, p))
+			follow_state(flow, from, to, p, reply);
+		else
+			repeats_fin = false;
+	}
+	flow->expires = p->now + tcp_timeout(flow, repeats_fin);
+	return 0;
+}

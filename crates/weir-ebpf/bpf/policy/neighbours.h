@@ -1,0 +1,94 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-2-Clause OR GPL-2.0-only */
+/* Keeps a pod from speaking for another address, in ARP, in neighbour discovery and, on a bridge,
+ * by a frame's source. */
+#pragma once
+
+#include "../packet.h"
+
+#define ICMP6_ROUTER_SOLICITATION 133
+#define ICMP6_ROUTER_ADVERTISEMENT 134
+#define ICMP6_NEIGHBOUR_SOLICITATION 135
+#define ICMP6_NEIGHBOUR_ADVERTISEMENT 136
+#define ICMP6_REDIRECT 137
+
+struct arp {
+	__be16 hardware;
+	__be16 protocol;
+	__u8 hardware_size;
+	__u8 protocol_size;
+	__be16 operation;
+	__u8 sender_mac[ETH_ALEN];
+	__be32 sender;
+	__u8 target_mac[ETH_ALEN];
+	__be32 target;
+} __attribute__((packed));
+
+static __always_inline bool is_anothers(const struct claim_key *key, __u32 ifindex)
+{
+	__u32 owner = key->bridge ? value_or_zero(&claims, key) : 0;
+
+	return owner && owner != ifindex;
+}
+
+/* Whether the pod behind a veth has `addr`. A link-local one is its own unless it is another's. */
+VERIFIED_ONCE int is_own_address(const struct addr *addr, const struct device *veth, __u32 ifindex)
+{
+	if (!addr || !veth)
+		return false;
+	if (!is_link_local(addr))
+		return of_address(&pods, addr) == ifindex;
+
+	struct claim_key key = {*addr, veth->bridge};
+
+	return !is_anothers(&key, ifindex);
+}
+
+/* Whether the bridge would learn another's MAC address from the frame. */
+VERIFIED_ONCE int forges_mac(struct __sk_buff *skb, const struct device *veth)
+{
+	if (!veth)
+		return false;
+
+	struct claim_key key = {.bridge = veth->bridge, .is_mac = true};
+
+	return bpf_skb_load_bytes(skb, ETH_ALEN, &key.addr, ETH_ALEN) ||
+	       is_anothers(&key, skb->ifindex);
+}
+
+/* Leaves the two addresses in the packet's tuple, for `weir monitor`. A probe has no sender. */
+VERIFIED_ONCE int forges_arp(struct __sk_buff *skb, struct packet *p)
+{
+	struct arp arp;
+
+	if (!p || bpf_skb_load_bytes(skb, ETH_HLEN, &arp, sizeof(arp)))
+		return true;
+	set_v4(&p->ip.tuple.src, arp.sender);
+	set_v4(&p->ip.tuple.dst, arp.target);
+	return arp.hardware_size != ETH_ALEN || arp.protocol_size != sizeof(arp.sender) ||
+	       (arp.sender && of_address(&pods, &p->ip.tuple.src) != skb->ifindex);
+}
+
+/* For an ICMPv6 packet from a pod. */
+VERIFIED_ONCE int forges_discovery(struct __sk_buff *skb, const struct packet *p,
+				   const struct device *veth)
+{
+	if (!p || !veth || p->icmp_type < ICMP6_ROUTER_SOLICITATION ||
+	    p->icmp_type > ICMP6_REDIRECT)
+		return false;
+	if (p->icmp_type == ICMP6_ROUTER_ADVERTISEMENT || p->icmp_type == ICMP6_REDIRECT)
+		return true;
+
+	const struct addr *source = &p->ip.tuple.src;
+	bool has_source = source->half[0] | source->half[1];
+	struct addr target;
+
+	if (has_source && !is_own_address(source, veth, skb->ifindex))
+		return true;
+	if (p->icmp_type == ICMP6_ROUTER_SOLICITATION ||
+	    (p->icmp_type == ICMP6_NEIGHBOUR_SOLICITATION && has_source))
+		return false;
+	/* An advertisement, or the check for duplicates, by which a pod claims the target. */
+	return bpf_skb_load_bytes(skb, p->ip.l4 + sizeof(struct icmp_header), &target,
+				  sizeof(target)) ||
+	       !is_own_address(&target, veth, skb->ifindex);
+}

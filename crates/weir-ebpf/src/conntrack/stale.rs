@@ -1,0 +1,43 @@
+//! Deletes conntrack's entries for UDP flows that have moved to another backend, or ended.
+//!
+//! Most such flows have a conntrack zone for each backend, and need none of this. On a node with
+//! conntrack helpers they have none, and the old entry would go on choosing the old backend.
+
+use foldhash::HashMap;
+
+use super::netlink::Conntrack;
+use crate::error::{Doing, Error};
+use crate::layout::{Addr, Flow, Port, REQUEST_ZONE, Tuple};
+
+/// The backend of each UDP flow that netfilter DNATs without a zone, by what its client sends.
+#[derive(Default)]
+pub struct Unzoned(HashMap<Tuple, (Addr, Port)>);
+
+impl Unzoned {
+    pub fn note(&mut self, flow: &Flow) {
+        let is_udp = flow.client.protocol == libc::IPPROTO_UDP as u32;
+        if is_udp && flow.netfilter_dnat != 0 && flow.seed & REQUEST_ZONE == 0 {
+            self.0.insert(flow.client, (flow.server.dst, flow.server.dport));
+        }
+    }
+
+    /// `before` are the flows as they were at the last look.
+    pub fn delete_stale_entries(&self, before: &Self) -> Result<(), Error> {
+        if self.0 == before.0 {
+            return Ok(());
+        }
+        let delete = || {
+            let (conntrack, mut stale) = (Conntrack::open()?, Vec::new());
+            conntrack.each(|entry| {
+                let is_stale = match self.0.get(&entry.original) {
+                    Some(&backend) => backend != (entry.reply.src, entry.reply.sport),
+                    None => before.0.contains_key(&entry.original),
+                };
+                stale.extend(is_stale.then_some(entry));
+            })?;
+            stale.iter().for_each(|entry| conntrack.delete(entry));
+            std::io::Result::Ok(())
+        };
+        delete().doing(|| "delete conntrack's stale entries".into())
+    }
+}

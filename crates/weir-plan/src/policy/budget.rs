@@ -1,0 +1,263 @@
+//! Keeps one tenant's policy from filling the tables, or the agent's time, that all share.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::rc::Rc;
+
+use foldhash::{HashMap, HashSet};
+use ipnet::IpNet;
+use weir_model::{Name, PolicyId};
+
+use super::peers::is_wide;
+use super::subject::{PeerSet, Subject};
+use crate::Id;
+
+/// The most rules, and the most blocks, of one pod in one direction.
+pub const MAX_ENTRIES: usize = 32_768;
+/// The most peers and ports of one pod in one direction, as they are written.
+pub const MAX_WRITTEN: usize = 2 * MAX_ENTRIES;
+/// The most sets of peers that one namespace's policies may tell apart. Each is a class, which every
+/// subject must be asked about.
+const MAX_SETS: usize = 6144;
+/// The most of those that are selectors with which every pod of the cluster must be compared.
+const MAX_WIDE_SELECTORS: usize = 256;
+/// The most steps that flattening one subject may take at a time. One is some tens of nanoseconds.
+pub const MAX_WORK: usize = 1 << 20;
+/// Each region lists the peers that hold it. This bounds those lists together.
+const MAX_OVERLAPS: usize = 1 << 20;
+
+/// How many entries the datapath has room for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    pub rules: usize,
+    pub regions: usize,
+}
+
+impl Default for Capacity {
+    fn default() -> Self {
+        Self { rules: usize::MAX, regions: usize::MAX }
+    }
+}
+
+/// Why a subject is left out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Excess {
+    Rules(usize),
+    Blocks(usize),
+    Written(usize),
+    /// Its namespace has too many sets of peers, or too many wide selectors.
+    Sets,
+    WideSelectors,
+    /// Its rules or blocks overlap so much that telling them apart takes too long.
+    Work,
+    /// It is the largest in a table that is full.
+    RulesFull {
+        entries: usize,
+        limit: usize,
+    },
+    RegionsFull {
+        entries: usize,
+        limit: usize,
+    },
+}
+
+impl Excess {
+    /// The rules and the regions that have no room because of it.
+    pub(super) fn left_out(self) -> [usize; 2] {
+        match self {
+            Self::RulesFull { entries, .. } => [entries, 0],
+            Self::RegionsFull { entries, .. } => [0, entries],
+            _ => [0, 0],
+        }
+    }
+}
+
+/// The largest policy of some pods whose policies are together too large.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Oversize {
+    pub policy: PolicyId,
+    pub excess: Excess,
+    /// The pods then do without their audited policies. Else they are closed.
+    pub is_audited: bool,
+}
+
+impl fmt::Display for Oversize {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let policy = self.policy.to_string();
+        let outcome =
+            if self.is_audited { "it is not audited" } else { "pods that it selects are closed" };
+        write!(f, "{} is too large, so {outcome}: ", policy.escape_debug())?;
+        let cure = "use wider blocks and port ranges, or select fewer pods with it";
+        match self.excess {
+            Excess::Rules(count) | Excess::Blocks(count) => {
+                let what = if self.excess == Excess::Rules(count) { "rules" } else { "blocks" };
+                write!(
+                    f,
+                    "their policies have {count} {what}, and a pod may have {MAX_ENTRIES}; {cure}"
+                )
+            }
+            Excess::Written(count) => {
+                write!(
+                    f,
+                    "their policies list {count} peers and ports, and a pod may have {MAX_WRITTEN}; {cure}"
+                )
+            }
+            Excess::Sets => write!(
+                f,
+                "its namespace tells more than {MAX_SETS} sets of peers apart; put those with the same ports in one rule"
+            ),
+            Excess::WideSelectors => write!(
+                f,
+                "its namespace has more than {MAX_WIDE_SELECTORS} selectors that require no label of a namespace; merge them"
+            ),
+            Excess::Work => write!(f, "too many of their policies' peers overlap; merge its rules"),
+            Excess::RulesFull { limit, .. } => {
+                write!(f, "the map `rules` is full at {limit} entries; raise --max-policy-rules")
+            }
+            Excess::RegionsFull { limit, .. } => {
+                write!(f, "the map `regions` is full at {limit} entries; raise --max-policy-peers")
+            }
+        }
+    }
+}
+
+/// What a subject adds to those that have been admitted.
+#[derive(Default)]
+struct Demand {
+    sets: HashSet<Id>,
+    wide_selectors: usize,
+    /// Blocks and exceptions, each time that a set has them.
+    blocks: usize,
+    /// How many of its sets begin at each prefix. An exception has a zero.
+    prefixes: HashMap<IpNet, usize>,
+    /// One block of each set.
+    samples: Vec<IpNet>,
+}
+
+impl Demand {
+    fn of(subject: &Subject, known: &HashSet<Id>) -> Self {
+        let mut demand = Self::default();
+        for (id, set) in &subject.peers {
+            if known.contains(id) || !demand.sets.insert(*id) {
+                continue;
+            }
+            match set.as_ref() {
+                PeerSet::Blocks { cidrs, except } => {
+                    demand.blocks += cidrs.len() + except.len();
+                    demand.samples.extend(except.first().or(cidrs.first()));
+                    cidrs.iter().for_each(|&it| *demand.prefixes.entry(it).or_default() += 1);
+                    except.iter().for_each(|&it| *demand.prefixes.entry(it).or_default() += 0);
+                }
+                PeerSet::Pods(selector) => demand.wide_selectors += usize::from(is_wide(selector)),
+                PeerSet::Nodes(_) => {}
+            }
+        }
+        demand
+    }
+
+    /// What it costs all others, roughly. The cheapest are admitted first.
+    fn weight(&self) -> usize {
+        let overlap = self.prefixes.values().max().map_or(0, |most| most.saturating_sub(1));
+        self.blocks + 8 * self.sets.len() + 128 * self.wide_selectors + 1024 * overlap
+    }
+}
+
+/// What the admitted subjects take together.
+struct Ledger {
+    capacity: Capacity,
+    sets: HashSet<Id>,
+    /// Sets and wide selectors, by the namespace that brought them.
+    namespaces: HashMap<Name, [usize; 2]>,
+    /// How many sets begin at each prefix, and the most that do at any one of each length.
+    prefixes: HashMap<IpNet, usize>,
+    most: [usize; 129],
+    /// How many subjects name each prefix that has others within it, and the lengths of those.
+    wide_blocks: HashMap<IpNet, usize>,
+    lengths: BTreeSet<u8>,
+    /// A subject needs a rule for each class that another cuts out of its blocks.
+    caused_rules: usize,
+}
+
+impl Ledger {
+    /// `own` is its demand on an empty ledger.
+    fn admit(&mut self, subject: &Subject, own: &Demand) -> Result<(), Excess> {
+        if own.blocks > MAX_ENTRIES {
+            return Err(Excess::Blocks(own.blocks));
+        }
+        let mut new = Demand::of(subject, &self.sets);
+        let namespace = &subject.largest_policy.key.namespace;
+        let [sets, wide] = self.namespaces.get(namespace).copied().unwrap_or_default();
+        let [sets, wide] = [sets + new.sets.len(), wide + new.wide_selectors];
+        let (mut most, mut regions) = (self.most, self.prefixes.len());
+        for (prefix, count) in &mut new.prefixes {
+            regions += usize::from(!self.prefixes.contains_key(prefix));
+            *count += self.prefixes.get(prefix).unwrap_or(&0);
+            let most = &mut most[usize::from(prefix.prefix_len())];
+            *most = (*most).max(*count);
+        }
+        let depth: usize = most.iter().map(|most| most - 1).sum();
+        let caused: usize = new.samples.iter().map(|&it| self.subjects_around(it)).sum();
+        let Capacity { rules: rules_limit, regions: regions_limit } = self.capacity;
+        let excesses = [
+            (sets > MAX_SETS, Excess::Sets),
+            (wide > MAX_WIDE_SELECTORS, Excess::WideSelectors),
+            (
+                regions > regions_limit,
+                Excess::RegionsFull { entries: own.blocks, limit: regions_limit },
+            ),
+            (depth * regions > MAX_OVERLAPS, Excess::Work),
+            (caused > MAX_ENTRIES, Excess::Rules(caused)),
+            (
+                self.caused_rules + caused > rules_limit / 2,
+                Excess::RulesFull { entries: caused, limit: rules_limit },
+            ),
+        ];
+        if let Some((_, excess)) = excesses.into_iter().find(|(is_over, _)| *is_over) {
+            return Err(excess);
+        }
+
+        self.namespaces.insert(namespace.clone(), [sets, wide]);
+        self.sets.extend(new.sets);
+        self.prefixes.extend(new.prefixes);
+        (self.most, self.caused_rules) = (most, self.caused_rules + caused);
+        // A class in a /0 has its family's rules, and so needs none.
+        for &prefix in
+            own.prefixes.keys().filter(|it| (1..it.max_prefix_len()).contains(&it.prefix_len()))
+        {
+            *self.wide_blocks.entry(prefix).or_default() += 1;
+            self.lengths.insert(prefix.prefix_len());
+        }
+        Ok(())
+    }
+
+    fn subjects_around(&self, block: IpNet) -> usize {
+        let wider = self.lengths.range(..block.prefix_len());
+        let wider = wider.filter_map(|&length| IpNet::new(block.addr(), length).ok());
+        wider.filter_map(|it| self.wide_blocks.get(&it.trunc())).sum()
+    }
+}
+
+/// The subjects whose peers do not fit beside those of all that ask for less.
+pub fn refuse_peers(
+    subjects: &BTreeMap<Id, Rc<Subject>>,
+    capacity: Capacity,
+) -> BTreeMap<Id, Excess> {
+    let mut ledger = Ledger {
+        capacity,
+        sets: HashSet::default(),
+        namespaces: HashMap::default(),
+        prefixes: HashMap::default(),
+        most: [1; 129],
+        wide_blocks: HashMap::default(),
+        lengths: BTreeSet::new(),
+        caused_rules: 0,
+    };
+    let mut demands =
+        Vec::from_iter(subjects.values().map(|it| (it, Demand::of(it, &ledger.sets))));
+    demands.sort_by_cached_key(|(_, demand)| demand.weight());
+    let refusal = |(subject, demand): (&Rc<Subject>, Demand)| {
+        let excess = subject.excess.or_else(|| ledger.admit(subject, &demand).err())?;
+        Some((subject.id, excess))
+    };
+    demands.into_iter().filter_map(refusal).collect()
+}

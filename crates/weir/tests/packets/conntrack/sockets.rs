@@ -1,0 +1,133 @@
+//! What works for a socket under kube-proxy works under Weir.
+
+use std::net::TcpListener;
+
+use weir_lab::{Datagrams, Options, PATIENCE};
+
+use super::*;
+use crate::bed::{bound, eventually};
+use crate::craft;
+use crate::kube_proxy::beside_kube_proxy;
+use crate::policy::scene::Scene;
+use crate::policy::start_with;
+
+fn under_both(services: &[&Service], test: impl Fn(&Bed, Family)) {
+    beside_kube_proxy(&Options::default(), &[], &Scene::new(services), WEB_B, |bed| {
+        Family::ALL.into_iter().for_each(|family| test(bed, family));
+    });
+}
+
+#[test]
+fn options_bindings_and_names() {
+    let (web, twin) = (Service::new(1, &[WEB_B]), Service::new(2, &[WEB_B]));
+    type Prepare = fn(&Socket) -> std::io::Result<()>;
+    let options: [(&str, Prepare); 3] = [
+        ("a device", |it| it.bind_device(Some(b"eth0"))),
+        ("a mark", |it| it.set_mark(7)),
+        ("a priority", |it| it.set_priority(3)),
+    ];
+    under_both(&[&web, &twin], |bed, family| {
+        let target = web.cluster_ip(family);
+        for host in [bed.pod(CLIENT_A), bed.node(A)] {
+            let socket =
+                |kind, protocol| host.socket(Domain::for_address(target), kind, protocol).unwrap();
+            for (option, prepare) in options {
+                let case = format!("{} with {option} to {target}", host.name);
+                let [tcp, udp] = [Type::STREAM, Type::DGRAM].map(|kind| socket(kind, 0));
+                prepare(&tcp).and(prepare(&udp)).unwrap();
+                Connection::over(tcp, target).and_then(|it| it.echo(100_000)).expect(&case);
+                Datagrams::over(udp, target).and_then(|it| it.ask()).expect(&case);
+            }
+
+            let mptcp =
+                Connection::over(socket(Type::STREAM, libc::IPPROTO_MPTCP), target).unwrap();
+            assert_eq!(mptcp.stream.peer_addr().unwrap(), target, "{}", host.name);
+
+            let targets = [target, twin.cluster_ip(family), WEB_B.ips().at(family, BACKEND_PORT)];
+            let from_one_port = targets.map(|target| {
+                let socket = socket(Type::STREAM, 0);
+                let any = if family == Family::V4 { "0.0.0.0:4000" } else { "[::]:4000" };
+                socket.set_reuse_address(true).unwrap();
+                socket.bind(&any.parse::<SocketAddr>().unwrap().into()).unwrap();
+                Connection::over(socket, target).unwrap()
+            });
+            from_one_port.iter().for_each(|it| it.echo(1000).unwrap());
+        }
+    });
+}
+
+#[test]
+fn a_pod_that_holds_a_services_address_calls_itself() {
+    let web = Service::new(1, &[WEB_B]);
+    under_both(&[&web], |bed, family| {
+        let (pod, target) = (bed.pod(CLIENT_A), web.cluster_ip(family));
+        pod.run(&format!("ip addr add {} dev lo", target.ip())).unwrap();
+        let listener = pod.enter(|| Ok(TcpListener::bind(target)?)).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        eventually("a call to itself", || {
+            let socket = pod.socket(Domain::for_address(target), Type::STREAM, 0).unwrap();
+            socket.connect_timeout(&target.into(), PATIENCE).is_ok() && listener.accept().is_ok()
+        });
+        assert_eq!(bed.pod(WEB_A).connect(target).unwrap().report.host, WEB_B.reported());
+    });
+}
+
+fn add_tftp_helper(bed: &Bed) {
+    let helper = r#"add ct helper inet t tftp { type "tftp" protocol udp ; }"#;
+    let chain = "add chain inet t c { type filter hook prerouting priority -150 ; }";
+    let rule = format!(r#"add rule inet t c udp dport {PORT} ct helper set "tftp""#);
+    bed.node(A).run(&format!("nft add table inet t ; {helper} ; {chain} ; {rule}")).unwrap();
+    if bed.agent(A).pid().is_some() {
+        eventually("the agent", || !bed.blockers(A, "eth0").is_empty());
+    }
+}
+
+#[test]
+fn udp_moves_to_another_backend_on_a_node_with_helpers() {
+    let (web, moved) = (Service::new(1, &[WEB_B]), Service::new(1, &[WEB_A]));
+    let bed = start_with(&Options::default(), &[], &Scene::new(&[&web]));
+    add_tftp_helper(&bed);
+    let flows = Vec::from_iter(ways(&bed, &[&web]).iter().map(|(it, to)| it.udp(*to).unwrap()));
+    flows.iter().for_each(|it| assert_eq!(it.ask().unwrap().host, WEB_B.reported()));
+    bed.tell(&Scene::new(&[&moved]));
+    for flow in flows {
+        eventually("it to move", || {
+            flow.echo(8, MOMENT).is_ok_and(|it| it.host == WEB_A.reported())
+        });
+    }
+}
+
+/// A TFTP server answers from another port, which only the helper can tie to the Service.
+#[test]
+fn the_nodes_conntrack_helpers_work() {
+    const SERVER_PORT: u16 = 6969;
+    let web = Service::new(1, &[WEB_B]).backend_port(SERVER_PORT);
+    under_both(&[&web], |bed, family| {
+        if family == Family::V4 {
+            add_tftp_helper(bed);
+        }
+        let server = bed.pod(WEB_B);
+        ignore(&server, &format!("udp dport {SERVER_PORT}"));
+        let outside = Client::Outside(office(1), A);
+        for (client, target) in
+            [(Client::Pod(CLIENT_A), web.cluster_ip(family)), (outside, web.balancer(family))]
+        {
+            let socket =
+                UdpSocket::from(bound(&bed.host(client, target), target, Type::DGRAM, 4000));
+            let (tap, data) = (server.tap().unwrap(), bind_udp(&server, family, 0));
+            socket.set_read_timeout(Some(PATIENCE)).unwrap();
+            socket.send_to(b"\0\x01file\0octet\0", target).unwrap();
+            let source = |packet: &[u8]| {
+                craft::holds(packet, b"octet")?;
+                let port = u16::from_be_bytes(*craft::transport(packet).first_chunk()?);
+                Some(SocketAddr::new(craft::addresses(packet)[0], port))
+            };
+            data.send_to(b"\0\x03\0\x01data", tap.find(PATIENCE, source).unwrap().unwrap())
+                .unwrap();
+            let (_, from) = socket.recv_from(&mut [0; 16]).unwrap();
+            assert_eq!(from.ip(), target.ip(), "{client:?}");
+            socket.send_to(b"\0\x04\0\x01", from).unwrap();
+            data.recv(&mut [0; 16]).unwrap();
+        }
+    });
+}

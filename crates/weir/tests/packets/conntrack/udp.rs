@@ -1,0 +1,190 @@
+//! Queries on a busy node, many through one backend's ports, and two at once.
+
+use std::sync::Barrier;
+use std::time::Instant;
+
+use weir_lab::{Datagrams, Options, PATIENCE};
+
+use super::*;
+use crate::bed::SLOW;
+use crate::faults::sized;
+use crate::kube_proxy::beside_kube_proxy;
+use crate::policy::scene::{Scene, no_egress, no_ingress};
+use crate::policy::{counted, never_arrives, start_with};
+
+const SLOW_PORT: u16 = 9000;
+
+/// One socket for each, on a port of its own.
+fn sockets(
+    host: &Host,
+    target: SocketAddr,
+    ports: impl Iterator<Item = u16> + Send,
+) -> Vec<Datagrams> {
+    let own = host.address(Family::of(target.ip())).unwrap();
+    let open = |port| Datagrams::over(UdpSocket::bind((own, port))?.into(), target);
+    host.enter(|| ports.map(open).collect()).unwrap()
+}
+
+/// Each is a flow of its own, and is sent once.
+fn query(host: &Host, target: SocketAddr, ports: std::ops::Range<u16>) {
+    let all = sockets(host, target, ports);
+    all.iter().for_each(|it| _ = it.socket.send(b"?").unwrap());
+    for it in all {
+        it.receive(PATIENCE).unwrap_or_else(|error| panic!("{it:?}: {error:#}"));
+    }
+}
+
+#[test]
+fn slow_answers_arrive_on_a_busy_node() {
+    let (quick, slow) =
+        (Service::new(1, &[WEB_B]), Service::new(2, &[WEB_B]).backend_port(SLOW_PORT));
+    let scene = Scene::new(&[&quick, &slow]);
+    let flags = ["--max-flows=2048"];
+    let run = |bed: &Bed, family| {
+        // The lab's own server has the Service's port, and is told to keep quiet.
+        let (server, client) = (bed.pod(WEB_B), bed.outside(office(1).ip(family), A));
+        ignore(&server, &format!("udp dport {SLOW_PORT}"));
+        let tap = server.tap().unwrap();
+        let waiting = sockets(&client, slow.node_port(A, family), 2000..2200);
+        waiting.iter().for_each(|it| _ = it.socket.send(b"slow").unwrap());
+        let source = |packet: &[u8]| {
+            crate::craft::holds(packet, b"slow")?;
+            let port = u16::from_be_bytes(*crate::craft::transport(packet).first_chunk()?);
+            Some(SocketAddr::new(crate::craft::addresses(packet)[0], port))
+        };
+        let sources =
+            Vec::from_iter(waiting.iter().map(|_| tap.find(PATIENCE, source).unwrap().unwrap()));
+
+        // Three times the table.
+        for first in (3000..9000).step_by(100) {
+            query(&client, quick.node_port(A, family), first..first + 100);
+        }
+        let from = WEB_B.ips().at(family, SLOW_PORT);
+        let answers = sources.iter().map(|&to| crate::craft::udp(from, to, b"late"));
+        server.send_packets(&Vec::from_iter(answers)).unwrap();
+        for it in waiting {
+            it.socket.set_read_timeout(Some(PATIENCE)).unwrap();
+            it.socket.recv(&mut [0; 8]).unwrap_or_else(|error| panic!("{it:?}: {error}"));
+        }
+    };
+    beside_kube_proxy(&Options::default(), &flags, &scene, WEB_B, |bed| {
+        Family::ALL.into_iter().for_each(|family| run(bed, family));
+    });
+}
+
+#[test]
+fn idle_streams_are_evicted_before_busy_ones() {
+    let web = Service::new(1, &[WEB_A]);
+    for family in Family::ALL {
+        let bed = start_with(&Options::default(), &["--max-flows=512"], &Scene::new(&[&web]));
+        let (client, target) = (bed.outside(office(1).ip(family), A), web.balancer(family));
+        let streams = |ports| {
+            let all = sockets(&client, target, ports);
+            all.iter().for_each(|it| (0..5).for_each(|_| drop(it.ask().unwrap())));
+            all
+        };
+        let busy = streams(2000..2020);
+        let ask = || Vec::from_iter(busy.iter().map(|it| it.ask().unwrap()));
+        let (before, _idle) = (ask(), streams(3000..3450));
+        std::thread::sleep(MOMENT);
+        for first in (4000..4300).step_by(10) {
+            assert_eq!(ask(), before);
+            streams(first..first + 10);
+        }
+        assert!(bed.metric(A, "weir_flows_evicted_total") > 200.0);
+    }
+}
+
+/// In each family, at up to 6,000 a second. None is sent twice. The long form lasts a minute.
+fn many_queries(bed: &Bed, web: &Service, count: u32) {
+    const FROM_EACH: u32 = 40_000;
+    std::thread::scope(|scope| {
+        for family in Family::ALL {
+            let client = |host: u32| bed.outside(office(1 + host as u8).ip(family), A);
+            let clients = Vec::from_iter((0..count.div_ceil(FROM_EACH)).map(client));
+            scope.spawn(move || {
+                let began = Instant::now();
+                for done in (0..count).step_by(100) {
+                    let first = 2000 + (done % FROM_EACH) as u16;
+                    query(
+                        &clients[(done / FROM_EACH) as usize],
+                        web.node_port(A, family),
+                        first..first + 100,
+                    );
+                    let due = Duration::from_secs(done.into()) / 6000;
+                    std::thread::sleep(due.saturating_sub(began.elapsed()));
+                }
+                eprintln!("{family}: {count} queries in {:.1?}", began.elapsed());
+            });
+        }
+    });
+}
+
+#[test]
+fn one_backend_takes_more_queries_than_snat_has_ports() {
+    let web = Service::new(1, &[WEB_B]);
+    let scene = Scene::new(&[&web]);
+    beside_kube_proxy(&Options::default(), &[], &scene, WEB_B, |bed| {
+        // kube-proxy could not keep up the long form.
+        let is_weir = bed.agent(A).pid().is_some();
+        many_queries(bed, &web, if is_weir { sized(32_000, 360_000) } else { 32_000 })
+    });
+}
+
+/// Netfilter has 64,512, and keeps each for 30 seconds.
+#[test]
+fn it_takes_more_queries_than_netfilter_has_ports_off_the_short_cut() {
+    let web = Service::new(1, &[WEB_B]);
+    many_queries(
+        &start_with(&Options::default(), SLOW, &Scene::new(&[&web])),
+        &web,
+        sized(72_000, 360_000),
+    );
+}
+
+#[test]
+fn two_first_datagrams_at_once_share_one_translation() {
+    let web = Service::new(1, &[WEB_B]);
+    let bed = start_with(&Options::default(), &[], &Scene::new(&[&web]));
+    for (host, target) in ways(&bed, &[&web]) {
+        // The first fills the neighbour tables.
+        host.udp(target).unwrap().ask().unwrap();
+        let (all, barrier) = (sockets(&host, target, 2000..2800), Barrier::new(2));
+        let send = || {
+            for some in all.chunks(20) {
+                barrier.wait();
+                some.iter().for_each(|it| _ = it.socket.send(b"?").unwrap());
+            }
+        };
+        std::thread::scope(|scope| drop([scope.spawn(send), scope.spawn(send)]));
+        for it in all {
+            let [first, second] = [0, 1].map(|_| it.receive(PATIENCE).unwrap().0);
+            assert_eq!(first, second);
+        }
+    }
+}
+
+#[test]
+fn a_flow_that_was_never_answered_stops_when_it_is_denied() {
+    let web = Service::new(1, &[WEB_B]).backend_port(SLOW_PORT);
+    let open = Scene::new(&[&web]);
+    let bed = start_with(&Options::default(), &[], &open);
+    ignore(&bed.pod(WEB_B), &format!("udp dport {SLOW_PORT}"));
+    let targets = Family::ALL.map(|it| [web.cluster_ip(it), WEB_B.ips().at(it, SLOW_PORT)]);
+    let flows =
+        Vec::from_iter(targets.iter().flatten().map(|&it| bed.pod(CLIENT_A).udp(it).unwrap()));
+    let send = |mark: &[u8]| flows.iter().for_each(|it| _ = it.socket.send(mark).unwrap());
+    for (policy, node, reason) in
+        [(no_egress(CLIENT_A), A, "egress-policy"), (no_ingress(WEB_B), B, "ingress-policy")]
+    {
+        let tap = bed.pod(WEB_B).tap().unwrap();
+        send(b"allowed");
+        for _ in &flows {
+            tap.find(PATIENCE, |it| crate::craft::holds(it, b"allowed")).unwrap().unwrap();
+        }
+        bed.tell(&open.with([policy]));
+        never_arrives(&bed, &[WEB_B], b"denied", || send(b"denied"));
+        assert_eq!(counted(&bed, node, "dropped", reason), 4);
+        bed.tell(&open);
+    }
+}

@@ -1,0 +1,130 @@
+//! Large policies, and edits that need other nodes' pods.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use serde_json::json;
+use weir_model::Verdict::{Allow, Drop};
+
+use super::live::{becomes, with_pods};
+use super::scene::*;
+use super::*;
+
+/// So many single addresses, and those of [`CLIENT_B`].
+fn many_blocks(count: u32) -> Vec<Value> {
+    let single = |at| format!("{}/32", std::net::Ipv4Addr::from(0x0b00_0000 + 2 * at));
+    let own = cidrs(&[CLIENT_B.ips()]).into_iter().map(|it| it.to_string());
+    blocks((0..count).map(single).chain(own))
+}
+
+#[test]
+fn blocks_and_ports_are_not_multiplied() {
+    let many_ports = ports((0..100).map(|at| 7000 + 2 * at));
+    let large = ingress(WEB_A, json!([{"from": many_blocks(5000), "ports": many_ports}]));
+    let bed = start(&Scene::new(&[]).with([large, admits(WEB_A2, [named(CLIENT_B)])]));
+    assert_eq!(problems(&bed, A), "");
+    assert!(map(&bed, A, "rules", "entries") < 400 && map(&bed, A, "regions", "entries") == 5002);
+    reach_port(&bed, 7198, &[(by(CLIENT_B), WEB_A, Allow), (by(CLIENT_A), WEB_A, Drop)]);
+    reach_port(&bed, 7197, &[(by(CLIENT_B), WEB_A, Drop), (by(CLIENT_B), WEB_A2, Allow)]);
+}
+
+#[test]
+fn an_oversized_policy_closes_only_its_own_pods_and_is_named() {
+    let live = with_pods(&[]);
+    let (server, bed) = (&live.server, &live.bed);
+    server.apply(&admits(WEB_A2, [named(CLIENT_B)])).unwrap();
+    bed.lab.start_agents(&live.agent_command()).unwrap();
+    // Each range is ten prefixes.
+    let range = |at: u32| json!({"port": 64 * at + 1, "endPort": 64 * at + 62, "protocol": (["TCP", "UDP", "SCTP"][at as usize % 3])});
+    let rule = |peer: u32| json!({"from": blocks([format!("11.0.0.{peer}/32")]), "ports": Vec::from_iter((peer..1000).map(range))});
+    let rules = Vec::from_iter((0..4).map(rule).chain([json!({"from": [named(CLIENT_B)]})]));
+    let oversized = renamed("sprawl", ingress(WEB_A, rules.into()));
+    server.apply(&oversized).unwrap();
+
+    eventually("the problem", || {
+        problems(bed, A).contains("NetworkPolicy default/sprawl is too large")
+    });
+    assert_eq!(bed.metric(A, "weir_oversized_policies"), 1.0);
+    eventually("the Event", || {
+        let events = &server.get(&["/api/v1/namespaces/default/events"]).unwrap()[0];
+        ["PolicyTooLarge", r#""kind":"NetworkPolicy""#, "sprawl"]
+            .iter()
+            .all(|it| events.contains(it))
+    });
+    let others =
+        [(by(CLIENT_B), WEB_A2, Allow), (by(CLIENT_A), WEB_A2, Drop), (by(WEB_A), CLIENT_A, Allow)];
+    reach(bed, &[&others[..], &[(by(CLIENT_B), WEB_A, Drop)]].concat());
+
+    server.delete(&oversized).unwrap();
+    eventually("the problem to go", || problems(bed, A).is_empty());
+    reach(bed, &[(by(CLIENT_B), WEB_A, Allow)]);
+}
+
+/// Each would make much work or many rules for the others, who have a wide block and many blocks.
+#[test]
+fn the_policy_that_burdens_others_is_the_one_that_is_refused() {
+    let inside = |at: u32| format!("{}/32", std::net::Ipv4Addr::from(0x0a01_0000 + at));
+    let rule_each = |count, peer: &dyn Fn(u32) -> Value| {
+        Value::from_iter((0..count).map(|at| json!({"from": [peer(at)]})))
+    };
+    let lacks =
+        |at| json!({"matchExpressions": [{"key": format!("k{at}"), "operator": "DoesNotExist"}]});
+    let burdens = [
+        ("sets of peers", rule_each(7000, &|at| json!({"ipBlock": {"cidr": inside(at)}}))),
+        (
+            "overlap",
+            rule_each(
+                500,
+                &|at| json!({"ipBlock": {"cidr": "10.0.0.0/8", "except": [inside(at)]}}),
+            ),
+        ),
+        (
+            "selectors",
+            rule_each(300, &|at| json!({"namespaceSelector": {}, "podSelector": lacks(at)})),
+        ),
+        ("peers and ports", json!([{"from": many_blocks(70_000)}])),
+    ];
+    let others =
+        [admits(WEB_A2, blocks(["10.0.0.0/8", "fd00::/16"])), admits(CLIENT_A, many_blocks(5000))];
+    let (scene, bed) = (Scene::new(&[]).with(others.clone()), start(&Scene::new(&[]).with(others)));
+    for (words, rules) in burdens {
+        bed.tell(&scene.with([renamed("burden", ingress(WEB_A, rules))]));
+        let said = problems(&bed, A);
+        assert!(said.contains("default/burden is too large") && said.contains(words), "{said}");
+        assert_eq!(bed.metric(A, "weir_oversized_policies"), 1.0);
+        let from_b = [(WEB_A2, Allow), (CLIENT_A, Allow), (WEB_A, Drop)];
+        reach(&bed, &from_b.map(|(pod, verdict)| (by(CLIENT_B), pod, verdict)));
+    }
+}
+
+#[test]
+fn an_oversized_policy_under_audit_closes_nothing() {
+    let tried = audited(renamed("tried", admits(WEB_A, many_blocks(40_000))));
+    let bed = start(&Scene::new(&[]).with([tried, admits(WEB_A, [named(CLIENT_A)])]));
+    assert!(problems(&bed, A).contains("default/tried is too large, so it is not audited"));
+    reach(&bed, &[(by(CLIENT_A), WEB_A, Allow), (by(CLIENT_B), WEB_A, Drop)]);
+}
+
+#[test]
+fn an_edit_between_a_block_and_a_selector_drops_nothing_that_both_allow() {
+    let live = with_pods(&[]);
+    let (server, bed, over) = (&live.server, &live.bed, AtomicBool::new(false));
+    bed.lab.start_agents(&live.agent_command()).unwrap();
+    let versions =
+        [admits(WEB_A, [named(CLIENT_B)]), admits(WEB_A, blocks(cidrs(&[CLIENT_B.ips()])))];
+    let client = bed.pod(CLIENT_B);
+    std::thread::scope(|scope| {
+        let caller = scope.spawn(|| {
+            for family in Family::ALL.into_iter().cycle().take_while(|_| !over.load(Relaxed)) {
+                client.udp(WEB_A.ips().at(family, BACKEND_PORT)).unwrap().ask().unwrap();
+            }
+        });
+        for (round, policy) in versions.iter().cycle().take(12).enumerate() {
+            server.apply(policy).unwrap();
+            let follows_all = || bed.agent(A).status().unwrap()["allPods"] == (round % 2 == 0);
+            eventually("the agent", || caller.is_finished() || follows_all());
+        }
+        over.store(true, Relaxed);
+    });
+    assert_eq!(counted(bed, A, "dropped", "ingress-policy"), 0);
+    becomes(bed, by(CLIENT_A), WEB_A.ips().at(Family::V4, BACKEND_PORT), |it| it.verdict() == Drop);
+}
