@@ -96,6 +96,8 @@ pub enum Action {
         service_port: u32,
         seconds: u16,
     },
+    /// Forgets the connection that the packet came with.
+    Untrack,
     /// As a learning switch would.
     Switch,
     /// To [`OUTPUT_PORT`], though it be the one that the packet came by.
@@ -241,6 +243,7 @@ impl Action {
                      load:{address}->{address},load:{ENDPOINT_PORT}->{ENDPOINT_PORT})"
                 )
             }
+            Self::Untrack => f.write_str("ct_clear"),
             Self::Switch => f.write_str("NORMAL"),
             // A bridge discards what is sent to the port that it came by.
             Self::Output => write!(f, "load:0->in_port[],output:{OUTPUT_PORT}"),

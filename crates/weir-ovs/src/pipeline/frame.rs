@@ -3,7 +3,7 @@
 use weir_model::{Family, Protocol};
 
 use super::{Refusal, Sheet, out_of_range};
-use crate::flow::Action::{Call, Commit, Copy, Goto, Move, Switch, Track};
+use crate::flow::Action::{Call, Commit, Copy, Goto, Move, Switch, Track, Untrack};
 use crate::flow::Match::{Arp, Discovery, Fragment, InPort, Ip, SourceMac, State, Transport};
 use crate::flow::Table::*;
 use crate::flow::field::*;
@@ -42,7 +42,8 @@ impl Sheet {
         let tagged = |tag| all![InPort(GATEWAY), SourceMac(tag)];
         let node =
             |redirectable: Bits| all![FROM_NODE.on(), INSIDE.on(), redirectable, Goto(UnSNAT)];
-        self.add(Classifier, 210, tagged(REJECTOR), all![Goto(L3Forwarding)]);
+        // The kernel's module would take the node's own conntrack entry for one of the bridge's.
+        self.add(Classifier, 210, tagged(REJECTOR), all![Untrack, Goto(L3Forwarding)]);
         self.add(Classifier, 210, tagged(MADE_BY_NODE), node(REDIRECTABLE.on()));
         self.add(Classifier, 210, tagged(MADE_BY_SPARED), node(REDIRECTABLE.off()));
         self.add(Classifier, 200, all![InPort(GATEWAY)], all![Goto(UnSNAT)]);
