@@ -70,20 +70,19 @@ static __always_inline bool has_lost_its_way(const struct flow *flow)
 	       !(of_address(&addresses, source) & ADDRESS_OF_NODE);
 }
 
-/* Whether today's policy refuses a flow that has never been answered. Such a one is no connection,
- * and so has no right to go on. */
-VERIFIED_ONCE int is_denied_now(struct __sk_buff *skb, const struct packet *p,
-				const struct flow *flow)
+/* TRACKED, or why the flow would be refused if it began today. */
+VERIFIED_ONCE int verdict_now(struct __sk_buff *skb, const struct packet *p,
+			      const struct flow *flow)
 {
 	struct scratch *s = lookup_number(&scratch, 0);
 
 	if (!p || !flow || !s || !is_set(POLICED) || flow->from_node || p->admitted ||
 	    !(flow->client_device | flow->server_device))
-		return false;
+		return TRACKED;
 	s->other_answer = flow->server;
 	s->other_answer.src = flow->client.src;
 	enforce(skb, p, flow, &s->other_answer, &s->ruling);
-	return s->ruling.enforced != TRACKED;
+	return s->ruling.enforced;
 }
 
 /* Whether the flow was let through to a veth before its pod was known, and no process there has
@@ -137,14 +136,19 @@ VERIFIED_ONCE int review(struct __sk_buff *skb, struct flow *flow, const struct 
 	}
 	if (flow->severed)
 		return end_flow(flow, p, m);
+	/* A flow that has never been answered is no connection, and has no right to go on. */
 	if (unanswered && !m->reply && flow->generation != generation &&
-	    is_denied_now(skb, p, flow))
+	    verdict_now(skb, p, flow) != TRACKED)
 		goto over;
 	if (!unanswered || !m->reply)
 		flow->generation = generation;
 	if (may_be_stale(flow, p, m, epoch)) {
 		if (has_lost_its_way(flow))
 			return end_flow(flow, p, m);
+		/* The tunnel may be newer than the flow. */
+		if (flow->client.protocol != IPPROTO_TCP && is_set(HAS_TUNNELS) &&
+		    verdict_now(skb, p, flow) == DROP_NODE_TUNNEL)
+			goto over;
 		/* TCP's backends are not listed, so a SYN that is sent again simply chooses again.
 		 * Conntrack would keep to the first choice. */
 		if (unanswered && is_syn(p) && flow->translated && !flow->netfilter_dnat)
