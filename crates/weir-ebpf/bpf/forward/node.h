@@ -113,8 +113,12 @@ VERIFIED_ONCE int reply_to_node(struct __sk_buff *skb, const struct packet *p,
 		return drop_unchangeable(p);
 	/* Netfilter has yet to give it the frontend's address, and the client may be another host.
 	 */
-	if (reserved_host(&m->inner.src) == RESERVED_FRONTEND)
+	if (reserved_host(&m->inner.src) == RESERVED_FRONTEND) {
+		/* A bridge that has reassembled it forgets that it came in fragments. */
+		if (p->ip.v6 && may_not_fit(skb, p, &m->inner, node_device_index()))
+			return fragment(skb, &p->ip, &m->inner, 0);
 		return from_node_device(skb, p->ip.l3, 0);
+	}
 
 	/* A socket that is bound to a device takes only what comes by it. */
 	struct device *bound = flow->bound_device > LOOPBACK_INDEX
