@@ -140,7 +140,8 @@ impl Planner {
         let kept = self.tenancies.take().filter(|kept| !moved && (all_ours || !contested(kept)));
         moved = kept.is_none();
         let tenancies = kept.unwrap_or_else(|| self.settle(cluster));
-        if moved || facts_changed {
+        // Most changes to a pod leave its veth as it was.
+        if facts_changed || changes.node.is_some() || (moved && !self.has_planned(&tenancies)) {
             let devices = self.plan_devices(&tenancies);
             changes.devices = devices != self.devices;
             self.devices = devices;
@@ -210,6 +211,15 @@ impl Planner {
             false => PodRanges { all, own: all, by_operator: true },
         };
         self.veths.settle(&self.facts.devices, cluster, &self.local, ranges)
+    }
+
+    fn has_planned(&self, tenancies: &BTreeMap<u32, Tenancy>) -> bool {
+        self.devices.iter().all(|device| match (&device.role, tenancies.get(&device.index)) {
+            (Role::Pod { addresses, is_pod, .. }, Some(tenancy)) => {
+                *addresses == tenancy.addresses && *is_pod == (tenancy.occupant != Occupant::NoPod)
+            }
+            _ => true,
+        })
     }
 
     fn plan_devices(&self, tenancies: &BTreeMap<u32, Tenancy>) -> Vec<Device> {

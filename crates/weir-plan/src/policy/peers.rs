@@ -63,7 +63,10 @@ impl PeerIndex {
     ) {
         self.note_namespaces(cluster, &touched);
         let pods = touched.namespaces.iter().flat_map(|namespace| cluster.pods_in(namespace));
-        dirty.extend(pods.flat_map(|pod| &pod.ips));
+        // While no address has a class, as at the start, all are dirty anyway.
+        if !self.pods.is_empty() {
+            dirty.extend(pods.flat_map(|pod| &pod.ips));
+        }
 
         let mut recut = touched.nodes
             && self.questions.peers.values().any(|peer| matches!(**peer, PeerSet::Nodes(_)));
@@ -83,7 +86,6 @@ impl PeerIndex {
             let mut selected = HashSet::<&IpAddr>::default();
             for peer in &moved {
                 match peer.as_ref() {
-                    // At the start every address is dirty anyway.
                     PeerSet::Pods(_) if self.pods.is_empty() => {}
                     PeerSet::Pods(selector) => {
                         selected.extend(self.selected(cluster, selector).flat_map(|pod| &pod.ips))
@@ -106,6 +108,7 @@ impl PeerIndex {
         }
         dirty.sort_unstable();
         dirty.dedup();
+        dirty.shrink_to_fit();
         self.classify(cluster, dirty, owner, changes);
     }
 

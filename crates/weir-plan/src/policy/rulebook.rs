@@ -72,10 +72,11 @@ impl Rulebook {
         let all_classes = LazyCell::new(|| Vec::from_iter(classes.ids().filter_map(with_parent)));
         let mut added = Vec::new();
         for (&id, subject) in subjects {
-            if self.refused.contains_key(&id) {
+            let is_known = self.pairs.contains_key(&id);
+            if self.refused.contains_key(&id) || (is_known && new_classes.is_empty()) {
                 continue;
             }
-            let wanted = if self.pairs.contains_key(&id) { &new_classes } else { &*all_classes };
+            let wanted = if is_known { &new_classes } else { &*all_classes };
             if let Err(excess) = self.add(subject, wanted, &mut added) {
                 self.refused.insert(id, (excess, class_count));
                 self.remove(id, changes);
