@@ -1,6 +1,6 @@
 # Made from deploy/chart by `./dev manifests`. Replace the image; see docs/install.md.
 ---
-# Removes weir from each node that runs no agent. A pod is Ready once its node is clean.
+# Removes weir from each node, once it is uninstalled. A pod is Ready once its node is clean.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -20,18 +20,23 @@ spec:
       dnsPolicy: Default
       enableServiceLinks: false
       priorityClassName: "system-node-critical"
-      tolerations:
-        - operator: Exists
       nodeSelector:
         kubernetes.io/os: linux
       affinity:
-        podAntiAffinity:
+        nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              labelSelector:
-                matchLabels:
-                  app.kubernetes.io/name: weir
-                  app.kubernetes.io/component: agent
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: type
+                operator: NotIn
+                values:
+                - virtual-kubelet
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+      tolerations:
+        - operator: Exists
       automountServiceAccountToken: false
       initContainers:
         - name: cleanup
@@ -39,7 +44,9 @@ spec:
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           args:
+            - chart
             - cleanup
+            - /chart/installed
             - --pin-dir=/host/sys/fs/bpf/weir
             - --run-dir=/host/run/weir
             - "--cni-conf-dir=/etc/cni/net.d"

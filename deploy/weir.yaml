@@ -9,6 +9,27 @@ metadata:
     app.kubernetes.io/name: weir
     app.kubernetes.io/version: "0.1.0"
 ---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: weir-taint
+  labels:
+    app.kubernetes.io/name: weir
+    app.kubernetes.io/version: "0.1.0"
+  namespace: "kube-system"
+---
+# While this exists, the uninstall's hooks do nothing, even if they are applied as plain objects.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: weir-installed
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: weir
+    app.kubernetes.io/version: "0.1.0"
+data:
+  installed: ""
+---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -262,6 +283,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # The ValidatingAdmissionPolicy weir-taint confines this.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [patch]
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]
@@ -283,6 +308,16 @@ rules:
     verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: weir-taint
+  labels:
+    app.kubernetes.io/name: weir
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: weir
@@ -292,6 +327,42 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: weir}
 subjects:
   - {kind: ServiceAccount, name: weir, namespace: "kube-system"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: weir-taint
+  labels:
+    app.kubernetes.io/name: weir
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: weir-taint}
+subjects:
+  - {kind: ServiceAccount, name: weir-taint, namespace: "kube-system"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: weir-taint
+  labels:
+    app.kubernetes.io/name: weir
+    app.kubernetes.io/version: "0.1.0"
+  namespace: "kube-system"
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [weir], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [weir-cleanup], verbs: [delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: weir-taint
+  labels:
+    app.kubernetes.io/name: weir
+    app.kubernetes.io/version: "0.1.0"
+  namespace: "kube-system"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: weir-taint}
+subjects:
+  - {kind: ServiceAccount, name: weir-taint, namespace: "kube-system"}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -321,10 +392,23 @@ spec:
       dnsPolicy: Default
       enableServiceLinks: false
       priorityClassName: "system-node-critical"
-      tolerations:
-        - operator: Exists
       nodeSelector:
         kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: type
+                operator: NotIn
+                values:
+                - virtual-kubelet
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+      tolerations:
+        - operator: Exists
       serviceAccountName: weir
       initContainers:
         - name: prepare
@@ -404,6 +488,7 @@ spec:
               - PERFMON
               - NET_ADMIN
               - NET_BROADCAST
+              - DAC_OVERRIDE
               drop:
               - ALL
             readOnlyRootFilesystem: true
@@ -431,3 +516,112 @@ spec:
           hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}
         - name: cni-bin
           hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}
+---
+# Taints each Node whose agent stays down.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: weir-taint
+  labels:
+    app.kubernetes.io/name: weir
+    app.kubernetes.io/version: "0.1.0"
+  namespace: "kube-system"
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: weir, app.kubernetes.io/component: taint}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: weir, app.kubernetes.io/component: taint}
+    spec:
+      hostNetwork: true
+      dnsPolicy: Default
+      enableServiceLinks: false
+      priorityClassName: "system-node-critical"
+      nodeSelector:
+        kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: type
+                operator: NotIn
+                values:
+                - virtual-kubelet
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+      tolerations:
+        - {operator: Exists, effect: NoSchedule}
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute}
+        # It matches no taint, and keeps the API server from adding the toleration that would.
+        - {key: node.kubernetes.io/unreachable, value: never, effect: NoExecute}
+      serviceAccountName: weir-taint
+      containers:
+        - name: taint
+          image: "localhost/weir:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          args: [chart, taint, "kube-system", "180"]
+          env:
+            - name: KUBERNETES_SERVICE_HOST
+              value: "API_SERVER_HOST"
+            - name: KUBERNETES_SERVICE_PORT
+              value: "6443"
+          resources:
+            requests: {cpu: 5m, memory: 32Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+---
+# RBAC can only grant `patch` on all of every Node. This narrows it to one taint.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: weir-taint
+  labels:
+    app.kubernetes.io/name: weir
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
+  matchConditions:
+    - name: is-weir
+      expression: request.userInfo.username in ["system:serviceaccount:kube-system:weir","system:serviceaccount:kube-system:weir-taint","system:serviceaccount:kube-system:weir-cleanup"]
+  variables:
+    - name: isAgent
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:weir"
+    - name: taints
+      expression: object.spec.?taints.orValue([])
+    - name: oldTaints
+      expression: oldObject.spec.?taints.orValue([])
+  validations:
+    - message: an agent of weir may change only its own Node
+      expression: >-
+        !variables.isAgent ||
+        object.metadata.name in request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
+    - message: weir may change only the taint node.weir.dev/not-ready
+      expression: >-
+        variables.taints.filter(t, t.key != "node.weir.dev/not-ready") ==
+        variables.oldTaints.filter(t, t.key != "node.weir.dev/not-ready") &&
+        [[dyn(object.spec), dyn(oldObject.spec)], [dyn(object.metadata), dyn(oldObject.metadata)]].all(pair,
+        pair.all(side, side.all(k, k in ["taints", "managedFields"] || pair[0][?k] == pair[1][?k])))
+    - message: an agent of weir may only remove that taint, and it must evict no pod
+      expression: >-
+        variables.taints.all(t, t in variables.oldTaints || !variables.isAgent && t.effect == "NoSchedule")
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: weir-taint
+  labels:
+    app.kubernetes.io/name: weir
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: weir-taint
+  validationActions: [Deny]

@@ -71,12 +71,16 @@ image() {
 }
 
 e2e() {
-    need_packages openssl:openssl procps:pgrep libseccomp2:/usr/share/doc/libseccomp2 \
+    local cni
+    need_packages iptables:iptables openssl:openssl procps:pgrep libseccomp2:/usr/share/doc/libseccomp2 \
         containernetworking-plugins:/usr/lib/cni/ptp
     need_etcd
     need_kubernetes kube-controller-manager kube-scheduler kubelet kubectl
     need_helm
     need_runtime
     image
-    as_root scripts/e2e "$IMAGE" "$BUSYBOX"
+    for cni in ptp bridge; do
+        say "Behind $cni"
+        as_root env CNI=$cni scripts/e2e "$IMAGE" "$BUSYBOX"
+    done
 }

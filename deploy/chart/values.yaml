@@ -42,6 +42,12 @@ cni:
   confDir: /etc/cni/net.d
   binDir: /opt/cni/bin
 
+# The taint node.weir.dev/not-ready keeps pods off a node until its agent can guard them. See docs/install.md.
+nodeTaint:
+  enabled: true
+  # A node gets it again when its agent has been down for this long.
+  afterSeconds: 180
+
 # Mounts a bpffs at /sys/fs/bpf where there is none, which takes a privileged init container.
 # Systemd mounts one by itself, so with it this can be false, and then nothing is privileged.
 mountBpffs: true
@@ -61,6 +67,8 @@ metrics:
   serviceMonitor:
     enabled: false
     interval: 30s
+    # The label `job`. Set kube-proxy for kube-prometheus's dashboard and alerts.
+    job: weir
     labels: {}
 
 # No limit, since an agent that is killed for its memory holds up new pods. See docs/install.md.
@@ -74,7 +82,8 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities:
     drop: [ALL]
-    add: [BPF, PERFMON, NET_ADMIN, NET_BROADCAST]
+    # DAC_OVERRIDE is for CNI folders that are not root's, as Kubespray's are not.
+    add: [BPF, PERFMON, NET_ADMIN, NET_BROADCAST, DAC_OVERRIDE]
   seccompProfile:
     type: RuntimeDefault
   # SELinux lets no ordinary container call bpf(2) or write to the node's folders.
@@ -87,6 +96,12 @@ tolerations:
   - operator: Exists
 nodeSelector:
   kubernetes.io/os: linux
-nodeAffinity: {}
+# Virtual nodes can run no agent, and so must not wait for one.
+nodeAffinity:
+  requiredDuringSchedulingIgnoredDuringExecution:
+    nodeSelectorTerms:
+      - matchExpressions:
+          - {key: type, operator: NotIn, values: [virtual-kubelet]}
+          - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
 podAnnotations: {}
 podLabels: {}

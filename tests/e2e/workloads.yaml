@@ -11,6 +11,7 @@ spec:
       containers:
         - name: web
           image: localhost/busybox:dev
+          ports: [{containerPort: 8080, hostPort: 8081}]
           env: [{name: NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}]
           command: [sh, -c, "echo web-$NODE >/index.html; httpd -p 8080 -h /; nc -ll -p 7 -e cat"]
 ---
@@ -30,6 +31,7 @@ metadata: {name: web}
 spec:
   type: LoadBalancer
   clusterIP: 10.96.0.80
+  ipFamilyPolicy: PreferDualStack
   selector: {app: web}
   loadBalancerSourceRanges: [192.168.77.0/24]
   ports:

@@ -10,15 +10,16 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Result;
 use weir_input::Event;
 use weir_model::{
-    Cluster, Family, Key, Kind, Name, NodePortAddresses, Object, Pod, Policy, PolicyId, Touched,
-    Update,
+    Cluster, Family, Key, Kind, Name, Node, NodePortAddresses, Object, Pod, Policy, PolicyId,
+    Touched, Update,
 };
 use weir_plan::policy::Oversize;
 use weir_plan::{Datapath, NodeFacts, Planner, Pressure, Report, ShortCutOptions};
 
+use crate::cni::install::Chain;
 use crate::health::Health;
 use crate::http::Site;
-use crate::metrics::Metrics;
+use crate::metrics::{Format, Metrics};
 use crate::node::{self, NodeState, Snapshot};
 use crate::problems::{self, Problems};
 use crate::redirects::Redirects;
@@ -61,6 +62,8 @@ pub struct Agent {
     pub metrics: Metrics,
     pub problems: Problems,
     pub redirects: Redirects,
+    /// `None` if it is not this agent's job to chain the CNI plugin.
+    pub chain: Option<Chain>,
     veth_store: VethStore,
     memory_limit: Option<u64>,
     /// Since when other nodes' pods have been wanted and not known.
@@ -110,6 +113,7 @@ impl Agent {
             })
             .with_veth_records(&veth_store.stored),
             veth_store,
+            chain: config.cni_conf_dir.as_ref().map(|_| Chain::NoConfig),
             memory_limit: config.memory_limit,
             lacks_pods_since: None,
             newly_oversized: Vec::new(),
@@ -230,6 +234,10 @@ impl Agent {
             self.problems.set("policies' priorities", problems::equal_priorities(&self.cluster));
         }
 
+        // Planning is the peak, so what reading the lists has freed goes back first.
+        if self.has_garbage {
+            crate::heap::trim();
+        }
         let redirects_touched = touched.redirects;
         let oversized = self.planner.oversized_policies().to_vec();
         let changes = self.planner.update(&self.cluster, touched, &self.facts, self.all_pods);
@@ -407,8 +415,21 @@ impl Agent {
         self.phase == Phase::Running
     }
 
+    pub fn own_node(&self) -> Option<&Node> {
+        self.cluster.node(&self.node_name)
+    }
+
     pub fn is_node_eligible(&self) -> bool {
-        self.cluster.node(&self.node_name).is_some_and(|node| !node.leaving)
+        self.own_node().is_some_and(|node| !node.leaving)
+    }
+
+    fn is_plugin_bypassed(&self) -> bool {
+        match self.chain {
+            Some(Chain::Bypassed) => true,
+            // The runtime then reads another folder. Until the CNI is installed, no pod starts at all.
+            Some(Chain::NoConfig) => self.own_node().is_some_and(|node| node.is_ready),
+            Some(Chain::Chained) | None => false,
+        }
     }
 
     pub fn local_endpoints(&self, service: &Key) -> usize {
@@ -441,6 +462,7 @@ impl Agent {
         Status {
             node: self.node_name.to_string(),
             ready: self.health.ready,
+            plugin_bypassed: self.is_plugin_bypassed(),
             generation: self.generation,
             all_pods: self.all_pods,
             services: totals.services,
@@ -460,7 +482,12 @@ impl Agent {
         }
     }
 
-    pub fn metrics_page(&self) -> String {
-        self.metrics.page(&self.health, &self.planner.services().totals(), &self.status(false))
+    pub fn metrics_page(&self, format: Format) -> String {
+        self.metrics.page(
+            format,
+            &self.health,
+            &self.planner.services().totals(),
+            &self.status(false),
+        )
     }
 }

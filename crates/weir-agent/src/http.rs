@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use http_body_util::Full;
-use hyper::body::Bytes;
-use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{ACCEPT, CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Response, StatusCode};
+use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
@@ -22,6 +22,7 @@ use weir_model::Key;
 
 use crate::agent::{Agent, Shared};
 use crate::health::Answer;
+use crate::metrics::Format;
 
 /// After a failed `accept`, which most likely ran out of descriptors.
 pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -128,11 +129,7 @@ async fn serve(listener: TcpListener, site: Site, agent: Shared, room: Arc<Semap
 
         let (site, agent) = (site.clone(), agent.clone());
         let service = service_fn(move |request| {
-            std::future::ready(Ok::<_, Infallible>(respond(
-                &site,
-                request.uri().path(),
-                &agent.borrow(),
-            )))
+            std::future::ready(Ok::<_, Infallible>(respond(&site, &request, &agent.borrow())))
         });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
@@ -146,9 +143,9 @@ async fn serve(listener: TcpListener, site: Site, agent: Shared, room: Arc<Semap
     }
 }
 
-fn respond(site: &Site, path: &str, agent: &Agent) -> Response<Full<Bytes>> {
+fn respond(site: &Site, request: &Request<Incoming>, agent: &Agent) -> Response<Full<Bytes>> {
     let now = SystemTime::now();
-    match (site, path) {
+    match (site, request.uri().path()) {
         (Site::Health, "/healthz") => {
             let answer = agent.health.healthz(agent.is_node_eligible(), now);
             agent.metrics.count_healthz(answer.well);
@@ -159,11 +156,11 @@ fn respond(site: &Site, path: &str, agent: &Agent) -> Response<Full<Bytes>> {
             agent.metrics.count_livez(answer.well);
             json(answer)
         }
-        (Site::Metrics, "/metrics") => reply(
-            StatusCode::OK,
-            "application/openmetrics-text; version=1.0.0; charset=utf-8",
-            agent.metrics_page(),
-        ),
+        (Site::Metrics, "/metrics") => {
+            let accept = request.headers().get(ACCEPT).and_then(|it| it.to_str().ok());
+            let format = Format::for_accept(accept.unwrap_or_default());
+            reply(StatusCode::OK, format.content_type(), agent.metrics_page(format))
+        }
         (Site::Service(key), _) => {
             let endpoints = agent.local_endpoints(key);
             let mut response = json(agent.health.of_service(key, endpoints, now));

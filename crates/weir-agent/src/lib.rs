@@ -18,6 +18,7 @@ mod redirects;
 mod run;
 pub mod status;
 mod survey;
+mod taint;
 mod veth_store;
 
 pub use memory::limit as memory_limit;

@@ -3,11 +3,14 @@
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, SystemTime};
 
+use prometheus_client::encoding::{self, EncodeMetric, MetricEncoder};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family as Labelled;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets, linear_buckets};
+use prometheus_client::metrics::{MetricType, TypedMetric};
 use prometheus_client::registry::Registry;
+use weir_input::live::{Meter, Usage};
 use weir_model::Family;
 use weir_model::redirect::Cause;
 use weir_plan::Totals;
@@ -28,6 +31,47 @@ pub struct Metrics {
     livez: Labelled<Labels, Counter>,
     pub service_changes: Changes,
     pub endpoint_changes: Changes,
+    /// `None` if the objects come from files.
+    pub api: Option<Meter>,
+}
+
+/// The two text formats that Prometheus reads.
+#[derive(Clone, Copy)]
+pub enum Format {
+    Prometheus,
+    OpenMetrics,
+}
+
+impl Format {
+    pub fn for_accept(header: &str) -> Self {
+        match header.contains("application/openmetrics-text") {
+            true => Self::OpenMetrics,
+            false => Self::Prometheus,
+        }
+    }
+
+    pub fn content_type(self) -> &'static str {
+        match self {
+            Self::Prometheus => "text/plain; version=0.0.4; charset=utf-8",
+            Self::OpenMetrics => "application/openmetrics-text; version=1.0.0; charset=utf-8",
+        }
+    }
+}
+
+/// A gauge that kube-proxy names as if it were a counter. Linters pass that name only without a type.
+#[derive(Debug, Default)]
+struct Untyped(Gauge);
+
+impl TypedMetric for Untyped {}
+
+impl EncodeMetric for Untyped {
+    fn encode(&self, encoder: MetricEncoder) -> std::fmt::Result {
+        self.0.encode(encoder)
+    }
+
+    fn metric_type(&self) -> MetricType {
+        Self::TYPE
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -41,6 +85,12 @@ impl Changes {
         self.total += count as u64;
         self.pending += count as u64;
     }
+}
+
+/// Zero for never.
+fn unix_seconds(time: Option<SystemTime>) -> f64 {
+    let since = time.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+    since.unwrap_or_default().as_secs_f64()
 }
 
 fn family_label(family: Family) -> Labels {
@@ -81,6 +131,7 @@ impl Metrics {
             livez: Labelled::default(),
             service_changes: Changes::default(),
             endpoint_changes: Changes::default(),
+            api: None,
         }
     }
 
@@ -107,16 +158,26 @@ impl Metrics {
         self.programming.get_or_create(&family_label(family)).observe(after.as_secs_f64());
     }
 
-    pub fn page(&self, health: &Health, totals: &Totals, status: &Status) -> String {
+    pub fn page(
+        &self,
+        format: Format,
+        health: &Health,
+        totals: &Totals,
+        status: &Status,
+    ) -> String {
         let mut page = Page(Registry::default());
         self.add_kube_proxy(&mut page, health, totals, status);
         page.add_own(status);
         page.add_redirects(status);
         page.add_resources(status);
         page.add_process();
+        self.api.iter().for_each(|meter| page.add_api(&meter.read()));
         let mut text = String::new();
         // Writing to a string cannot fail.
-        let _ = prometheus_client::encoding::text::encode(&mut text, &page.0);
+        let _ = match format {
+            Format::Prometheus => encoding::prometheus_text::encode(&mut text, &page.0),
+            Format::OpenMetrics => encoding::text::encode(&mut text, &page.0),
+        };
         text
     }
 
@@ -145,11 +206,7 @@ impl Metrics {
             ("last", "When the datapath last took a change", health.last_updated),
             ("last_queued", "When the last change came", health.last_queued),
         ] {
-            let seconds = time
-                .and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok())
-                .unwrap_or_default()
-                .as_secs_f64();
-            let series = Family::ALL.map(|family| (family_label(family), seconds));
+            let series = Family::ALL.map(|family| (family_label(family), unix_seconds(time)));
             page.gauges(
                 &format!("kubeproxy_sync_proxy_rules_{name}_timestamp_seconds"),
                 help,
@@ -168,17 +225,16 @@ impl Metrics {
             );
         }
 
-        let starved = Family::ALL.into_iter().flat_map(|family| {
-            [("internal", false), ("external", true)].map(|(policy, external)| {
-                let ports =
-                    totals.no_local_endpoints.get(&(family, external)).copied().unwrap_or(0);
-                (
-                    vec![("ip_family", family.to_string()), ("traffic_policy", policy.into())],
-                    ports as f64,
-                )
-            })
-        });
-        page.gauges(
+        let starved = Labelled::<Labels, Untyped>::default();
+        for family in Family::ALL {
+            for (policy, external) in [("internal", false), ("external", true)] {
+                let ports = totals.no_local_endpoints.get(&(family, external)).copied();
+                let labels =
+                    vec![("ip_family", family.to_string()), ("traffic_policy", policy.into())];
+                starved.get_or_create(&labels).0.set(ports.unwrap_or(0) as i64);
+            }
+        }
+        page.0.register(
             "kubeproxy_sync_proxy_rules_no_local_endpoints_total",
             "Service ports with a Local policy and only remote endpoints",
             starved,
@@ -302,6 +358,26 @@ impl Page {
             (vec![("state", state.into()), ("reason", reason.into())], count.count() as f64)
         });
         self.gauges("weir_redirect_policies", "Redirect policies, as this node has them", series);
+    }
+
+    fn add_api(&mut self, usage: &Usage) {
+        // The name and the labels are client-go's.
+        let requests = Labelled::<Labels, Counter>::default();
+        for ((method, status), &count) in &usage.requests {
+            let code = status.map_or("<error>".into(), |it| it.to_string());
+            requests.get_or_create(&vec![("code", code), ("method", method.clone())]).inc_by(count);
+        }
+        self.0.register("rest_client_requests", "Requests to the API server", requests);
+        self.counter(
+            "weir_api_received_bytes",
+            "Bytes in the API server's answers",
+            usage.received_bytes,
+        );
+        self.gauge(
+            "weir_api_last_heard_timestamp_seconds",
+            "When the API server last sent anything",
+            unix_seconds(usage.last_heard),
+        );
     }
 
     fn add_process(&mut self) {

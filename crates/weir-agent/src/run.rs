@@ -18,10 +18,11 @@ use weir_plan::policy::PolicyOptions;
 use weir_plan::{Datapath, ShortCut};
 
 use crate::agent::{Agent, Shared};
-use crate::cni::install::Keeper;
+use crate::cni::install::{Keeper, Runtime};
 use crate::control::Control;
 use crate::http::{Listeners, Site};
 use crate::node;
+use crate::status::Problem;
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -82,7 +83,9 @@ async fn follow(config: &Config, mut feed: Feed, datapath: Box<dyn Datapath>) ->
     let mut node_states = node::watch().context("cannot list the node's devices")?;
     let agent = Rc::new(RefCell::new(Agent::new(config, datapath, node_states.borrow().clone())));
     spawn_local(control.serve(agent.clone()));
+    agent.borrow_mut().metrics.api = feed.meter();
     if let Some(writer) = feed.writer() {
+        spawn_local(crate::taint::remove_when_ready(agent.clone(), writer.clone()));
         spawn_local(crate::redirects::report(agent.clone(), writer, feed.follows_all_nodes()));
     }
     let mut ports = Ports {
@@ -119,8 +122,7 @@ async fn follow(config: &Config, mut feed: Feed, datapath: Box<dyn Datapath>) ->
             && next_keep <= Instant::now()
         {
             next_keep = Instant::now() + TICK / 2;
-            let trouble = keeper.keep(Instant::now()).err().map(|error| format!("{error:#}"));
-            agent.borrow_mut().problems.set("the CNI's config", trouble);
+            keep_chained(keeper, &mut agent.borrow_mut());
         }
         for oversize in std::mem::take(&mut agent.borrow_mut().newly_oversized) {
             let (id, message) = (&oversize.policy, oversize.to_string());
@@ -131,6 +133,13 @@ async fn follow(config: &Config, mut feed: Feed, datapath: Box<dyn Datapath>) ->
             ports.open(config, &agent, &feed).await;
         }
     }
+}
+
+fn keep_chained(keeper: &mut Keeper, agent: &mut Agent) {
+    let runtime = agent.own_node().map(|node| Runtime::named(&node.runtime)).unwrap_or_default();
+    let trouble = keeper.keep(runtime, Instant::now()).err().map(|error| format!("{error:#}"));
+    agent.problems.set(Problem::CNI_CONFIG, trouble);
+    agent.chain = Some(keeper.chain(runtime));
 }
 
 /// A port that is taken is no reason to stop: kube-proxy may hold it, and be about to go.

@@ -15,6 +15,9 @@ pub struct Status {
     pub node: String,
     /// The first full state is in the datapath.
     pub ready: bool,
+    /// The runtime starts pods without calling the plugin that this agent should keep chained.
+    #[serde(default)]
+    pub plugin_bypassed: bool,
     /// Rises with each change of the objects that has been applied.
     pub generation: u64,
     /// Other nodes' pods are followed too, as some policy needs them.
@@ -43,6 +46,7 @@ pub struct Problem {
 impl Problem {
     /// The subject of the problem that the node masquerades traffic between pods.
     pub const MASQUERADE: &str = "masquerading between pods";
+    pub const CNI_CONFIG: &str = "the CNI's config";
     pub const OVERSIZED: &str = "oversized policies";
 }
 

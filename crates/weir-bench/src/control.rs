@@ -71,7 +71,10 @@ pub fn measure(args: &Args) -> Result<Table> {
         args.endpoints
     );
     let rows = |(_, it): (u32, Figures)| {
-        [it.start, it.memory, it.maps, it.write, it.busy_write].into_iter().chain(it.churn)
+        [it.start, it.memory, it.maps, it.write, it.busy_write]
+            .into_iter()
+            .chain(it.churn)
+            .chain(it.api)
     };
     Ok(Table { caption, figures: all.into_iter().flat_map(rows).collect() })
 }
@@ -88,6 +91,7 @@ struct Figures {
     write: Figure,
     busy_write: Figure,
     churn: [Figure; 4],
+    api: [Figure; 4],
 }
 
 impl Figures {
@@ -114,6 +118,7 @@ impl Figures {
                 "the proxy's CPU time meanwhile, % of a core",
             ]
             .map(|name| figure(name, Kind::Aside)),
+            api: machine::API_COSTS.map(|name| figure(name, Kind::Aside)),
         }
     }
 }
@@ -145,6 +150,14 @@ impl<'a> Control<'a> {
                     }
                     (Proxy::Weir | Proxy::Policed | Proxy::Iptables, _) => {
                         let mut running = self.timed_start(proxy)?;
+                        if (proxy, round) == (Proxy::Weir, 0) {
+                            let costs = machine::api_costs(running.agent)?;
+                            self.figures
+                                .api
+                                .iter_mut()
+                                .zip(costs)
+                                .for_each(|(it, cost)| it.add(proxy, cost));
+                        }
                         self.writes(&mut running)?;
                         running.remove()?;
                     }

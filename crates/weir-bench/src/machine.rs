@@ -51,6 +51,33 @@ pub fn metric(agent: &Agent, name: &str) -> Result<f64> {
     number(&page, &format!(r#"{name}{{ip_family="IPv4"}}"#)).with_context(|| format!("no {name}"))
 }
 
+/// The requests that the agent has made of the API server, and the kilobytes that came back.
+fn api_cost(agent: &Agent) -> Result<[f64; 2]> {
+    let page = agent.host.http_get(([127, 0, 0, 1], 10249).into(), "/metrics")?.body;
+    let sum = |name| -> f64 {
+        let series = page.lines().filter(|line| line.starts_with(name));
+        series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+    };
+    Ok([sum("rest_client_requests_total"), sum("weir_api_received_bytes_total") / 1000.0])
+}
+
+/// The same so far, and then for a minute that starts once its looks for CRDs have slowed down.
+pub fn api_costs(agent: &Agent) -> Result<[f64; 4]> {
+    let start = api_cost(agent)?;
+    std::thread::sleep(std::time::Duration::from_secs(30));
+    let before = api_cost(agent)?;
+    std::thread::sleep(std::time::Duration::from_secs(60));
+    let after = api_cost(agent)?;
+    Ok([start[0], start[1], after[0] - before[0], after[1] - before[1]])
+}
+
+pub const API_COSTS: [&str; 4] = [
+    "requests to the API server at the start",
+    "their answers, kB",
+    "requests in a quiet minute",
+    "all that comes in that minute, kB",
+];
+
 /// What the kernel charges for the eBPF maps that the process holds.
 pub fn maps_mib(pid: u32) -> Result<f64> {
     let mut maps = BTreeMap::new();

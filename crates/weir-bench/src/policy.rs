@@ -202,6 +202,8 @@ pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
     let pid = agent.pid().context("the agent has ended")?;
     let compiled = machine::metric(agent, "kubeproxy_sync_full_proxy_rules_duration_seconds_sum")?;
 
+    let api = machine::api_costs(agent)?;
+
     let pinned = |name: &str| {
         MapData::from_pin(format!("/proc/{pid}/root{}/maps-v2/{name}", agent.pin_dir.display()))
             .map(Map::Array)
@@ -252,5 +254,8 @@ pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
     let caption = format!(
         "{pods} pods in {NAMESPACES} namespaces with {policies} policies, {LOCAL_PODS} pods being local."
     );
-    Ok(limits(&caption, &rows.map(|(figure, value, limit)| (figure.into(), value, limit))))
+    let api = machine::API_COSTS.into_iter().zip(api).map(|(figure, value)| (figure, value, None));
+    let rows =
+        rows.into_iter().chain(api).map(|(figure, value, limit)| (figure.into(), value, limit));
+    Ok(limits(&caption, &Vec::from_iter(rows)))
 }

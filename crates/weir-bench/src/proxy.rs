@@ -68,7 +68,7 @@ pub struct Running<'a> {
     pub proxy: Proxy,
     pub node: Node,
     /// The lab's handle on the node, whichever proxy runs there.
-    agent: &'a Agent,
+    pub agent: &'a Agent,
     folder: PathBuf,
     kube_proxy: Option<Process>,
 }

@@ -22,9 +22,16 @@ pub struct Replay {
     watches: Mutex<BTreeMap<Kind, TcpStream>>,
 }
 
+/// The events of a streaming list.
 pub fn list(items: impl Iterator<Item = Value>) -> String {
-    let items: Vec<String> = items.map(|item| item.to_string()).collect();
-    format!(r#"{{"metadata":{{"resourceVersion":"1"}},"items":[{}]}}"#, items.join(","))
+    let end = json!({"apiVersion": "v1", "kind": "List", "metadata": {"annotations": {"k8s.io/initial-events-end": "true"}}});
+    items.map(|item| event("ADDED", item)).chain([event("BOOKMARK", end)]).collect()
+}
+
+/// In the server's order of fields.
+fn event(change: &str, mut object: Value) -> String {
+    object["metadata"]["resourceVersion"] = "1".into();
+    format!("{{\"type\":\"{change}\",\"object\":{object}}}\n")
 }
 
 impl Replay {
@@ -75,17 +82,21 @@ impl Replay {
         } else {
             path.rsplit('/').next().unwrap_or_default()
         };
+        if path == "/apis" {
+            // Its discovery has no CRD.
+            return Ok(write!(stream, "HTTP/1.0 200 OK\r\n\r\n{}", json!({"items": []}))?);
+        }
         let Some((&kind, list)) = self.lists.get_key_value(asked) else {
             let status = json!({"kind": "Status", "status": "Failure", "code": 404, "reason": "NotFound", "message": ""});
             return Ok(write!(stream, "HTTP/1.0 404 Not Found\r\n\r\n{status}")?);
         };
         stream.set_nodelay(true)?;
         stream.write_all(b"HTTP/1.0 200 OK\r\n\r\n")?;
-        if query.contains("watch=true") {
-            self.watches().insert(kind, stream);
-            return Ok(());
+        if query.contains("sendInitialEvents=true") {
+            stream.write_all(list.as_bytes())?;
         }
-        Ok(stream.write_all(list.as_bytes())?)
+        self.watches().insert(kind, stream);
+        Ok(())
     }
 
     fn watches(&self) -> MutexGuard<'_, BTreeMap<Kind, TcpStream>> {
@@ -98,7 +109,7 @@ impl Replay {
 
     /// Ends every watch as a server does that has lost its history, and waits until all is listed again.
     pub fn expire(&self) -> Result<()> {
-        let event = json!({"type": "ERROR", "object": {"code": 410}});
+        let event = r#"{"type":"ERROR","object":{"code":410}}"#;
         let watches = std::mem::take(&mut *self.watches());
         watches.values().try_for_each(|mut stream| writeln!(stream, "{event}"))?;
         self.wait_until_watched()
@@ -107,7 +118,6 @@ impl Replay {
     pub fn send(&self, kind: Kind, change: &str, object: &Value) -> Result<()> {
         let watches = self.watches();
         let mut stream = watches.get(kind).with_context(|| format!("nobody watches {kind}"))?;
-        Ok(stream
-            .write_all(format!("{}\n", json!({"type": change, "object": object})).as_bytes())?)
+        Ok(stream.write_all(event(change, object.clone()).as_bytes())?)
     }
 }

@@ -56,7 +56,13 @@ fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 28] {
 /// The object, with maps of these sizes.
 pub fn sized_object(limits: &Limits) -> Result<aya_obj::Object, Error> {
     let sizes = pinned(limits).into_iter().filter_map(|(name, size)| Some((name, size?)));
-    object::parse(&sizes.collect()).map_err(Error::Load)
+    let fragments = ("fragments", fragment_entries(aya::util::nr_cpus().unwrap_or(1) as u32));
+    object::parse(&sizes.chain([fragments]).collect()).map_err(Error::Load)
+}
+
+/// Each CPU keeps up to 128 free entries of an LRU map to itself, and gets them by evicting others'.
+fn fragment_entries(cpus: u32) -> u32 {
+    8192 + 128 * cpus
 }
 
 /// Maps whose entries name each other's. If one of a group is made anew then all are, so that the old

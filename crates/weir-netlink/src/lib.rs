@@ -251,6 +251,16 @@ impl Netlink {
     }
 }
 
+/// The kind, the flags and the message of each announcement in a datagram. Their headers are left
+/// for [`Message::with_header`].
+pub fn announcements(mut datagram: &[u8]) -> impl Iterator<Item = (u16, u16, Message)> {
+    std::iter::from_fn(move || {
+        let it = NetlinkBuffer::new_checked(datagram).ok()?;
+        datagram = datagram.get((it.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+        Some((it.message_type(), it.flags(), Message { bytes: it.payload().to_vec(), header: 0 }))
+    })
+}
+
 fn request(kind: u16, flags: u16, header: &[u8], attributes: &[u8]) -> Vec<u8> {
     let mut request = [&[0; HEADER], header, attributes].concat();
     let length = request.len() as u32;

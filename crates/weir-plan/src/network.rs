@@ -184,6 +184,19 @@ impl Routes {
         self.0.iter()
     }
 
+    /// Makes `hops` the routes that have the destination, the table and the metric of `like`.
+    pub fn replace(&mut self, like: &Route, mut hops: Vec<Route>) {
+        let key = |it: &Route| (it.destination, it.table, it.metric);
+        let start = self.0.partition_point(|it| key(it) < key(like));
+        let end = self.0.partition_point(|it| key(it) <= key(like));
+        hops.sort_unstable();
+        self.0.splice(start..end, hops);
+    }
+
+    pub fn retain(&mut self, keep: impl FnMut(&Route) -> bool) {
+        self.0.retain(keep);
+    }
+
     /// Those of `table` for exactly `destination`, lowest metric first.
     pub fn exactly(&self, destination: IpNet, table: u32) -> &[Route] {
         let (wanted, key) = ((destination, table), |it: &Route| (it.destination, it.table));

@@ -201,7 +201,41 @@ impl Veths {
             };
             tenancies.insert(index, found);
         }
+        self.extend_to_siblings(devices, &mut tenancies);
         tenancies
+    }
+
+    /// A pod's further veths have addresses that the cluster does not list, as AWS's for egress in
+    /// the other family, or one of Multus's.
+    fn extend_to_siblings(&self, devices: &[Device], tenancies: &mut BTreeMap<u32, Tenancy>) {
+        let mut sandboxes = HashMap::<u32, Vec<u32>>::default();
+        for device in devices {
+            if let Role::Pod { netns, .. } = device.role {
+                sandboxes.entry(netns).or_default().push(device.index);
+            }
+        }
+        for veths in sandboxes.values().filter(|veths| veths.len() > 1) {
+            let rank = |veth: &u32| {
+                let certainty = match tenancies.get(veth)?.occupant {
+                    _ if self.attachments.contains_key(veth) => 0,
+                    Occupant::Pod(_) => 1,
+                    Occupant::Unheard | Occupant::Departed => 2,
+                    Occupant::OneOf(_) => 3,
+                    Occupant::NoPod => return None,
+                };
+                Some((certainty, *veth))
+            };
+            let Some((_, best)) = veths.iter().filter_map(rank).min() else { continue };
+            let Some(occupant) = tenancies.get(&best).map(|it| it.occupant.clone()) else {
+                continue;
+            };
+            for veth in
+                veths.iter().filter(|veth| **veth != best && !self.attachments.contains_key(veth))
+            {
+                let addresses = self.first_addresses.get(veth).cloned().unwrap_or_default();
+                tenancies.insert(*veth, Tenancy { occupant: occupant.clone(), addresses });
+            }
+        }
     }
 
     /// The addresses by which the veths' pods are found.
@@ -247,7 +281,7 @@ pub mod tests {
         let role = Role::Pod {
             addresses: addresses.iter().map(|ip| ip.parse().unwrap()).collect(),
             mac: [0; 6],
-            netns: 0,
+            netns: index,
             is_pod: true,
         };
         Device { index, role, ..Device::default() }
@@ -306,6 +340,16 @@ pub mod tests {
             }
             assert_eq!(&got[0], want, "{case}");
         }
+    }
+
+    #[test]
+    fn every_veth_of_a_sandbox_is_its_pods() {
+        let second = Device { index: 2, ..veth(1, &["169.254.77.2"]) };
+        let devices = [veth(1, &["10.244.1.1"]), second, veth(3, &["169.254.77.3"])];
+        let (mut veths, web) = (Veths::default(), || Occupant::Pod(key("web")));
+        let got = settle(&mut veths, &devices, &[("web", "10.244.1.1")]);
+        assert_eq!(got, [web(), web(), Occupant::NoPod]);
+        assert_eq!(settle(&mut veths, &devices, &[])[1], Occupant::Departed);
     }
 
     #[test]

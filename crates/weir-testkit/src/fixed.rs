@@ -73,6 +73,9 @@ fn answer(mut stream: TcpStream, objects: &[Value]) -> Result<()> {
             });
             ("404 Not Found", Some(status))
         }
+        Some(_) if parameter("sendInitialEvents=").is_some() => {
+            ("422 Unprocessable Entity", Some(json!({"kind": "Status", "code": 422})))
+        }
         Some(_) if parameter("watch=").is_some() => ("200 OK", None),
         Some((_, version, kind)) => {
             let selector = parameter("fieldSelector=").unwrap_or_default();

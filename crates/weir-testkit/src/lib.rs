@@ -7,6 +7,7 @@
 
 mod fixed;
 mod objects;
+mod proxy;
 pub mod random;
 mod resident;
 mod server;
@@ -14,5 +15,6 @@ mod watch;
 
 pub use fixed::FixedApi;
 pub use objects::documents;
+pub use proxy::{HttpProxy, TcpProxy};
 pub use server::{ApiServer, seal};
 pub use watch::Watch;

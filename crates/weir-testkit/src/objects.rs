@@ -143,7 +143,7 @@ pub(crate) fn collection(object: &Value) -> Result<String> {
         kind if kind.ends_with('y') => format!("{}ies", &kind[..kind.len() - 1]),
         kind => format!("{kind}s"),
     };
-    if CLUSTER_SCOPED.contains(&kind) {
+    if CLUSTER_SCOPED.contains(&kind) || version.starts_with("admissionregistration.") {
         return Ok(format!("/{root}/{version}/{plural}"));
     }
     let namespace = object["metadata"]["namespace"].as_str().unwrap_or("default");

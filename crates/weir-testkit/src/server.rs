@@ -18,6 +18,7 @@ use tempfile::TempDir;
 
 use crate::resident::Resident;
 
+const ETCD_FLAGS: &str = "--data-dir etcd --unsafe-no-fsync";
 const STARTUP: Duration = Duration::from_secs(120);
 /// The namespace is sealed, so these guard nothing. Each token is its user's name.
 const TOKENS: &str = "admin,admin,1,system:masters\nguest,guest,2\n";
@@ -31,6 +32,8 @@ pub struct ApiServer {
     pub(crate) resident: Resident,
     namespace: OwnedFd,
     address: SocketAddr,
+    /// Further arguments, from the next restart on.
+    pub flags: String,
     folder: TempDir,
 }
 
@@ -46,14 +49,14 @@ impl ApiServer {
         let folder = tempfile::Builder::new().prefix("weir-apiserver-").tempdir()?;
         fs::write(folder.path().join("tokens.csv"), TOKENS)?;
         let resident = Resident::new(namespace.try_clone()?.into())?;
-        let arguments = "--data-dir etcd --unsafe-no-fsync";
         let mut this = Self {
             server: None,
-            etcd: Process::spawn(&resident, folder.path(), "etcd", arguments)?,
+            etcd: Process::spawn(&resident, folder.path(), "etcd", ETCD_FLAGS)?,
             client: None,
             resident,
             namespace: namespace.into(),
             address: SocketAddr::new(address, 6443),
+            flags: String::new(),
             folder,
         };
         this.write_kubeconfig("admin")?;
@@ -91,7 +94,7 @@ impl ApiServer {
     /// Stops the API server if it runs, starts it, and waits until it is ready.
     pub fn restart(&mut self) -> Result<()> {
         self.stop();
-        let ip = self.address.ip();
+        let (ip, flags) = (self.address.ip(), &self.flags);
         // It makes its serving key before it reads the others, so that one key does for all.
         let arguments = format!(
             "--etcd-servers http://127.0.0.1:2379 --cert-dir certs --token-auth-file tokens.csv \
@@ -99,7 +102,7 @@ impl ApiServer {
              --service-cluster-ip-range 10.96.0.0/12,fd00:10:96::/112 \
              --service-account-issuer weir-dev --service-account-key-file certs/apiserver.key \
              --service-account-signing-key-file certs/apiserver.key \
-             --disable-admission-plugins ServiceAccount --endpoint-reconciler-type none"
+             --disable-admission-plugins ServiceAccount --endpoint-reconciler-type none {flags}"
         );
         let mut server =
             Process::spawn(&self.resident, self.folder.path(), "kube-apiserver", &arguments)?;
@@ -112,6 +115,15 @@ impl ApiServer {
         }
         self.server = Some(server);
         Ok(())
+    }
+
+    /// As after a restore from a backup of an empty cluster: resource versions start again.
+    pub fn restart_with_empty_etcd(&mut self) -> Result<()> {
+        self.stop();
+        self.etcd.child.kill().and_then(|()| self.etcd.child.wait())?;
+        fs::remove_dir_all(self.folder.path().join("etcd"))?;
+        self.etcd = Process::spawn(&self.resident, self.folder.path(), "etcd", ETCD_FLAGS)?;
+        self.restart()
     }
 
     /// Has etcd forget every revision but the last, whether or not the API server runs.

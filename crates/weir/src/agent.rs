@@ -118,7 +118,7 @@ pub struct CleanupArgs {
     #[command(flatten)]
     state: StateArgs,
 
-    /// Also remove weir's file from this folder of CNI configs
+    /// Also take the CNI plugin out of the chain in this folder of CNI configs
     #[arg(long, value_name = "DIR")]
     cni_conf_dir: Option<PathBuf>,
 
@@ -273,7 +273,7 @@ impl Args {
         Ok(name.trim().into())
     }
 
-    fn feed(&self, node_name: &Name) -> Result<Feed> {
+    fn feed(&self, node_name: &Name, is_restart: bool) -> Result<Feed> {
         if self.input.files.is_empty() {
             // Other Nodes matter only for their podCIDRs.
             let only_node = (!self.settings.cluster_cidr.is_empty()).then(|| node_name.clone());
@@ -285,6 +285,7 @@ impl Args {
                     node,
                     policy,
                     without_redirects: self.redirects == Switch::Off,
+                    is_restart,
                 },
             )?);
         }
@@ -362,11 +363,15 @@ fn serve(args: &Args) -> Result<ExitCode> {
         switched: ovs.is_some(),
         memory_limit,
     };
+    // Nothing so quick tells whether a bridge has flows.
+    let is_restart =
+        ovs.is_some() || ebpf.pin_dir.read_dir().is_ok_and(|mut it| it.next().is_some());
+    let feed = || args.feed(&config.node_name, is_restart);
     match ovs {
         Some(options) => {
             args.refuse_what_ovs_lacks()?;
             let options = weir_ovs::Options { cgroup_root: config.cgroup_root.clone(), ..options };
-            weir_agent::run(&config, || args.feed(&config.node_name), || Ovs::open(options))?;
+            weir_agent::run(&config, feed, || Ovs::open(options))?;
         }
         None => {
             if let Some(at) = weir_ebpf::mount_bpffs(&ebpf.pin_dir)? {
@@ -375,10 +380,16 @@ fn serve(args: &Args) -> Result<ExitCode> {
                     at.display()
                 );
             }
-            weir_agent::run(&config, || args.feed(&config.node_name), || Ok(Ebpf::load(ebpf)?))?;
+            weir_agent::run(&config, feed, || Ok(Ebpf::load(ebpf)?))?;
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+impl CleanupArgs {
+    pub fn run_dir(&self) -> &Path {
+        &self.state.run.run_dir
+    }
 }
 
 pub fn cleanup(CleanupArgs { state, cni_conf_dir, cni_bin_dir }: &CleanupArgs) -> Result<ExitCode> {
@@ -414,10 +425,15 @@ pub fn cleanup(CleanupArgs { state, cni_conf_dir, cni_bin_dir }: &CleanupArgs) -
         }
     }
     control::clear(&state.run.run_dir);
-    if let Some(dir) = cni_bin_dir
-        && install::remove_plugin(dir)?
-    {
-        say("Removed weir's CNI plugin from", dir)?;
+    if let Some((conf_dir, dir)) = cni_conf_dir.as_ref().zip(cni_bin_dir.as_ref()) {
+        if let Some(caller) = install::later_caller(conf_dir, &state.run.run_dir) {
+            say(
+                &format!("{caller} needs weir's CNI plugin to stop today's pods, so it stays in"),
+                dir,
+            )?;
+        } else if install::remove_plugin(dir)? {
+            say("Removed weir's CNI plugin from", dir)?;
+        }
     }
     if matches!(state.datapath, Datapath::Ebpf)
         && let Some(at) = weir_ebpf::unmount_bpffs(&state.pin_dir)?

@@ -1,18 +1,14 @@
 //! The chained CNI plugin, which this binary is when a runtime sets `CNI_COMMAND`.
 
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use weir_agent::cni::call::{Code, Outcome, read_config, sandbox, settings};
 use weir_agent::cni::{self, Progress, VERSIONS};
-use weir_agent::control;
 
 use crate::output;
 
 const NEWEST: &str = VERSIONS[VERSIONS.len() - 1];
-/// Long enough for an agent's restart not to make its node unready.
-const STATUS_PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn run(command: &str) -> ExitCode {
     let config = read_config(std::io::stdin());
@@ -24,8 +20,9 @@ pub fn run(command: &str) -> ExitCode {
         // veth to be told by its address, which may be listed by another pod.
         "DEL" | "GC" => Ok(None),
         "ADD" => config.and_then(|config| guard(&config, "0.3.0")).map(Some),
-        "CHECK" => config.and_then(|config| guard(&config, "0.4.0")).map(|_| None),
-        "STATUS" => config.and_then(|config| status(&config)).map(|()| None),
+        "CHECK" => config.and_then(|config| check(&config)).map(|()| None),
+        // A failure would make the node unready, which takes its running pods out of their Services.
+        "STATUS" => config.and_then(|config| settings(&config, "1.1.0")).map(|_| None),
         _ => Err((Code::BadEnvironment, format!("CNI_COMMAND {command:?} is not known"))),
     };
     let (answer, exit) = match outcome {
@@ -45,8 +42,12 @@ fn guard(config: &Value, since: &str) -> Outcome<Value> {
         let cure = "list weir in `plugins` after the one that makes the pod's network";
         return Err((Code::BadConfig, format!("there is no prevResult; {cure}")));
     };
-    let sandbox =
+    let mut sandbox =
         sandbox(&config["prevResult"], variable("CNI_CONTAINERID"), &variable("CNI_ARGS"))?;
+    if let Some(path) = std::env::var_os("CNI_NETNS").filter(|path| !path.is_empty()) {
+        let unusable = |error| (Code::BadEnvironment, format!("cannot use CNI_NETNS: {error}"));
+        sandbox.netns = cni::netns::id(path.as_ref()).map_err(unusable)?;
+    }
     let pod = sandbox.pod.as_ref().map(|pod| format!("{}/{}", pod.namespace, pod.name));
     let pod = pod.unwrap_or_default();
     match cni::guard(&run_dir, &sandbox, patience) {
@@ -68,15 +69,8 @@ fn variable(name: &str) -> String {
     std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned()
 }
 
-fn status(config: &Value) -> Outcome<()> {
-    let (run_dir, patience) = settings(config, "1.1.0")?;
-    let deadline = Instant::now() + patience.min(STATUS_PATIENCE);
-    while !control::is_answering(&run_dir) {
-        if Instant::now() > deadline {
-            let message = format!("no weir agent answers in {}", run_dir.display());
-            return Err((Code::NotAvailable, message));
-        }
-        std::thread::sleep(Duration::from_millis(50));
-    }
-    Ok(())
+/// CRI-O checks a pod with the plugins that set it up, also after `weir cleanup`.
+fn check(config: &Value) -> Outcome<()> {
+    let (run_dir, _) = settings(config, "0.4.0")?;
+    if run_dir.exists() { guard(config, "0.4.0").map(drop) } else { Ok(()) }
 }

@@ -4,7 +4,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use tracing::Level;
 use tracing_appender::non_blocking::NonBlockingBuilder;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 use crate::output::Pen;
 
@@ -34,11 +37,13 @@ impl LogArgs {
             .with_target(false)
             // It would panic in saying that the log's reader has gone.
             .log_internal_errors(false);
+        // kube warns of each refusal and each cut watch, and quotes whole answers.
+        let filter = Targets::new().with_default(Level::INFO).with_target("kube", Level::ERROR);
         if self.log_format == Format::Text {
-            log.with_ansi(Pen::of(&std::io::stderr()).colour).init();
+            log.with_ansi(Pen::of(&std::io::stderr()).colour).finish().with(filter).init();
             return work();
         }
-        log.json().flatten_event(true).init();
+        log.json().flatten_event(true).finish().with(filter).init();
         // The last line is the one that a collector can least afford to lose.
         work().or_else(|error| {
             tracing::error!("{error:#}");

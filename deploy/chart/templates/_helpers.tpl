@@ -26,12 +26,43 @@ priorityClassName: {{ .Values.priorityClassName | quote }}
 {{- with .Values.imagePullSecrets }}
 imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
-{{- with .Values.tolerations }}
-tolerations: {{- toYaml . | nindent 2 }}
-{{- end }}
 {{- with .Values.nodeSelector }}
 nodeSelector: {{- toYaml . | nindent 2 }}
 {{- end }}
+{{- with .Values.nodeAffinity }}
+affinity:
+  nodeAffinity: {{- toYaml . | nindent 4 }}
+{{- end }}
+{{- end }}
+
+{{/* For a DaemonSet. */}}
+{{- define "weir.nodePod" -}}
+{{ include "weir.pod" . }}
+{{- $tolerations := .Values.tolerations | default list }}
+{{- if not (has (dict "operator" "Exists") $tolerations) }}
+{{- $tolerations = append $tolerations (dict "key" "node.weir.dev/not-ready" "operator" "Exists") }}
+{{- end }}
+tolerations: {{- toYaml $tolerations | nindent 2 }}
+{{- end }}
+
+{{/* For a pod that may run on any node which is up. */}}
+{{- define "weir.singlePod" -}}
+{{ include "weir.pod" . }}
+tolerations:
+  - {operator: Exists, effect: NoSchedule}
+  - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute}
+  # It matches no taint, and keeps the API server from adding the toleration that would.
+  - {key: node.kubernetes.io/unreachable, value: never, effect: NoExecute}
+  {{- range .Values.tolerations }}
+  {{- if .key }}
+  - {{ toJson . }}
+  {{- end }}
+  {{- end }}
+{{- end }}
+
+{{/* Not empty if weir may change its taint. An older API server could not confine it to that. */}}
+{{- define "weir.taints" -}}
+{{- if and .Values.nodeTaint.enabled (semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version) }}true{{ end }}
 {{- end }}
 
 {{- define "weir.apiServer" -}}

@@ -40,11 +40,7 @@ spec:
       labels: {{- merge (include "weir.agent" . | fromYaml) $values.podLabels | toYaml | nindent 8 }}
       annotations: {{- merge (dict "kubectl.kubernetes.io/default-container" "agent") $values.podAnnotations | toYaml | nindent 8 }}
     spec:
-      {{- include "weir.pod" . | nindent 6 }}
-      {{- with $values.nodeAffinity }}
-      affinity:
-        nodeAffinity: {{- toYaml . | nindent 10 }}
-      {{- end }}
+      {{- include "weir.nodePod" . | nindent 6 }}
       serviceAccountName: weir
       initContainers:
         - name: prepare
@@ -66,7 +62,7 @@ spec:
             # Kubernetes lets only a privileged container make a mount that the node sees.
             privileged: true
             {{- else }}
-            {{- include "weir.unprivileged" . | nindent 12 }}
+            {{- include "weir.unprivileged" . | replace "drop: [ALL]" "drop: [ALL], add: [DAC_OVERRIDE]" | nindent 12 }}
             seLinuxOptions: {{ toJson $values.securityContext.seLinuxOptions }}
             {{- end }}
           volumeMounts:

@@ -1,7 +1,10 @@
-{{- /* Helm waits for a hook's Job but not for its DaemonSet, so this Job waits for that. */}}
+{{- /* Helm waits for a hook's Job but not for its DaemonSet, so this Job waits for that, and then deletes it. */}}
 {{- define "weir.waitMetadata" -}}
-name: weir-cleanup
 namespace: {{ .Release.Namespace | quote }}
+{{ include "weir.hookMetadata" . }}
+{{- end }}
+{{- define "weir.hookMetadata" -}}
+name: weir-cleanup
 labels: {{- include "weir.labels" . | nindent 2 }}
 annotations:
   helm.sh/hook: post-delete
@@ -16,7 +19,22 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {{- include "weir.waitMetadata" . | nindent 2 }}
 rules:
-  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [weir-cleanup], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [weir-cleanup], verbs: [get, delete]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [weir-installed], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{- include "weir.hookMetadata" . | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list{{ if include "weir.taints" . }}, patch{{ end }}]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {{- include "weir.hookMetadata" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: weir-cleanup}
+subjects:
+  - {kind: ServiceAccount, name: weir-cleanup, namespace: {{ .Release.Namespace | quote }}}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -30,19 +48,17 @@ kind: Job
 metadata: {{- include "weir.waitMetadata" . | nindent 2 }}
     helm.sh/hook-weight: "1"
 spec:
+  # Where it is applied as a plain object, an old one would refuse the next version.
+  ttlSecondsAfterFinished: 60
   template:
     spec:
-      {{- include "weir.pod" . | nindent 6 }}
-      {{- with .Values.nodeAffinity }}
-      affinity:
-        nodeAffinity: {{- toYaml . | nindent 10 }}
-      {{- end }}
+      {{- include "weir.singlePod" . | nindent 6 }}
       serviceAccountName: weir-cleanup
       restartPolicy: OnFailure
       containers:
         - name: wait
           {{- include "weir.image" . | nindent 10 }}
-          args: [chart, await, {{ .Release.Namespace | quote }}, weir-cleanup]
+          args: [chart, uninstall, {{ .Release.Namespace | quote }}{{ if include "weir.taints" . }}, --remove-taints{{ end }}]
           {{- with include "weir.apiServer" . }}
           env: {{- . | nindent 12 }}
           {{- end }}

@@ -1,6 +1,6 @@
 {{- $values := .Values }}
 {{- if $values.cleanupOnUninstall -}}
-# Removes weir from each node that runs no agent. A pod is Ready once its node is clean.
+# Removes weir from each node, once it is uninstalled. A pod is Ready once its node is clean.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -9,7 +9,7 @@ metadata:
   labels: {{- include "weir.labels" . | nindent 4 }}
   annotations:
     helm.sh/hook: post-delete
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+    helm.sh/hook-delete-policy: before-hook-creation
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: weir, app.kubernetes.io/component: cleanup}
@@ -17,22 +17,15 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: weir, app.kubernetes.io/component: cleanup}
     spec:
-      {{- include "weir.pod" . | nindent 6 }}
-      affinity:
-        {{- with $values.nodeAffinity }}
-        nodeAffinity: {{- toYaml . | nindent 10 }}
-        {{- end }}
-        podAntiAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              labelSelector:
-                matchLabels: {{- include "weir.agent" . | nindent 18 }}
+      {{- include "weir.nodePod" . | nindent 6 }}
       automountServiceAccountToken: false
       initContainers:
         - name: cleanup
           {{- include "weir.image" . | nindent 10 }}
           args:
+            - chart
             - cleanup
+            - /chart/installed
             - --pin-dir={{ include "weir.pinDir" . }}
             - --run-dir=/host/run/weir
             - {{ print "--cni-conf-dir=" $values.cni.confDir | quote }}
@@ -40,6 +33,7 @@ spec:
           securityContext: {{- ternary (dict "privileged" true) $values.securityContext $values.mountBpffs | toYaml | nindent 12 }}
           # The folders above weir's, since a mount point can be neither removed nor unmounted from within.
           volumeMounts:
+            - {name: installed, mountPath: /chart}
             - {name: sys-fs, mountPath: /host/sys/fs, mountPropagation: {{ ternary "Bidirectional" "None" $values.mountBpffs }}}
             - {name: run, mountPath: /host/run}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
@@ -51,6 +45,8 @@ spec:
           args: [chart, idle]
           securityContext: {{- include "weir.unprivileged" . | nindent 12 }}
       volumes:
+        - name: installed
+          configMap: {name: weir-installed, optional: true}
         - name: sys-fs
           hostPath: {path: /sys/fs, type: Directory}
         - name: run

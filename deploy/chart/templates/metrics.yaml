@@ -25,7 +25,6 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- merge (include "weir.labels" . | fromYaml) $metrics.serviceMonitor.labels | toYaml | nindent 4 }}
 spec:
-  jobLabel: app.kubernetes.io/name
   selector:
     matchLabels: {app.kubernetes.io/name: weir}
   endpoints:
@@ -33,4 +32,5 @@ spec:
       interval: {{ quote $metrics.serviceMonitor.interval }}
       relabelings:
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+        - {action: replace, replacement: {{ quote $metrics.serviceMonitor.job }}, targetLabel: job}
 {{- end }}

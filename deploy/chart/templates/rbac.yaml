@@ -23,6 +23,12 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  {{- if include "weir.taints" . }}
+  # The ValidatingAdmissionPolicy weir-taint confines this.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [patch]
+  {{- end }}
   {{- if ne .Values.policy "off" }}
   - apiGroups: [""]
     resources: [namespaces]

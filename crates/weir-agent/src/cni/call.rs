@@ -24,7 +24,6 @@ pub enum Code {
     Undecodable = 6,
     BadConfig = 7,
     TryAgainLater = 11,
-    NotAvailable = 50,
     CannotGuard = 100,
 }
 
@@ -38,7 +37,6 @@ struct PrevResult {
 
 #[derive(Deserialize)]
 struct Interface {
-    name: String,
     sandbox: Option<String>,
 }
 
@@ -81,7 +79,7 @@ pub fn settings(config: &Value, since: &str) -> Outcome<(PathBuf, Duration)> {
     ))
 }
 
-/// `container` is `CNI_CONTAINERID`, and `arguments` is `CNI_ARGS`.
+/// `container` is `CNI_CONTAINERID`, and `arguments` is `CNI_ARGS`. The namespace is left unknown.
 pub fn sandbox(result: &Value, container: String, arguments: &str) -> Outcome<Sandbox> {
     let undecodable = |error: String| (Code::Undecodable, format!("bad prevResult: {error}"));
     let result = PrevResult::deserialize(result).map_err(|it| undecodable(it.to_string()))?;
@@ -104,7 +102,7 @@ pub fn sandbox(result: &Value, container: String, arguments: &str) -> Outcome<Sa
         container,
         pod: pod(arguments)?,
         addresses: ips.map(address).collect::<Outcome<_>>()?,
-        interfaces: interfaces.iter().filter(on_node).map(|it| it.name.clone()).collect(),
+        netns: None,
     })
 }
 

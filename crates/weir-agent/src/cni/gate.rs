@@ -1,6 +1,7 @@
 //! The agent's side: takes the runtime's word on a veth, and watches until its pod is guarded.
 
 use std::borrow::Cow;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -74,50 +75,60 @@ fn advance(agent: &mut Agent, sandbox: &Sandbox) -> Result<Progress> {
         return Ok(if agent.policed { waiting(agent, cause) } else { Ready });
     }
     let Some(pod) = sandbox.pod.as_ref().filter(|_| agent.policed) else { return Ok(Ready) };
-    let Some((veth, seen)) = find_veth(&agent.facts.devices, sandbox) else {
-        return Ok(Refused(format!(
-            "the node has no veth for it (prevResult names {:?}); weir must follow a plugin that \
-             makes one, such as ptp or bridge",
-            sandbox.interfaces
-        )));
-    };
-    if let Some(why) = agent.datapath.why_unserved(veth) {
-        return Ok(Refused(why));
+    let veths = veths_of(&agent.facts.devices, sandbox);
+    if veths.is_empty() {
+        let cure = "weir must follow a plugin that makes one, such as ptp or bridge";
+        return Ok(Refused(format!("the node has no veth for it; {cure}")));
     }
-    let attachment = Attachment {
+    let whose = Attachment {
         container: sandbox.container.clone(),
         pod: Key::new(&pod.namespace, &pod.name),
         uid: pod.uid.as_deref().map(Uid::of),
-        addresses: if sandbox.addresses.is_empty() { seen } else { &sandbox.addresses }.to_vec(),
+        addresses: Vec::new(),
     };
-    match agent.planner.attachments().get(&veth) {
-        Some(known) if known.container != attachment.container => {
-            return Ok(Refused(format!("its veth is that of container {}", known.container)));
+    let mut is_news = false;
+    for (veth, addresses) in &veths {
+        if let Some(why) = agent.datapath.why_unserved(*veth) {
+            return Ok(Refused(why));
         }
-        Some(known) if *known == attachment => {}
-        // This closes the veth until the pod's object comes.
-        _ => {
-            agent.planner.attach(veth, attachment.clone());
-            agent.sync()?;
+        match agent.planner.attachments().get(veth) {
+            Some(known) if known.container != whose.container => {
+                return Ok(Refused(format!("its veth is that of container {}", known.container)));
+            }
+            // At a later call the pod has run, and may have given itself any address.
+            Some(known) if (&known.pod, known.uid) == (&whose.pod, whose.uid) => {}
+            // This closes the veth until the pod's object comes.
+            _ => {
+                agent
+                    .planner
+                    .attach(*veth, Attachment { addresses: addresses.clone(), ..whose.clone() });
+                is_news = true;
+            }
         }
     }
-    Ok(obstacle(agent, veth, &attachment).map_or(Ready, |cause| waiting(agent, &cause)))
+    if is_news {
+        agent.sync()?;
+    }
+    let obstacle = veths.iter().find_map(|(veth, _)| obstacle(agent, *veth, &whose));
+    Ok(obstacle.map_or(Ready, |cause| waiting(agent, &cause)))
 }
 
-/// Its index, and the addresses at its far end.
-fn find_veth<'a>(
-    devices: &'a [Device],
-    sandbox: &Sandbox,
-) -> Option<(u32, &'a [std::net::IpAddr])> {
+/// Every veth that leads into the sandbox, with its addresses. Results name some of them, or none.
+fn veths_of(devices: &[Device], sandbox: &Sandbox) -> Vec<(u32, Vec<IpAddr>)> {
+    let all = devices.iter().filter_map(|device| match &device.role {
+        Role::Pod { addresses, netns, .. } => Some((device.index, *netns, addresses)),
+        _ => None,
+    });
     // Of two veths with one address the newer has it, and it comes later.
-    devices.iter().rev().find_map(|device| {
-        let Role::Pod { addresses, .. } = &device.role else { return None };
-        let is_it = match sandbox.interfaces.is_empty() {
-            true => addresses.iter().any(|address| sandbox.addresses.contains(address)),
-            false => sandbox.interfaces.contains(&device.name),
-        };
-        is_it.then_some((device.index, addresses.as_slice()))
-    })
+    let by_address = all.clone().rfind(|it| it.2.iter().any(|ip| sandbox.addresses.contains(ip)));
+    let netns = sandbox.netns.or(by_address.map(|it| it.1));
+    let ours = all.filter(|it| Some(it.1) == netns);
+    let mut veths = Vec::from_iter(ours.map(|(veth, _, addresses)| (veth, addresses.clone())));
+    // An address may also be on another device of the pod's, behind its first veth.
+    let is_elsewhere = |ip: &&IpAddr| !veths.iter().any(|it| it.1.contains(ip));
+    let elsewhere = Vec::from_iter(sandbox.addresses.iter().filter(is_elsewhere));
+    veths.first_mut().into_iter().for_each(|first| first.1.extend(elsewhere.iter().copied()));
+    veths
 }
 
 /// Why the kernel does not yet judge the veth by its pod's whole policy.

@@ -3,6 +3,7 @@
 pub mod call;
 mod gate;
 pub mod install;
+pub mod netns;
 
 use std::io::{BufRead, BufReader, ErrorKind};
 use std::net::IpAddr;
@@ -25,8 +26,8 @@ pub struct Sandbox {
     /// `None` if it is not Kubernetes that runs it.
     pub pod: Option<PodName>,
     pub addresses: Vec<IpAddr>,
-    /// The names of its interfaces on the node, a bridge's too.
-    pub interfaces: Vec<String>,
+    /// The id that its network namespace has on the node. One with no veth there may have none.
+    pub netns: Option<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -5,6 +5,7 @@ mod netlink;
 mod ownership;
 mod pace;
 mod roles;
+mod routes;
 mod routing;
 mod scan;
 mod snat;

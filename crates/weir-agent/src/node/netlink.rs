@@ -6,10 +6,17 @@ use std::time::Duration;
 
 use netlink_sys::Socket;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use weir_netlink::{Message, announcements};
 
 const XFRMNLGRP_POLICY: u32 = 4;
 
-/// Tells that something has changed, but not what.
+/// More than this many at once are not worth following one by one.
+const MOST_ANNOUNCEMENTS: usize = 4096;
+
+/// An announcement's kind, flags and message.
+pub type Announcement = (u16, u16, Message);
+
+/// Sockets on which the kernel tells of changes.
 pub struct Subscription(Vec<Socket>);
 
 impl Subscription {
@@ -54,21 +61,31 @@ impl Subscription {
         Ok(Self(std::iter::once(routes).chain(ipsec).collect()))
     }
 
-    /// Returns when there are announcements, which it throws away, or after `timeout`.
-    pub fn wait(&self, timeout: Duration) {
+    /// Returns when there are announcements, or after `timeout`. It gives those of rtnetlink, or
+    /// `None` if some were lost.
+    pub fn wait(&self, timeout: Duration) -> Option<Vec<Announcement>> {
         wait_for_any(self.0.iter().map(AsFd::as_fd), timeout);
-        for socket in &self.0 {
-            // Bounded, since more may keep coming. An overrun only means that there were many.
-            for _ in 0..4096 {
-                if socket
-                    .recv(&mut &mut [0; 16][..], 0)
-                    .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
-                {
-                    break;
-                }
+        let mut each = self.0.iter().map(drain);
+        let first = each.next().flatten();
+        each.for_each(drop);
+        first
+    }
+}
+
+fn drain(socket: &Socket) -> Option<Vec<Announcement>> {
+    let (mut all, mut is_whole) = (Vec::new(), true);
+    let mut datagram = Vec::with_capacity(32 * 1024);
+    for _ in 0..MOST_ANNOUNCEMENTS {
+        datagram.clear();
+        match socket.recv(&mut datagram, 0) {
+            Ok(length) if length < datagram.capacity() => all.extend(announcements(&datagram)),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                return is_whole.then_some(all);
             }
+            _ => is_whole = false,
         }
     }
+    None
 }
 
 fn subscribe(protocol: i32, groups: &[u32]) -> io::Result<Socket> {

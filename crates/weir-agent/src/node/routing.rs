@@ -1,20 +1,14 @@
-//! Reads the node's routes, routing rules and IPsec policies.
+//! Reads the node's routing rules, IPsec policies and VXLAN peers.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
-use weir_netlink::{Attributes, Message, Netlink, number_at};
-use weir_plan::network::{Ipsec, Route, RouteKind, Routes, Routing, RoutingRule};
+use weir_netlink::{Message, Netlink};
+use weir_plan::network::{Ipsec, Route, Routing, RoutingRule};
 
-use super::roles::is_link_local;
-
-const RTA_VIA: u16 = 18;
-const RTA_ENCAP: u16 = 22;
-const RTNH_F_ONLINK: u32 = 4;
-/// In both families.
-const LWTUNNEL_IP_DST: u16 = 2;
+use super::routes::RouteTable;
 
 const FRA_PRIORITY: u16 = 6;
 const FRA_FWMARK: u16 = 10;
@@ -40,11 +34,12 @@ const POLICY_FAMILY: usize = 40;
 const POLICY_PREFIX_LENGTH: usize = 42;
 const POLICY_DIRECTION: usize = 160;
 
-/// Only routes are indispensable, since they tell an uplink from a pod's veth.
-pub fn read() -> io::Result<Routing> {
+/// Adds the rest to the routes, which alone are indispensable: they tell an uplink from a pod's veth.
+pub fn read(table: &RouteTable) -> io::Result<Routing> {
     let netlink = Netlink::open(libc::NETLINK_ROUTE)?;
     let mut far_ends = forwarding_entries(&netlink)?;
-    let (routes, rules, ipsec) = (routes(&netlink, &mut far_ends)?, rules(&netlink), ipsec());
+    far_ends.extend(&table.far_ends);
+    let (routes, rules, ipsec) = (table.routes.clone(), rules(&netlink), ipsec());
     let errors =
         [("routing rules", rules.as_ref().err()), ("IPsec policies", ipsec.as_ref().err())];
     let error = errors
@@ -60,7 +55,7 @@ pub fn read() -> io::Result<Routing> {
 }
 
 /// The unspecified address of a family, if that is IPv4 or IPv6.
-fn unspecified(family: impl Into<i32>) -> Option<IpAddr> {
+pub fn unspecified(family: impl Into<i32>) -> Option<IpAddr> {
     match family.into() {
         libc::AF_INET => Some(Ipv4Addr::UNSPECIFIED.into()),
         libc::AF_INET6 => Some(Ipv6Addr::UNSPECIFIED.into()),
@@ -77,64 +72,6 @@ fn forwarding_entries(netlink: &Netlink) -> io::Result<BTreeSet<(u32, IpAddr)>> 
             .extend(entry.attributes().address(libc::NDA_DST).map(|it| (entry.number_at(4), it)));
     })?;
     Ok(entries)
-}
-
-/// The other end of the tunnel that a hop with these `flags` may lead through, or its link-local router.
-fn far_end(hop: Attributes, flags: u32) -> Option<IpAddr> {
-    let is_on_link = |gateway: &IpAddr| flags & RTNH_F_ONLINK != 0 || is_link_local(gateway);
-    let gateway = hop.address(libc::RTA_GATEWAY).filter(is_on_link);
-    hop.nested(RTA_ENCAP).address(LWTUNNEL_IP_DST).or(gateway)
-}
-
-fn routes(netlink: &Netlink, far_ends: &mut BTreeSet<(u32, IpAddr)>) -> io::Result<Routes> {
-    let mut routes = Vec::new();
-    netlink.each(libc::RTM_GETROUTE, &[0; 12], |message| {
-        let Some(route) = route(&message) else { return };
-        let Some(mut hops) = message.attributes().bytes(libc::RTA_MULTIPATH) else {
-            far_ends.extend(
-                far_end(message.attributes(), message.number_at(8)).map(|it| (route.link, it)),
-            );
-            return routes.push(route);
-        };
-        // Each hop has its length, its link's index in the second word, and then attributes.
-        while let [low, high, flags, ..] = hops {
-            let length = usize::from(u16::from_ne_bytes([*low, *high])).max(8);
-            let attributes = Attributes(hops.get(8..length).unwrap_or_default());
-            let link = number_at(hops, 4);
-            far_ends.extend(far_end(attributes, (*flags).into()).map(|it| (link, it)));
-            routes.push(with_hop(route, link, attributes));
-            hops = hops.get(length.next_multiple_of(4)..).unwrap_or_default();
-        }
-    })?;
-    Ok(routes.into_iter().collect())
-}
-
-fn route(message: &Message) -> Option<Route> {
-    let (attributes, anywhere) = (message.attributes(), unspecified(message.byte_at(0))?);
-    let destination = attributes.address(libc::RTA_DST).unwrap_or(anywhere);
-    let (source_length, tos) = (message.byte_at(2), message.byte_at(3));
-    let route = Route {
-        destination: IpNet::new(destination, message.byte_at(1)).ok()?.trunc(),
-        table: attributes.number(libc::RTA_TABLE).unwrap_or(message.byte_at(4).into()),
-        metric: attributes.number(libc::RTA_PRIORITY).unwrap_or(0),
-        kind: match message.byte_at(7) {
-            libc::RTN_UNICAST => RouteKind::Unicast,
-            libc::RTN_LOCAL => RouteKind::Local,
-            _ => RouteKind::Other,
-        },
-        link: 0,
-        has_gateway: false,
-        has_encap: false,
-        is_conditional: source_length != 0 || tos != 0,
-        is_automatic: message.byte_at(5) == libc::RTPROT_KERNEL,
-    };
-    Some(with_hop(route, attributes.number(libc::RTA_OIF).unwrap_or(0), attributes))
-}
-
-fn with_hop(route: Route, link: u32, hop: Attributes) -> Route {
-    let has = |kind| hop.bytes(kind).is_some();
-    let has_gateway = has(libc::RTA_GATEWAY) || has(RTA_VIA);
-    Route { link, has_gateway, has_encap: has(RTA_ENCAP), ..route }
 }
 
 fn rules(netlink: &Netlink) -> io::Result<Vec<RoutingRule>> {

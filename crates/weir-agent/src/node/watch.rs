@@ -14,12 +14,16 @@ use weir_plan::network::Routing;
 
 use super::netlink::{Subscription, wait_for_any};
 use super::pace::{Pace, timed};
+use super::routes::RouteTable;
 use super::routing;
 use super::scan::{Snapshot, scan};
 
 /// The kernel announces neither another program's arrival on a veth nor a policy's expiry.
 const LOOK_AGAIN: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(100);
+/// A few changes of routes have no announcement, so they are listed again after this many times
+/// as long as a list takes.
+const LIST_PAUSE: u32 = 300;
 /// iptables-legacy announces nothing.
 const LEGACY_POLL: Duration = Duration::from_millis(200);
 /// Rules that are known to have changed are not believed for longer than this.
@@ -40,7 +44,7 @@ impl NodeState {
     pub fn read() -> io::Result<Self> {
         Ok(Self {
             snapshot: scan()?,
-            routing: routing::read()?.into(),
+            routing: routing::read(&RouteTable::list()?)?.into(),
             netfilter: weir_netfilter::read().unwrap_or_else(unreadable).into(),
             netfilter_is_stale: false,
         })
@@ -87,11 +91,21 @@ fn follow_links(changes: &Subscription, state: &Sender<NodeState>) {
 
 fn follow_routing(changes: &Subscription, state: &Sender<NodeState>) {
     let mut pace = Pace::new(Instant::now());
+    let (mut table, mut next_list) = (RouteTable::default(), Instant::now());
     while !state.is_closed() {
         let known = state.borrow().routing.clone();
-        changes.wait(if known.error.is_some() { 10 * RETRY } else { LOOK_AGAIN });
+        let news = changes.wait(if known.error.is_some() { 10 * RETRY } else { LOOK_AGAIN });
         let (routing, mut work) = timed(|| {
-            routing::read().unwrap_or_else(|error| Routing {
+            let is_due = next_list <= Instant::now() || known.error.is_some();
+            let read = || {
+                if is_due || !news.is_some_and(|all| all.into_iter().all(|it| table.follow(it))) {
+                    let (listed, took) = timed(RouteTable::list);
+                    table = listed?;
+                    next_list = Instant::now() + LOOK_AGAIN.max(LIST_PAUSE * took);
+                }
+                routing::read(&table)
+            };
+            read().unwrap_or_else(|error| Routing {
                 error: Some(format!("cannot read the node's routes: {error}")),
                 ..Routing::clone(&known)
             })

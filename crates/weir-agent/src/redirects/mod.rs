@@ -52,7 +52,7 @@ impl Redirects {
 }
 
 /// Writes statuses and Events for ever, one request at a time.
-pub async fn report(agent: Shared, mut writer: Writer, follows_all_nodes: bool) {
+pub async fn report(agent: Shared, writer: Writer, follows_all_nodes: bool) {
     let news = agent.borrow().redirects.news.clone();
     let mut reporter = Reporter::new(agent.borrow().node_name.clone(), fastrand::Rng::new());
     let began = Instant::now();

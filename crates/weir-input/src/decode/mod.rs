@@ -61,11 +61,8 @@ pub enum Watch {
     Pods,
     /// All, or only the agent's own Node.
     Nodes,
-    /// Those that a label selector and a field selector match.
-    Matching {
-        labels: &'static str,
-        fields: &'static str,
-    },
+    /// Those that a label selector matches.
+    Labelled(&'static str),
 }
 
 const fn kind(
@@ -91,7 +88,8 @@ impl KindRow {
 
 #[rustfmt::skip]
 pub static KINDS: &[KindRow] = &[
-    kind("v1", "Service", service::service).live(Kind::Service, "services", service::OURS),
+    // Another proxy's Services too, since their cluster IPs must not count as unallocated.
+    kind("v1", "Service", service::service).live(Kind::Service, "services", Watch::All),
     kind("discovery.k8s.io/v1", "EndpointSlice", slice::slice).live(Kind::EndpointSlice, "endpointslices", slice::OURS),
     kind("networking.k8s.io/v1", "ServiceCIDR", service::cidr).live(Kind::ServiceCidr, "servicecidrs", Watch::All).optional(),
     kind("v1", "Node", node::node).live(Kind::Node, "nodes", Watch::Nodes),

@@ -9,8 +9,7 @@ use super::meta::{Meta, OBJECT};
 use super::{Decoded, Field, Result, address};
 use crate::problem::quoted;
 
-const SPEC: Known =
-    known![podCIDR podCIDRs providerID taints unschedulable configSource externalID];
+const SPEC: Known = known![podCIDR podCIDRs providerID taints unschedulable configSource externalID podPreemptionPolicy];
 const STATUS: Known = known![
     addresses allocatable capacity conditions config daemonEndpoints declaredFeatures features
     images nodeInfo phase runtimeHandlers volumesAttached volumesInUse
@@ -35,8 +34,17 @@ pub fn node(object: Field<'_>) -> Result<Decoded> {
     for taint in spec.get("taints").list()? {
         let key = taint.object(known![key value effect timeAdded])?.get("key").text()?;
         node.leaving |= key == Some("ToBeDeletedByClusterAutoscaler");
+        node.is_tainted |= key == Some(Node::TAINT);
     }
-    for entry in object.get("status").object(STATUS)?.get("addresses").list()? {
+    // No verdict depends on these two, so a bad one is no reason to refuse the Node.
+    let status = object.get("status").object(STATUS)?;
+    let says = |field: Field<'_>, word| field.written("").is_ok_and(|it| it == Some(word));
+    let mut conditions = status.get("conditions").list().into_iter().flatten();
+    node.is_ready =
+        conditions.any(|it| says(it.get("type"), "Ready") && says(it.get("status"), "True"));
+    let runtime = status.get("nodeInfo").get("containerRuntimeVersion").written("");
+    node.runtime = runtime.ok().flatten().unwrap_or_default().into();
+    for entry in status.get("addresses").list()? {
         let entry = entry.object(known![type address])?;
         let internal = entry.get("type").word(&[
             ("InternalIP", Some(true)),

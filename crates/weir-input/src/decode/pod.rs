@@ -15,7 +15,7 @@ const SPEC: Known = known![
     hostUsers hostname hostnameOverride imagePullSecrets initContainers nodeSelector os overhead
     preemptionPolicy priority priorityClassName readinessGates resourceClaims resources
     restartPolicy runtimeClassName schedulerName schedulingGates securityContext serviceAccount
-    serviceAccountName setHostnameAsFQDN shareProcessNamespace subdomain
+    evictionResponders schedulingGroup serviceAccountName setHostnameAsFQDN shareProcessNamespace subdomain
     terminationGracePeriodSeconds tolerations topologySpreadConstraints volumes workloadRef
 ];
 const CONTAINER: Known = known![
@@ -28,6 +28,7 @@ const STATUS: Known = known![
     phase podIP podIPs conditions allocatedResources containerStatuses ephemeralContainerStatuses
     extendedResourceClaimStatus hostIP hostIPs initContainerStatuses message nominatedNodeName
     observedGeneration qosClass reason resize resourceClaimStatuses resources startTime
+    nodeAllocatableResourceClaimStatuses volumeHealth
 ];
 const CONDITION: Known =
     known![type status lastProbeTime lastTransitionTime message observedGeneration reason];

@@ -10,13 +10,10 @@ use weir_model::{
 
 use super::field::{Known, known};
 use super::meta::{Meta, OBJECT};
-use super::{Decoded, Field, Result, Watch, address};
+use super::{Decoded, Field, Result, address};
 use crate::problem::quoted;
 
 pub const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
-
-/// Another proxy's Services are watched too, since their cluster IPs must not count as unallocated.
-pub const OURS: Watch = Watch::Matching { labels: "", fields: "spec.clusterIP!=None" };
 
 const SPEC: Known = known![
     type ports selector clusterIP clusterIPs ipFamilies ipFamilyPolicy sessionAffinity

@@ -12,10 +12,8 @@ use super::{Decoded, Field, Result, Watch};
 const SERVICE_NAME: &str = "kubernetes.io/service-name";
 const HEADLESS: &str = "service.kubernetes.io/headless";
 
-pub const OURS: Watch = Watch::Matching {
-    labels: "!service.kubernetes.io/service-proxy-name,!service.kubernetes.io/headless",
-    fields: "",
-};
+pub const OURS: Watch =
+    Watch::Labelled("!service.kubernetes.io/service-proxy-name,!service.kubernetes.io/headless");
 
 pub fn slice(object: Field<'_>) -> Result<Decoded> {
     let meta =

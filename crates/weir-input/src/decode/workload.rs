@@ -20,7 +20,7 @@ const REPLICA_SET: Known = known![replicas selector template minReadySeconds];
 const JOB: Known = known![
     selector template activeDeadlineSeconds backoffLimit backoffLimitPerIndex completionMode
     completions managedBy manualSelector maxFailedIndexes parallelism podFailurePolicy
-    podReplacementPolicy successPolicy suspend ttlSecondsAfterFinished
+    podReplacementPolicy scheduling successPolicy suspend ttlSecondsAfterFinished
 ];
 const CRON_JOB: Known = known![
     jobTemplate schedule concurrencyPolicy failedJobsHistoryLimit startingDeadlineSeconds

@@ -13,8 +13,8 @@ use weir_model::complete::Gaps;
 use weir_model::{Key, Kind, Name, Object, Update};
 
 use self::pods::Pods;
-use crate::live::watch::{self, Watcher};
-use crate::live::{Api, Connection, Writer, warning};
+use crate::live::watch::{Source, Watcher};
+use crate::live::{Api, Connection, Meter, Writer, selection, warning};
 use crate::{Errors, Problem};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,6 +53,8 @@ pub struct LiveOptions {
     pub policy: bool,
     /// Follow neither kind of redirect policy.
     pub without_redirects: bool,
+    /// An earlier process has left its state, so the first lists must be no older than that.
+    pub is_restart: bool,
 }
 
 /// It must be made inside a tokio runtime, where its tasks run until it is dropped.
@@ -65,7 +67,7 @@ pub struct Feed {
     /// The failure that the receiver knows of.
     unreachable: Option<Problem>,
     tasks: JoinSet<()>,
-    api: Option<Api>,
+    source: Option<Source>,
     all_nodes: bool,
     sender: mpsc::Sender<(usize, Note)>,
     /// The number of the next task. None is used twice, so a stopped task's last notes can be told.
@@ -93,6 +95,7 @@ pub(crate) enum Note {
     Working,
 }
 
+#[derive(Clone)]
 pub(crate) struct Outbox {
     task: usize,
     notes: mpsc::Sender<(usize, Note)>,
@@ -108,14 +111,14 @@ impl Outbox {
 impl Feed {
     /// Fails only if no cluster is configured. One that does not answer is [`Event::Unreachable`].
     pub fn live(connection: Connection, options: LiveOptions) -> Result<Self, Errors> {
-        let api = Api::new(&connection)?;
-        let selections = watch::selections(&options);
+        let source = Source::new(Api::new(&connection)?, options.is_restart);
+        let selections = selection::selections(&options);
         let local = selections.iter().position(|it| it.resource.kind == Kind::Pod);
         let (mut feed, outboxes) = Self::new(selections.len());
         for (selection, outbox) in selections.into_iter().zip(outboxes) {
-            feed.tasks.spawn(Watcher::new(api.clone(), selection, outbox).run());
+            feed.tasks.spawn(Watcher::new(source.clone(), selection, outbox).run());
         }
-        feed.api = Some(api);
+        feed.source = Some(source);
         feed.all_nodes = options.policy || options.only_node.is_none();
         feed.pod_watches = options.node.zip(local).map(|(node, local)| PodWatches {
             node,
@@ -155,7 +158,7 @@ impl Feed {
                 failing,
                 unreachable,
                 tasks: JoinSet::new(),
-                api: None,
+                source: None,
                 all_nodes: true,
                 sender,
                 next_task: tasks,
@@ -171,16 +174,18 @@ impl Feed {
     /// Before [`Event::Synced`] it cannot stop. The feed starts by itself then if a policy or
     /// a redirect [needs them](weir_model::Policy::needs_all_pods), and `Synced` waits for their list.
     pub fn want_all_pods(&mut self, wanted: bool) {
-        let (Some(watches), Some(api)) = (&mut self.pod_watches, &self.api) else { return };
+        let (Some(watches), Some(source)) = (&mut self.pod_watches, &self.source) else { return };
         let is_synced = self.unlisted.is_empty();
         if wanted
             && watches.others.is_none()
-            && let Some(selection) = watch::other_pods(&watches.node, watches.optional)
+            && let Some(selection) = selection::other_pods(&watches.node, watches.optional)
         {
             let task = self.next_task;
             self.next_task += 1;
             let outbox = Outbox { task, notes: self.sender.clone() };
-            let watcher = Watcher::new(api.clone(), selection, outbox);
+            let mut source = source.clone();
+            source.needs_newest |= is_synced;
+            let watcher = Watcher::new(source, selection, outbox);
             watches.others = Some((task, self.tasks.spawn(watcher.run())));
             self.unlisted.extend((!is_synced).then_some(task));
         } else if let Some((task, handle)) = watches.others.take_if(|_| !wanted && is_synced) {
@@ -195,7 +200,12 @@ impl Feed {
 
     /// `None` for files, which have no place for a status or an Event.
     pub fn writer(&self) -> Option<Writer> {
-        self.api.clone().map(|api| Writer { api })
+        self.source.as_ref().map(|source| Writer { api: source.api.clone() })
+    }
+
+    /// `None` for files.
+    pub fn meter(&self) -> Option<Meter> {
+        self.source.as_ref().map(|source| source.api.meter().clone())
     }
 
     pub fn follows_all_nodes(&self) -> bool {
@@ -204,7 +214,7 @@ impl Feed {
 
     /// Posts a Warning Event in the background. Files have no place for one.
     pub fn warn_about(&self, kind: Kind, key: &Key, reason: &str, node: &str, message: &str) {
-        if let Some(api) = self.api.clone() {
+        if let Some(Writer { api }) = self.writer() {
             let event = warning(kind, key, reason, node, message);
             // That is where the Events of cluster-wide objects go.
             let namespace =

@@ -1,215 +1,170 @@
-//! The requests that weir makes of an API server: list, watch, patch, and posting an Event.
+//! The requests that weir makes of an API server.
 
-use std::pin::Pin;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
-use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use http::header::{CONTENT_TYPE, HeaderValue, USER_AGENT};
+use http::{Request, Response, StatusCode, request};
+use http_body_util::BodyExt;
+use http_body_util::combinators::UnsyncBoxBody;
+use kube::api::ListParams;
+use kube::client::Body;
 use kube::{Client, Config};
+use serde_json::Value;
 use tokio::time::timeout;
+use tower::{BoxError, ServiceExt, service_fn};
+use tower_http::decompression::Decompression;
+use tower_http::timeout::TimeoutBody;
 
-use super::connection::{self, Connection, cause};
-use super::item::{Item, text, with_json};
-use super::split::Splitter;
+use super::connection::Connection;
+use super::failure::Failure;
+use super::raw::RawObject;
+use super::selection::Selection;
+use super::transport;
+use super::usage::Meter;
 use crate::Problem;
-use crate::decode::{KindRow, Resource};
-use crate::problem::Fault;
 
 /// The server gives up on a list after a minute, and a watch has a bookmark about once a minute.
-const PATIENCE: Duration = Duration::from_secs(75);
-const WATCH_START: Duration = Duration::from_secs(10);
+const SILENCE: Duration = Duration::from_secs(75);
+/// All watches meet a refusal of the credentials together, and one new connection serves them all.
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(5);
+pub const PAGE_SIZE: u32 = 500;
 
+pub type Answer = Response<UnsyncBoxBody<Bytes, BoxError>>;
+
+/// A cheap handle on the connection to one API server.
 #[derive(Clone)]
 pub struct Api {
-    config: Config,
-    client: Client,
-}
-
-/// The objects of one kind that a request asks for.
-#[derive(Clone)]
-pub struct Selection {
-    pub row: &'static KindRow,
-    pub resource: &'static Resource,
-    pub labels: &'static str,
-    pub fields: String,
-    /// Whether to go on without them where the server lacks or forbids them.
-    pub optional: bool,
-}
-
-#[derive(Debug)]
-pub enum Failure {
-    /// An HTTP status, and the server's words.
-    Refused(u16, String),
-    Broken(String),
-}
-
-pub enum Change {
-    Put(Item),
-    Delete(Item),
-    Bookmark,
-}
-
-pub struct Changes {
-    row: &'static KindRow,
-    body: Pin<Box<dyn AsyncBufRead + Send>>,
-}
-
-impl Selection {
-    pub fn all(row: &'static KindRow, resource: &'static Resource) -> Self {
-        Self { row, resource, labels: "", fields: String::new(), optional: resource.optional }
-    }
-
-    fn url(&self, more: &[(&str, &str)]) -> String {
-        let root = if self.row.api_version.contains('/') { "apis" } else { "api" };
-        let selectors = [("labelSelector", self.labels), ("fieldSelector", &self.fields)];
-        let pairs = selectors.iter().chain(more).filter(|(_, value)| !value.is_empty());
-        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
-        format!("/{root}/{}/{}?{query}", self.row.api_version, self.resource.plural)
-    }
-}
-
-impl Failure {
-    pub fn is(&self, status: u16) -> bool {
-        matches!(self, Self::Refused(code, _) if *code == status)
-    }
-
-    fn of(error: &(dyn std::error::Error + 'static)) -> Self {
-        Self::Broken(cause(error))
-    }
-
-    fn silence() -> Self {
-        Self::Broken("it does not answer".into())
-    }
-
-    fn garbled(fault: Fault) -> Self {
-        Self::Broken(format!("its answer cannot be read: {}", fault.message))
-    }
+    config: Arc<Config>,
+    /// With the time when it was made.
+    transport: Arc<Mutex<(Client, Instant)>>,
+    meter: Meter,
 }
 
 impl Api {
     /// Needs a tokio runtime. Nothing is sent yet.
     pub fn new(connection: &Connection) -> Result<Self, Problem> {
-        let config = connection.config()?;
-        Ok(Self { client: connection::client(&config)?, config })
+        let config = Arc::new(connection.config()?);
+        let transport = Arc::new(Mutex::new((transport::client(&config)?, Instant::now())));
+        Ok(Self { config, transport, meter: Meter::default() })
+    }
+
+    pub fn meter(&self) -> &Meter {
+        &self.meter
+    }
+
+    /// Every request goes this way. The answer is uncompressed, and ends if the server falls silent.
+    pub fn send(&self, mut request: Request<Body>) -> BoxFuture<'static, Result<Answer, BoxError>> {
+        let name = HeaderValue::from_static(concat!("weir/", env!("CARGO_PKG_VERSION")));
+        request.headers_mut().insert(USER_AGENT, name);
+        let api = self.clone();
+        let exchange = service_fn(move |request| api.clone().exchange(request).boxed());
+        let answer = Decompression::new(exchange).gzip(!self.config.disable_compression);
+        answer.oneshot(request).map(|it| Ok(it?.map(BodyExt::boxed_unsync))).boxed()
+    }
+
+    async fn exchange(self, request: Request<Body>) -> Result<Answer, BoxError> {
+        let method = request.method().to_string();
+        let client = self.transport.lock().unwrap_or_else(PoisonError::into_inner).0.clone();
+        let answer = timeout(SILENCE, client.send(request)).await;
+        let status = answer.as_ref().ok().and_then(|it| Some(it.as_ref().ok()?.status()));
+        self.meter.count_request(method, status.map(|it| it.as_u16()));
+        if status == Some(StatusCode::UNAUTHORIZED) {
+            self.renew();
+        }
+        // A load balancer's error says nothing of the server behind it.
+        let meter = status.is_some_and(|it| it.is_success()).then_some(self.meter);
+        let answer = answer.map_err(|_| "it does not answer")??;
+        Ok(answer.map(|body| {
+            let counted = body.map_frame(move |frame| {
+                meter.iter().for_each(|it| it.count_bytes(frame.data_ref().map_or(0, Bytes::len)));
+                frame
+            });
+            TimeoutBody::new(SILENCE, counted).boxed_unsync()
+        }))
     }
 
     /// Loads the credentials again, in case a certificate has been rotated.
-    pub fn renew(&mut self) {
-        if let Ok(client) = connection::client(&self.config) {
-            self.client = client;
+    fn renew(&self) {
+        let mut transport = self.transport.lock().unwrap_or_else(PoisonError::into_inner);
+        if transport.1.elapsed() > RENEWAL_INTERVAL
+            && let Ok(client) = transport::client(&self.config)
+        {
+            *transport = (client, Instant::now());
         }
     }
 
-    pub async fn post_event(
+    fn client(&self) -> Client {
+        let api = self.clone();
+        Client::new(service_fn(move |request| api.send(request)), "default")
+    }
+
+    async fn call(
         &self,
-        namespace: &str,
-        event: &serde_json::Value,
-    ) -> Result<(), Failure> {
-        let request = http::Request::post(format!("/api/v1/namespaces/{namespace}/events"))
-            .header("content-type", "application/json");
-        self.send(request, event.to_string().into_bytes(), PATIENCE).await.map(drop)
+        request: request::Builder,
+        body: Option<&Value>,
+    ) -> Result<Value, Failure> {
+        let request = request.body(body.map(Value::to_string).unwrap_or_default().into_bytes());
+        Ok(self.client().request(request.map_err(kube::Error::HttpError)?).await?)
+    }
+
+    pub async fn object(&self, path: &str) -> Result<Value, Failure> {
+        self.call(Request::get(path), None).await
+    }
+
+    pub async fn delete(&self, path: &str) -> Result<(), Failure> {
+        self.call(Request::delete(path), None).await.map(drop)
     }
 
     /// Sends a JSON merge patch.
-    pub async fn patch(&self, path: String, patch: &serde_json::Value) -> Result<(), Failure> {
-        let request =
-            http::Request::patch(path).header("content-type", "application/merge-patch+json");
-        self.send(request, patch.to_string().into_bytes(), PATIENCE).await.map(drop)
+    pub async fn patch(&self, path: &str, patch: &Value) -> Result<(), Failure> {
+        let request = Request::patch(path).header(CONTENT_TYPE, "application/merge-patch+json");
+        self.call(request, Some(patch)).await.map(drop)
     }
 
-    pub async fn object(&self, path: &str) -> Result<serde_json::Value, Failure> {
-        let (mut body, mut bytes) = (self.get(path.into(), WATCH_START).await?, Vec::new());
-        let read = timeout(PATIENCE, body.read_to_end(&mut bytes)).await;
-        read.map_err(|_| Failure::silence())?.map_err(|error| Failure::of(&error))?;
-        serde_json::from_slice(&bytes).map_err(|error| Failure::of(&error))
+    pub async fn post_event(&self, namespace: &str, event: &Value) -> Result<(), Failure> {
+        let request = Request::post(format!("/api/v1/namespaces/{namespace}/events"));
+        self.call(request.header(CONTENT_TYPE, "application/json"), Some(event)).await.map(drop)
     }
 
-    async fn get(
-        &self,
-        url: String,
-        patience: Duration,
-    ) -> Result<Pin<Box<dyn AsyncBufRead + Send>>, Failure> {
-        self.send(http::Request::get(url), Vec::new(), patience).await
-    }
-
-    async fn send(
-        &self,
-        request: http::request::Builder,
-        body: Vec<u8>,
-        patience: Duration,
-    ) -> Result<Pin<Box<dyn AsyncBufRead + Send>>, Failure> {
-        let request = request
-            .header("accept", "application/json")
-            .header("user-agent", concat!("weir/", env!("CARGO_PKG_VERSION")))
-            .body(body)
-            .map_err(|error| Failure::of(&error))?;
-        match timeout(patience, self.client.request_stream(request)).await {
-            Ok(Ok(body)) => Ok(Box::pin(body)),
-            Ok(Err(kube::Error::Api(status))) => Err(Failure::Refused(status.code, status.message)),
-            Ok(Err(error)) => Err(Failure::of(&error)),
-            Err(_) => Err(Failure::silence()),
-        }
-    }
-
-    /// Returns the list's version. With `not_before`, the server may answer from its cache.
+    /// Lists a collection as it is now, page by page.
     pub async fn list(
         &self,
-        selection: &Selection,
-        not_before: Option<&str>,
-        mut each: impl FnMut(Item),
-    ) -> Result<String, Failure> {
-        let url = selection.url(&[("resourceVersion", not_before.unwrap_or_default())]);
-        let mut body = self.get(url, PATIENCE).await?;
-        let mut splitter = Splitter::default();
+        path: &str,
+        labels: &str,
+        mut each: impl FnMut(RawObject),
+    ) -> Result<(), Failure> {
+        let (client, mut page) =
+            (self.client(), ListParams::default().labels(labels).limit(PAGE_SIZE));
         loop {
-            let chunk = timeout(PATIENCE, body.fill_buf()).await.map_err(|_| Failure::silence())?;
-            let chunk = chunk.map_err(|error| Failure::of(&error))?;
-            let length = chunk.len();
-            if length == 0 {
-                break;
+            let request = kube::api::Request::new(path).list(&page);
+            let request = request.map_err(kube::Error::BuildRequest)?;
+            let list: kube::api::ObjectList<RawObject> = client.request(request).await?;
+            list.items.into_iter().for_each(&mut each);
+            match list.metadata.continue_.filter(|token| !token.is_empty()) {
+                Some(token) => page = page.continue_token(&token),
+                None => return Ok(()),
             }
-            let decode = |item: &[u8]| with_json(item, |it| each(Item::decode(selection.row, it)));
-            splitter.push(chunk, decode).map_err(Failure::garbled)?;
-            body.consume_unpin(length);
         }
-        // Anything but a whole list must fail here, or it would read as "everything is deleted".
-        let version = with_json(splitter.envelope(), |list| {
-            list.get("items").and(text(list, &["metadata", "resourceVersion"])).map(str::to_owned)
-        });
-        let version = version.map_err(Failure::garbled)?;
-        version.ok_or_else(|| Failure::Broken("its answer is not a list".into()))
-    }
-
-    pub async fn watch(&self, selection: &Selection, after: &str) -> Result<Changes, Failure> {
-        // Spread out, so that the nodes of a cluster do not all come back at once.
-        let seconds = fastrand::u32(300..600).to_string();
-        let url = selection.url(&[
-            ("watch", "true"),
-            ("allowWatchBookmarks", "true"),
-            ("timeoutSeconds", &seconds),
-            ("resourceVersion", after),
-        ]);
-        Ok(Changes { row: selection.row, body: self.get(url, WATCH_START).await? })
     }
 
     pub fn explain(&self, selection: &Selection, failure: &Failure) -> Problem {
         let (server, plural) = (self.config.cluster_url.to_string(), selection.resource.plural);
-        let (cause, help) = match failure {
-            Failure::Refused(401, _) => {
-                ("it refuses the credentials", "log in again, or renew the token".into())
-            }
-            Failure::Refused(403, words) => (words.as_str(), grant(plural)),
-            Failure::Broken(words) if self.is_behind_its_service() => (
-                words.as_str(),
+        let help = match failure {
+            Failure::Refused(401, _) => "log in again, or renew the token".into(),
+            Failure::Refused(403, _) => grant(plural),
+            Failure::Broken(_) if self.is_behind_its_service() => {
                 "that is a cluster IP, which nothing serves until a proxy does; give the API server's \
                  real address as the chart's apiServer.host, or in KUBERNETES_SERVICE_HOST and _PORT"
-                    .into(),
-            ),
-            Failure::Refused(_, words) | Failure::Broken(words) => {
-                (words.as_str(), "check the address, and that the API server is up".into())
+                    .into()
             }
+            _ => "check the address, and that the API server is up".into(),
         };
-        let (server, cause) =
-            (server.trim_end_matches('/'), &cause[..cause.floor_char_boundary(400)]);
+        let cause = if failure.is(401) { "it refuses the credentials" } else { failure.words() };
+        let server = server.trim_end_matches('/');
         Problem::new(format!("cannot get {plural} from {server}: {cause}")).help(help)
     }
 
@@ -218,43 +173,13 @@ impl Api {
         let host = self.config.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
         std::env::var("KUBERNETES_PORT_443_TCP_ADDR").is_ok_and(|address| address == host)
     }
+}
 
-    pub fn going_without(&self, selection: &Selection) -> Problem {
-        let plural = selection.resource.plural;
-        Problem::new(format!("weir may not list {plural}, and goes on without")).help(grant(plural))
-    }
+pub fn going_without(selection: &Selection) -> Problem {
+    let plural = selection.resource.plural;
+    Problem::new(format!("weir may not list {plural}, and goes on without")).help(grant(plural))
 }
 
 fn grant(plural: &str) -> String {
     format!("grant `list` and `watch` on {plural} in a ClusterRole")
-}
-
-impl Changes {
-    /// The next change and the version after it, or `None` when it is time to watch anew.
-    pub async fn next(&mut self) -> Result<Option<(Change, String)>, Failure> {
-        let mut line = Vec::new();
-        match timeout(PATIENCE, self.body.read_until(b'\n', &mut line)).await {
-            // Whether a silent server is stuck shows when it is asked again.
-            Err(_) | Ok(Ok(0)) => return Ok(None),
-            Ok(Err(error)) => return Err(Failure::of(&error)),
-            Ok(Ok(_)) => {}
-        }
-        let change = with_json(&line, |event| {
-            let strange = || Failure::Broken("its answer is not a watch event".into());
-            let object = event.get("object").ok_or_else(strange)?;
-            let change = match text(event, &["type"]) {
-                Some("ADDED" | "MODIFIED") => Change::Put(Item::decode(self.row, object)),
-                Some("DELETED") => Change::Delete(Item::decode(self.row, object)),
-                Some("BOOKMARK") => Change::Bookmark,
-                _ => {
-                    let code = text(object, &["code"]).and_then(|code| code.parse().ok());
-                    let words = text(object, &["message"]).unwrap_or_default();
-                    return Err(Failure::Refused(code.ok_or_else(strange)?, words.into()));
-                }
-            };
-            let version = text(object, &["metadata", "resourceVersion"]).ok_or_else(strange)?;
-            Ok(Some((change, version.to_owned())))
-        });
-        change.map_err(Failure::garbled)?
-    }
 }

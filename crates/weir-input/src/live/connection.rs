@@ -1,15 +1,9 @@
-//! Finds the cluster as kubectl does, and makes a client for it.
+//! Finds the cluster as kubectl does.
 
-use std::error::Error;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
-use kube::client::ConfigExt;
+use kube::Config;
 use kube::config::Kubeconfig;
-use kube::{Client, Config};
-use tower::{BoxError, ServiceBuilder};
 
 use crate::Problem;
 
@@ -55,6 +49,7 @@ impl Connection {
                 _ => format!("give `--context` one of: {}", names.join(", ")),
             }));
         }
+        add_missing_schemes(&mut merged);
         Config::try_from(merged).map_err(|error| unusable(&files[0], error.to_string()))
     }
 
@@ -72,41 +67,19 @@ impl Connection {
     }
 }
 
-pub(super) fn client(config: &Config) -> Result<Client, Problem> {
-    let client = match config.proxy_url {
-        Some(_) => Client::try_from(config.clone()),
-        None => direct_client(config),
-    };
-    client.map_err(|error| {
-        Problem::new(format!("cannot make a client for {}: {}", config.cluster_url, cause(&error)))
-            .help("check that kubectl works with the same kubeconfig")
-    })
-}
-
-/// kube's own stack, with TCP keepalives. A quiet watch and a dead one look alike without them.
-fn direct_client(config: &Config) -> Result<Client, kube::Error> {
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(Duration::from_secs(4)));
-    tcp.set_keepalive(Some(Duration::from_secs(5)));
-    tcp.set_keepalive_interval(Some(Duration::from_secs(1)));
-    tcp.set_tcp_user_timeout(Some(Duration::from_secs(9)));
-    let http = hyper_util::client::legacy::Builder::new(TokioExecutor::new())
-        .pool_timer(TokioTimer::new())
-        .build(config.rustls_https_connector_with_connector(tcp)?);
-    let service = ServiceBuilder::new()
-        .layer(config.base_uri_layer())
-        .option_layer(config.auth_layer()?)
-        .layer(config.extra_headers_layer()?)
-        .map_err(BoxError::from)
-        .service(http);
-    Ok(Client::new(service, &config.default_namespace))
-}
-
-/// The innermost error. The layers around it only name themselves.
-pub(super) fn cause(error: &(dyn Error + 'static)) -> String {
-    let innermost = std::iter::successors(Some(error), |&error| error.source()).last();
-    let text = innermost.unwrap_or(error).to_string();
-    text.split(" (os error").next().unwrap_or_default().to_owned()
+/// As kubectl does: HTTPS if the kubeconfig says anything of TLS, and else HTTP.
+fn add_missing_schemes(kubeconfig: &mut Kubeconfig) {
+    let users = kubeconfig.auth_infos.iter().filter_map(|it| it.auth_info.as_ref());
+    let has_certificate = users
+        .into_iter()
+        .any(|it| it.client_certificate.is_some() || it.client_certificate_data.is_some());
+    for cluster in kubeconfig.clusters.iter_mut().filter_map(|it| it.cluster.as_mut()) {
+        let has_tls = has_certificate
+            || cluster.certificate_authority.is_some()
+            || cluster.certificate_authority_data.is_some()
+            || cluster.insecure_skip_tls_verify == Some(true);
+        if let Some(server) = cluster.server.as_mut().filter(|it| !it.contains("://")) {
+            server.insert_str(0, if has_tls { "https://" } else { "http://" });
+        }
+    }
 }

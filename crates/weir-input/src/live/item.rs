@@ -1,7 +1,11 @@
 //! One live object: what it decodes to, or why it does not.
 
+use kube::Resource;
+use kube::api::ObjectMeta;
+use serde_json::json;
 use weir_model::{Key, Object};
 
+use super::raw::RawObject;
 use crate::Problem;
 use crate::decode::{Context, Decoded, KindRow};
 use crate::problem::{Fault, printable};
@@ -16,7 +20,19 @@ pub struct Item {
 }
 
 impl Item {
-    pub fn decode(row: &KindRow, value: Value<'_>) -> Self {
+    pub fn of(row: &KindRow, object: &RawObject) -> Self {
+        with_json(object.json(), |value| Self::decode(row, value)).unwrap_or_else(|fault| {
+            // It is past the parser's limits. A policy must still get its stand-in.
+            let husk = json!({"metadata": object.meta(), "spec": {"ingress": 0, "egress": 0}});
+            let salvaged = with_json(&husk.to_string(), |value| Context::salvage(row, value));
+            let key = key_of(object);
+            let problem = format!("{} cannot be read: {}", subject(row, &key), fault.message);
+            let problems = vec![Problem::new(problem)];
+            Self { key, object: salvaged.ok().flatten(), is_bad: true, problems }
+        })
+    }
+
+    fn decode(row: &KindRow, value: Value<'_>) -> Self {
         let metadata = |key| text(value, &["metadata", key]).unwrap_or_default();
         let key = Key::new(metadata("namespace"), metadata("name"));
         let context = Context::new(None, "");
@@ -36,16 +52,21 @@ impl Item {
     }
 }
 
+pub fn key_of(object: &RawObject) -> Key {
+    let ObjectMeta { namespace, name, .. } = object.meta();
+    Key::new(namespace.as_deref().unwrap_or_default(), name.as_deref().unwrap_or_default())
+}
+
 pub fn subject(row: &KindRow, key: &Key) -> String {
     printable(&format!("{} {key}", row.name))
 }
 
-pub fn text<'t>(value: Value<'t>, path: &[&str]) -> Option<&'t str> {
+fn text<'t>(value: Value<'t>, path: &[&str]) -> Option<&'t str> {
     path.iter().try_fold(value, |value, key| value.get(key))?.written()
 }
 
 /// What `read` makes of one JSON value.
-pub fn with_json<T>(bytes: &[u8], read: impl FnMut(Value<'_>) -> T) -> Result<T, Fault> {
+fn with_json<T>(text: &str, read: impl FnMut(Value<'_>) -> T) -> Result<T, Fault> {
     struct Whole<T, F>(Option<T>, F);
 
     impl<T, F: FnMut(Value<'_>) -> T> Sink for Whole<T, F> {
@@ -59,10 +80,7 @@ pub fn with_json<T>(bytes: &[u8], read: impl FnMut(Value<'_>) -> T) -> Result<T,
     }
 
     let mut whole = Whole(None, read);
-    match str::from_utf8(bytes) {
-        Ok(text) => json::parse_unplaced(text, &mut whole)?,
-        Err(_) => json::parse_unplaced(&String::from_utf8_lossy(bytes), &mut whole)?,
-    }
+    json::parse_unplaced(text, &mut whole)?;
     whole.0.ok_or_else(|| Fault::new(Default::default(), "it is empty"))
 }
 
@@ -85,7 +103,7 @@ mod tests {
             (r#""egress": 7"#.into(), Some(0), Some(0)),
         ] {
             let json = format!(r#"{{"metadata": {{"name": "p"}}, "spec": {{{spec}}}}}"#);
-            let item = with_json(json.as_bytes(), |value| Item::decode(row, value)).ok().unwrap();
+            let item = with_json(&json, |value| Item::decode(row, value)).ok().unwrap();
             let Some(Object::Policy(policy)) = item.object else { panic!("{spec}") };
             let allowing = |direction| {
                 let rules = policy.rules(direction)?.iter();
@@ -95,5 +113,16 @@ mod tests {
             let got = (allowing(Direction::Ingress), allowing(Direction::Egress));
             assert_eq!(got, (ingress, egress), "{spec}");
         }
+    }
+
+    #[test]
+    fn so_does_one_that_is_nested_too_deeply_to_parse() {
+        let row = KINDS.iter().find(|row| row.name == "NetworkPolicy").unwrap();
+        let deep = "[".repeat(500) + &"]".repeat(500);
+        let json = format!(r#"{{"metadata": {{"name": "p", "namespace": "n"}}, "x": {deep}}}"#);
+        let item = Item::of(row, &serde_json::from_str(&json).unwrap());
+        let Some(Object::Policy(policy)) = item.object else { panic!("{:?}", item.problems) };
+        assert!(item.is_bad && item.key == Key::new("n", "p"));
+        assert!(Direction::ALL.into_iter().all(|it| policy.rules(it).is_some()));
     }
 }

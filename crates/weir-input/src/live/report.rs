@@ -1,12 +1,15 @@
-//! What the agent writes about a redirect policy: its status, and Events.
+//! What the agent writes: a redirect policy's status and Events, and its own Node's taint.
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use weir_model::{Complaint, RedirectId, RedirectStatus, Stored};
 
-use super::api::{Api, Failure};
+use super::api::Api;
 use super::event::warning;
+use super::failure::Failure;
+use super::taint;
 
+#[derive(Clone)]
 pub struct Writer {
     pub(crate) api: Api,
 }
@@ -21,25 +24,20 @@ pub enum Written {
 
 impl Writer {
     /// Replaces the status, unless the policy has changed since it was `stored`.
-    pub async fn status(
-        &mut self,
-        id: &RedirectId,
-        stored: &Stored,
-        new: &RedirectStatus,
-    ) -> Written {
+    pub async fn status(&self, id: &RedirectId, stored: &Stored, new: &RedirectStatus) -> Written {
         let RedirectId { key, .. } = id;
         let path = format!(
             "/apis/weir.dev/v1alpha1/namespaces/{}/localredirectpolicies/{}/status",
             key.namespace, key.name
         );
         let patch = json!({"metadata": {"resourceVersion": stored.version}, "status": status(new)});
-        let outcome = self.api.patch(path, &patch).await;
-        self.judge(outcome, "grant `patch` on localredirectpolicies/status")
+        let outcome = self.api.patch(&path, &patch).await;
+        Self::judge(outcome, "grant `patch` on localredirectpolicies/status")
     }
 
     /// Posts a Warning, unless one with this `digest` is there.
     pub async fn event(
-        &mut self,
+        &self,
         id: &RedirectId,
         stored: &Stored,
         digest: u64,
@@ -51,13 +49,19 @@ impl Writer {
         event["metadata"] = json!({"name": format!("{stem}.{digest:016x}")});
         event["involvedObject"]["uid"] = json!(stored.uid);
         let outcome = self.api.post_event(&key.namespace, &event).await;
-        self.judge(outcome, "grant `create` on events")
+        Self::judge(outcome, "grant `create` on events")
     }
 
-    fn judge(&mut self, outcome: Result<(), Failure>, grant: &str) -> Written {
-        if outcome.as_ref().is_err_and(|failure| failure.is(401)) {
-            self.api.renew();
-        }
+    /// Takes [`weir_model::Node::TAINT`] off a Node.
+    pub async fn remove_taint(&self, node: &str) -> Written {
+        let outcome = async {
+            let path = format!("/api/v1/nodes?fieldSelector=metadata.name%3D{node}");
+            taint::set(&self.api, &self.api.object(&path).await?["items"][0], false).await
+        };
+        Self::judge(outcome.await, "grant `patch` on nodes, as the chart's nodeTaint.enabled does")
+    }
+
+    fn judge(outcome: Result<(), Failure>, grant: &str) -> Written {
         match outcome {
             Ok(()) => Written::Done,
             Err(Failure::Refused(404 | 409, _)) => Written::Overtaken,

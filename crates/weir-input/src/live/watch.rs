@@ -1,273 +1,263 @@
-//! Follows one kind for ever: list, watch, and list again whenever the thread may have been lost.
+//! Follows one kind for ever, with kube's watcher, and decides what to do when that fails.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
-use weir_model::{Interner, Key, Kind, Object, Update};
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use kube::ResourceExt;
+use kube::runtime::watcher::{self, Error, Event, watcher};
+use tokio::time::{Instant, sleep, timeout};
+use weir_model::Key;
 
-use super::api::{Api, Change, Failure, Selection};
-use super::delivered::Delivered;
-use super::item::{Item, subject};
+use super::api::{Api, PAGE_SIZE, going_without};
+use super::backoff::Backoff;
+use super::discovery::{Discovery, Served};
+use super::failure::Failure;
+use super::item::{Item, key_of};
+use super::raw::RawObject;
+use super::selection::Selection;
+use super::session::Session;
+use super::store::{Listing, Store};
 use crate::Problem;
-use crate::decode::{KINDS, KindRow, Watch};
-use crate::feed::{Event, LiveOptions, Note, Outbox};
+use crate::feed::{Note, Outbox};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
-/// Between looks for an optional kind that is not served.
-const LONGEST_ABSENCE: Duration = Duration::from_secs(15);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(120);
+/// A watch that has lasted this long ends the back-off.
+const STEADY: Duration = Duration::from_secs(10);
+/// A proxy that knows no streaming lists takes one for a plain watch, and never marks its end.
+const STREAM_SILENCE: Duration = Duration::from_secs(30);
+/// While a CRD changes its version, discovery may for a moment show neither.
+const CRD_SETTLING: Duration = Duration::from_secs(2);
 
-/// What the agent follows all the time.
-pub fn selections(options: &LiveOptions) -> Vec<Selection> {
-    // Any node may be a policy's peer.
-    let only_node = options.only_node.as_ref().filter(|_| !options.policy);
-    let selection = |row: &'static KindRow| {
-        let all = Selection::all(row, row.resource.as_ref()?);
-        Some(match (&all.resource.watch, only_node) {
-            (Watch::All, _) | (Watch::Nodes, None) => all,
-            (Watch::ForPolicy, _) => options.policy.then_some(all)?,
-            (Watch::Pods, _) => {
-                let fields = format!("spec.nodeName={}", options.node.as_ref()?);
-                // Services do not wait for what only redirects need.
-                Selection { fields, optional: !options.policy, ..all }
-            }
-            (Watch::Nodes, Some(name)) => {
-                Selection { fields: format!("metadata.name={name}"), ..all }
-            }
-            (&Watch::Matching { labels, fields }, _) => {
-                Selection { labels, fields: fields.into(), ..all }
-            }
-        })
-    };
-    let is_redirect = |it: &Selection| {
-        matches!(it.resource.kind, Kind::LocalRedirectPolicy | Kind::CiliumLocalRedirectPolicy)
-    };
-    let all = KINDS.iter().filter_map(selection);
-    all.filter(|it| !(options.without_redirects && is_redirect(it))).collect()
+/// What the watchers of one feed share.
+#[derive(Clone)]
+pub struct Source {
+    pub api: Api,
+    discovery: Arc<Discovery>,
+    /// Some state has been acted on, and no first list may be older.
+    pub needs_newest: bool,
 }
 
-/// The pods that can be peers on nodes other than `node`: those that are placed and not finished.
-pub fn other_pods(node: &str, optional: bool) -> Option<Selection> {
-    let mut rows = KINDS.iter().filter_map(|row| Some(Selection::all(row, row.resource.as_ref()?)));
-    let fields = format!(
-        "spec.nodeName!={node},spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
-    );
-    Some(Selection { fields, optional, ..rows.find(|all| all.resource.kind == Kind::Pod)? })
+impl Source {
+    pub fn new(api: Api, needs_newest: bool) -> Self {
+        Self { discovery: Arc::new(Discovery::new(api.clone())), api, needs_newest }
+    }
 }
 
-enum Next {
-    /// No older than this version, so that a lagging server cannot turn time back.
-    ListCached(String),
-    ListFresh,
-    Watch(String),
-}
-
+/// The task that follows one selection.
 pub struct Watcher {
-    api: Api,
+    source: Source,
     selection: Selection,
     outbox: Outbox,
-    next: Next,
-    interner: Interner,
-    delivered: Delivered,
-    /// Those of them that only stand in for a policy that has never been readable.
-    salvaged: BTreeSet<Key>,
-    /// What has been reported. The empty key is the kind as a whole.
-    problems: BTreeMap<Key, Vec<Problem>>,
+    session: Session,
+    store: Store,
+    /// The list that is coming in.
+    listing: Option<Listing>,
+    /// The server has not yet refused a streaming list.
+    streams: bool,
+    backoff: Backoff,
+}
+
+/// How to go on after a failure.
+#[derive(PartialEq, Eq)]
+enum Next {
+    Resume,
+    List,
 }
 
 impl Watcher {
-    pub fn new(api: Api, selection: Selection, outbox: Outbox) -> Self {
-        let next = Next::ListCached("0".into());
-        let (interner, delivered, salvaged, problems) = Default::default();
-        Self { api, selection, outbox, next, interner, delivered, salvaged, problems }
+    pub fn new(source: Source, selection: Selection, outbox: Outbox) -> Self {
+        // Any state will do at first, but for policy. Under version 0 the server would not page.
+        let oldest = (!source.needs_newest && !selection.is_policy()).then(|| "1".into());
+        Self {
+            session: Session::new(source.api.clone(), outbox.clone(), oldest),
+            store: Store::new(&selection),
+            listing: None,
+            streams: true,
+            backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE),
+            source,
+            selection,
+            outbox,
+        }
     }
 
     pub async fn run(mut self) {
-        let mut pause = Duration::ZERO;
         loop {
-            let began = Instant::now();
-            let longest = match self.follow().await {
-                Ok(()) => LONGEST_PAUSE,
-                Err(failure) => self.recover(failure).await,
-            };
-            // Only a quick end is waited out, so that nothing spins.
-            pause = match began.elapsed() > LONGEST_PAUSE {
-                true => Duration::ZERO,
-                false => (pause * 2).clamp(FIRST_PAUSE, longest),
-            };
-            sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-        }
-    }
-
-    /// Lists if it must, then watches until the watch ends.
-    async fn follow(&mut self) -> Result<(), Failure> {
-        let version = match &self.next {
-            Next::ListCached(version) => self.list(Some(version.clone())).await?,
-            Next::ListFresh => self.list(None).await?,
-            Next::Watch(version) => version.clone(),
-        };
-        self.next = Next::Watch(version.clone());
-        let mut changes = self.api.watch(&self.selection, &version).await?;
-        self.outbox.send(Note::Working).await;
-        while let Some((change, version)) = changes.next().await? {
-            self.next = Next::Watch(version);
-            let mut events = Vec::new();
-            match change {
-                Change::Put(item) => self.put(item, &mut events),
-                Change::Delete(Item { key, .. }) => {
-                    self.report(&key, Vec::new(), &mut events);
-                    self.delete(key, &mut events);
+            self.listing = None;
+            let (mut events, mut is_listed) = (self.start(), false);
+            loop {
+                let is_streaming = self.streams && self.listing.is_some();
+                let limit = if is_streaming { STREAM_SILENCE } else { Duration::MAX };
+                match timeout(limit, events.next()).await {
+                    // The stream ended before the list did, and the next might too. Pages get there.
+                    Ok(Some(Ok(Event::Init))) if is_streaming => {
+                        self.streams = false;
+                        break;
+                    }
+                    Ok(Some(Ok(event))) => {
+                        is_listed = !matches!(event, Event::Init | Event::InitApply(_));
+                        self.take(event).await;
+                    }
+                    Ok(Some(Err(error))) => {
+                        if self.recover(error, is_listed).await == Next::List {
+                            break;
+                        }
+                    }
+                    Ok(None) | Err(_) => {
+                        self.streams = false;
+                        break;
+                    }
                 }
-                Change::Bookmark => continue,
             }
-            self.outbox.send(Note::Events(events)).await;
-        }
-        Ok(())
-    }
-
-    async fn list(&mut self, not_before: Option<String>) -> Result<String, Failure> {
-        let (mut objects, mut salvaged, mut troubled) =
-            (Vec::new(), BTreeSet::new(), BTreeMap::new());
-        let (api, selection) = (self.api.clone(), self.selection.clone());
-        let listed = api.list(&selection, not_before.as_deref(), |mut item| {
-            // The pod that last had its name may have gone meanwhile, and another have its address.
-            let is_doubtful = item.is_bad && selection.resource.kind == Kind::Pod;
-            if !is_doubtful && let Some((object, stands_in)) = self.version_to_hold(&mut item) {
-                salvaged.extend(stands_in.then(|| item.key.clone()));
-                objects.push(object);
-            }
-            if !item.problems.is_empty() {
-                troubled.insert(item.key, item.problems);
-            }
-        });
-        let version = listed.await?;
-        self.salvaged = salvaged;
-        self.replace(objects, troubled).await;
-        Ok(version)
-    }
-
-    /// What the receiver should hold of `item`, and whether that is only a stand-in.
-    fn version_to_hold(&mut self, item: &mut Item) -> Option<(Object, bool)> {
-        let stands_in = self.salvaged.contains(&item.key);
-        match (self.delivered.get(&item.key), item.object.take()) {
-            // A bad object keeps its last good version. A stand-in is none, and gives way to the next.
-            (Some(last), new) if item.is_bad && (new.is_none() || !stands_in) => {
-                Some((last.clone(), stands_in))
-            }
-            // The copy is dropped at once, or listing a large cluster again would double the memory.
-            (Some(last), Some(new)) if *last == new => Some((last.clone(), item.is_bad)),
-            (_, Some(Object::Pod(mut pod))) => {
-                self.interner.share(&mut pod);
-                Some((Object::Pod(pod), item.is_bad))
-            }
-            (_, new) => Some((new?, item.is_bad)),
         }
     }
 
-    async fn replace(&mut self, objects: Vec<Object>, mut troubled: BTreeMap<Key, Vec<Problem>>) {
-        self.delivered.replace(&objects);
-        let mut events =
-            vec![Event::Update(Update::Replace(self.selection.resource.kind, objects))];
-        for key in self.problems.keys() {
-            troubled.entry(key.clone()).or_default();
+    fn start(&self) -> BoxStream<'static, watcher::Result<Event<RawObject>>> {
+        let Selection { labels, fields, .. } = &self.selection;
+        let config = watcher::Config::default().labels(labels).fields(fields).page_size(PAGE_SIZE);
+        // Spread out, so that the nodes of a cluster do not all come back at once.
+        let config = config.timeout(fastrand::u32(200..290));
+        let api = kube::Api::all_with(self.session.client(), &self.selection.api_resource());
+        watcher(api, if self.streams { config.streaming_lists() } else { config }).boxed()
+    }
+
+    async fn take(&mut self, event: Event<RawObject>) {
+        let row = self.selection.row;
+        if let Event::Apply(object) | Event::Delete(object) = &event {
+            self.session.state().oldest = object.resource_version();
         }
-        for (key, problems) in troubled {
-            self.report(&key, problems, &mut events);
-        }
+        let events = match event {
+            Event::Init => return self.listing = Some(Listing::default()),
+            Event::InitApply(object) => {
+                return self
+                    .store
+                    .add_to(self.listing.get_or_insert_default(), Item::of(row, &object));
+            }
+            Event::InitDone => {
+                // The list's own version shows only in the request for a watch.
+                self.session.state().oldest = None;
+                self.session.state().may_be_restored = false;
+                let listing = self.listing.take().unwrap_or_default();
+                return self.replace(listing).await;
+            }
+            Event::Apply(object) => self.store.put(Item::of(row, &object)),
+            Event::Delete(object) => self.store.delete(key_of(&object)),
+        };
         self.outbox.send(Note::Events(events)).await;
+    }
+
+    async fn replace(&mut self, listing: Listing) {
+        self.outbox.send(Note::Events(self.store.replace(listing))).await;
         self.outbox.send(Note::Listed).await;
     }
 
-    fn put(&mut self, mut item: Item, events: &mut Vec<Event>) {
-        let held = self.version_to_hold(&mut item);
-        self.report(&item.key, item.problems, events);
-        let Some((object, stands_in)) = held else { return self.delete(item.key, events) };
-        let is_news = !item.is_bad || self.delivered.get(&item.key) != Some(&object);
-        match stands_in {
-            true => self.salvaged.insert(item.key),
-            false => self.salvaged.remove(&item.key),
+    /// Reports the failure if it is worth that, and waits for as long as it should.
+    async fn recover(&mut self, error: Error, is_listed: bool) -> Next {
+        let has_started =
+            !matches!(error, Error::WatchStartFailed(_) | Error::InitialListFailed(_));
+        let failure = match error {
+            // The connection was cut. The next request shows whether anything is wrong.
+            Error::WatchFailed(kube::Error::ReadEvents(_)) if is_listed => return Next::Resume,
+            Error::WatchFailed(kube::Error::ReadEvents(_)) => {
+                self.streams = false;
+                return Next::List;
+            }
+            Error::InitialListFailed(it) | Error::WatchStartFailed(it) | Error::WatchFailed(it) => {
+                Failure::from(it)
+            }
+            Error::WatchError(status) => {
+                let seconds = status.details.as_ref().map(|it| it.retry_after_seconds.into());
+                self.session.state().retry_after = seconds.map(Duration::from_secs);
+                Failure::Refused(status.code, status.message)
+            }
+            error @ Error::NoResourceVersion => Failure::Broken(error.to_string()),
         };
-        if is_news {
-            self.delivered.insert(object.clone());
-            events.push(Event::Update(Update::Put(object)));
+        let was_steady =
+            self.session.state().watching_since.take().is_some_and(|it| it.elapsed() > STEADY);
+        if was_steady {
+            self.backoff.reset();
         }
-    }
 
-    fn delete(&mut self, key: Key, events: &mut Vec<Event>) {
-        self.salvaged.remove(&key);
-        if self.delivered.remove(&key) {
-            events.push(Event::Update(Update::Delete(self.selection.resource.kind, key)));
-        }
-    }
-
-    /// Makes `problems` all that is wrong with `key`, and tells of it if that is news.
-    fn report(&mut self, key: &Key, problems: Vec<Problem>, events: &mut Vec<Event>) {
-        if self.problems.get(key).map_or(&[][..], Vec::as_slice) == problems {
-            return;
-        }
-        let subject = subject(self.selection.row, key).trim_end().to_owned();
-        if problems.is_empty() {
-            self.problems.remove(key);
-            events.push(Event::Cleared { subject });
-        } else {
-            self.problems.insert(key.clone(), problems.clone());
-            events.push(Event::Problems { subject, problems });
-        }
-    }
-
-    /// Chooses the next step, and returns the longest pause before it.
-    async fn recover(&mut self, failure: Failure) -> Duration {
         let optional = self.selection.optional;
-        let is_policy = self.selection.resource.kind.as_policy().is_some();
-        let by_cluster_ip = self.selection.fields.starts_with("spec.clusterIP");
-        match (&failure, &self.next) {
-            // Servers before 1.31 lack this selector. It only saves work: the model ignores them too.
-            (Failure::Refused(400, _), _) if by_cluster_ip => {
-                self.selection.fields.clear();
-                return FIRST_PAUSE;
+        let mut next = Next::List;
+        match failure {
+            // The feature is off, or the server's etcd is too old for it.
+            Failure::Refused(400 | 422 | 500, _) if self.streams && !is_listed => {
+                self.streams = false;
+                return Next::List;
             }
             // The server has forgotten the changes since our version. That is routine.
-            (Failure::Refused(410, _), Next::Watch(version)) => {
-                self.next = Next::ListCached(version.clone());
-                return LONGEST_PAUSE;
-            }
-            (Failure::Refused(404, _), Next::ListCached(_) | Next::ListFresh) if optional => {
-                self.replace(Vec::new(), BTreeMap::new()).await;
-                self.outbox.send(Note::Working).await;
-                return LONGEST_ABSENCE;
-            }
-            // Its CRD has been removed, which the list will confirm.
-            (Failure::Refused(404, _), Next::Watch(_)) if optional => {
-                self.relist();
-                return FIRST_PAUSE;
-            }
+            Failure::Refused(410, _) => {}
+            // This server lags, or its etcd was restored. The newest state is right in both cases.
+            _ if failure.is_version_too_new() && self.session.state().oldest.take().is_some() => {}
+            Failure::Refused(404, _) if optional => match self.wait_until_served(failure).await {
+                Ok(()) => return Next::List,
+                Err(failure) => self.fail(&failure).await,
+            },
             // What was delivered stays: a server that has just started forbids everything for a moment.
-            (Failure::Refused(403, _), _) if optional && !is_policy => {
-                let mut events = Vec::new();
-                let problem = self.api.going_without(&self.selection);
-                self.report(&Key::default(), vec![problem], &mut events);
-                for note in [Note::Events(events), Note::Listed, Note::Working] {
-                    self.outbox.send(note).await;
-                }
-                self.relist();
-                return LONGEST_ABSENCE;
+            Failure::Refused(403, _) if optional && !self.selection.is_policy() => {
+                self.go_on_despite(going_without(&self.selection)).await;
             }
-            (Failure::Refused(401, _), _) => self.api.renew(),
-            // The server is there, and another list would not help it.
-            (Failure::Refused(403 | 429 | 503, _), Next::ListCached(_)) => {}
-            (Failure::Refused(403 | 429, _), _) => {}
-            // Our version may be one that it never had, as after etcd is restored from a backup.
-            (Failure::Refused(..), Next::ListCached(_)) => self.next = Next::ListFresh,
-            _ => self.relist(),
+            _ => {
+                self.fail(&failure).await;
+                let is_passing = !matches!(failure, Failure::Refused(400 | 404 | 422, _));
+                if is_listed && (failure.is(429) || !has_started && is_passing) {
+                    self.session.state().may_be_restored |= !failure.is(429);
+                    next = Next::Resume;
+                }
+            }
         }
-        self.outbox.send(Note::Failing(self.api.explain(&self.selection, &failure))).await;
-        LONGEST_PAUSE
+        let asked = self.session.state().retry_after.take().unwrap_or_default();
+        sleep(asked.min(LONGEST_RETRY_AFTER) + self.backoff.next()).await;
+        next
     }
 
-    fn relist(&mut self) {
-        if let Next::Watch(version) = &self.next {
-            self.next = Next::ListCached(version.clone());
+    async fn fail(&self, failure: &Failure) {
+        self.outbox.send(Note::Failing(self.source.api.explain(&self.selection, failure))).await;
+    }
+
+    /// Reports `problem` of the kind as a whole, until its next list, and holds up no other kind.
+    async fn go_on_despite(&mut self, problem: Problem) {
+        let events = Vec::from_iter(self.store.report(&Key::default(), vec![problem]));
+        for note in [Note::Events(events), Note::Listed, Note::Working] {
+            self.outbox.send(note).await;
         }
+    }
+
+    /// After `not_found`. Returns when another list is worth trying.
+    async fn wait_until_served(&mut self, not_found: Failure) -> Result<(), Failure> {
+        if !self.store.is_empty() {
+            sleep(CRD_SETTLING).await;
+        }
+        let discovery = self.source.discovery.clone();
+        let mut served = discovery.since(Instant::now(), &self.selection).await?;
+        // When a CRD is removed, its objects are deleted first.
+        if served == Served::Readable || served == Served::Unknown && !self.store.is_empty() {
+            return Err(not_found);
+        }
+        let mut told = None;
+        while served != Served::Readable {
+            match &served {
+                _ if told.as_ref() == Some(&served) => {}
+                // With no list of them, an agent that is starting leaves the datapath as it is.
+                Served::Unreadable(problem) if self.selection.is_policy() => {
+                    self.outbox.send(Note::Failing(problem.clone())).await;
+                }
+                Served::Unreadable(problem) => self.go_on_despite(problem.clone()).await,
+                Served::Absent | Served::Unknown | Served::Readable => {
+                    self.replace(Listing::default()).await;
+                    self.outbox.send(Note::Working).await;
+                }
+            }
+            told = Some(served);
+            served = discovery.next(&self.selection).await?;
+            if served == Served::Unknown {
+                break;
+            }
+        }
+        Ok(())
     }
 }

@@ -182,3 +182,15 @@ fn no_slip_weakens_a_flow_test_in_silence() {
     assert_eq!((&fine.tests[0].flows[0].pods, fine.warnings.len()), (&Some(vec![]), 0));
     assert_eq!(fine.tests[0].flows[0].place.line(), Some(5));
 }
+
+#[test]
+fn fields_of_kubernetes_1_37_are_known() {
+    let pod = "{schedulingGroup: {}, evictionResponders: [], containers: [{name: a, image: a}]}";
+    let text = format!(
+        "{{apiVersion: v1, kind: Node, metadata: {{name: a}}, spec: {{podPreemptionPolicy: {{}}}}}}\n---\n\
+         {{apiVersion: v1, kind: Pod, metadata: {{name: a}}, spec: {pod},\n\
+         status: {{volumeHealth: [], nodeAllocatableResourceClaimStatuses: []}}}}\n---\n\
+         {{apiVersion: batch/v1, kind: Job, metadata: {{name: b}}, spec: {{scheduling: {{}}, template: {{spec: {pod}}}}}}}"
+    );
+    assert_eq!(read(text).unwrap().warnings, []);
+}

@@ -13,12 +13,12 @@ use weir_testkit::{ApiServer, documents};
 
 use crate::support::{Receiver, cases, placeless, read};
 
-fn service(name: &str, port: u16) -> Value {
+pub fn service(name: &str, port: u16) -> Value {
     json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name},
            "spec": {"ports": [{"port": port}]}})
 }
 
-fn slice(name: &str, port: u32) -> Value {
+pub fn slice(name: &str, port: u32) -> Value {
     json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
            "metadata": {"name": name, "labels": {"kubernetes.io/service-name": "web"}},
            "ports": [{"port": port}], "endpoints": [{"addresses": ["10.244.1.5"]}]})
@@ -70,7 +70,7 @@ async fn the_feed_follows_edits_and_outlives_its_server() {
     .unwrap();
     let mut receiver = Receiver::synced(feed).await;
     let names = Vec::from_iter(receiver.cluster.services().map(|it| it.key.name.as_str()));
-    assert_eq!(names, ["doomed", "foreign", "kubernetes", "web"]);
+    assert_eq!(names, ["doomed", "foreign", "headless", "kubernetes", "web"]);
     assert_eq!(Vec::from_iter(receiver.cluster.nodes().map(|it| it.name.as_str())), ["a"]);
     assert_eq!(receiver.cluster.service_cidrs().count(), 1);
     assert_eq!(
@@ -91,10 +91,12 @@ async fn the_feed_follows_edits_and_outlives_its_server() {
     server.stop();
     receiver.until("the loss of the server", |it| it.unreachable.is_some()).await;
     assert!(receiver.touched.is_empty());
-    // The feed does not run while this thread blocks, so it can learn of these only by listing.
+    // The feed does not run while this thread blocks, and the server forgets what came before, so
+    // the feed can learn of these only by listing.
     server.restart().unwrap();
     server.delete(&service("doomed", 0)).unwrap();
     server.delete(&slice("web-2", 0)).unwrap();
+    server.restart().unwrap();
     let caught_up =
         |it: &Receiver| it.port("doomed").is_none() && slice_port(it, "web-2").is_none();
     receiver.until("the relist", |it| it.unreachable.is_none() && caught_up(it)).await;

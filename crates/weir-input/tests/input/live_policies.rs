@@ -18,7 +18,7 @@ fn feed(connection: &Connection) -> Feed {
         only_node: Some("a".into()),
         node: Some("a".into()),
         policy: true,
-        without_redirects: false,
+        ..LiveOptions::default()
     };
     Feed::live(connection.clone(), options).unwrap()
 }
@@ -186,6 +186,37 @@ async fn crds_come_and_go_and_what_cannot_be_read_fails_closed() {
     server.delete(&crd(kinds[0].0, kinds[0].1)).unwrap();
     let is_clean = |it: &Receiver| it.problems.is_empty() && it.unreachable.is_none();
     receiver.until("its end", |it| it.cluster.policies().count() == 3 && is_clean(it)).await;
+}
+
+#[tokio::test]
+async fn a_policy_whose_crd_moves_to_another_version_stays_in_force() {
+    let (server, connection) = started();
+    let (kind, old) = ("ClusterNetworkPolicy", "v1alpha2");
+    let mut moved = crd(kind, old);
+    server.create(&moved).unwrap();
+    let deny = json!([{"action": "Deny", "to": [{"networks": ["10.0.0.0/8"]}]}]);
+    let spec = json!({"tier": "Admin", "priority": 5, "egress": deny});
+    create_soon(&server, &wide(kind, old, "deny", spec)).await;
+    let mut receiver = Receiver::synced(feed(&connection)).await;
+
+    let versions = moved["spec"]["versions"].as_array_mut().unwrap();
+    versions.push(crd(kind, "v1")["spec"]["versions"][0].take());
+    (versions[0]["served"], versions[0]["storage"]) = (false.into(), false.into());
+    server.patch(&moved, &moved).unwrap();
+    let is_told = |it: &Receiver| {
+        it.unreachable.as_ref().is_some_and(|it| it.contains("in v1, and weir reads v1alpha2"))
+    };
+    receiver.until("the report", is_told).await;
+    assert!(policy(&receiver, "deny").is_some());
+    // An agent that starts now leaves the datapath as it is.
+    let mut restarted = Receiver::new(feed(&connection));
+    restarted.until("the report", is_told).await;
+    restarted.wait(Duration::from_secs(1)).await;
+    assert_eq!(restarted.synced, 0);
+
+    moved["spec"]["versions"][0]["served"] = true.into();
+    server.patch(&moved, &moved).unwrap();
+    restarted.until("its return", |it| it.synced == 1 && policy(it, "deny").is_some()).await;
 }
 
 #[tokio::test]

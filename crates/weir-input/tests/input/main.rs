@@ -1,5 +1,6 @@
 //! The readers, through their public interface.
 
+mod api_client;
 mod fields;
 mod layouts;
 mod limits;

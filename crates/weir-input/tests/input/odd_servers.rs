@@ -15,8 +15,12 @@ fn list(names: &[&str]) -> String {
         .to_string()
 }
 
-/// An old server, which gives these answers about Services in turn, and then falls silent.
 fn serve(answers: Vec<(u16, String)>) -> Feed {
+    serve_as(false, answers)
+}
+
+/// It gives these answers about Services in turn, and then falls silent. Only they may be streamed.
+fn serve_as(streams: bool, answers: Vec<(u16, String)>) -> Feed {
     weir_testkit::seal().unwrap();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let server = format!("http://{}", listener.local_addr().unwrap());
@@ -27,7 +31,12 @@ fn serve(answers: Vec<(u16, String)>) -> Feed {
             let request = String::from_iter(lines.take_while(|line| !line.is_empty()));
             let answer = match request {
                 _ if request.contains("servicecidrs") => Some((404, String::new())),
-                _ if request.contains("spec.clusterIP") => Some((400, String::new())),
+                _ if request.contains("sendInitialEvents") && !streams => {
+                    Some((422, String::new()))
+                }
+                _ if request.contains("sendInitialEvents") && !request.contains("/services?") => {
+                    Some((422, String::new()))
+                }
                 _ if request.contains("/services?") => answers.next(),
                 _ if request.contains("watch=true") => None,
                 _ => Some((200, list(&[]))),
@@ -47,6 +56,28 @@ fn serve(answers: Vec<(u16, String)>) -> Feed {
 
 fn watch_error(code: u16) -> (u16, String) {
     (200, json!({"type": "ERROR", "object": {"code": code}}).to_string() + "\n")
+}
+
+#[tokio::test]
+async fn a_streaming_list_counts_only_when_whole_and_else_gives_way_to_pages() {
+    let added = |name| {
+        let metadata = json!({"name": name, "namespace": "default", "resourceVersion": "7"});
+        format!(
+            "{{\"type\":\"ADDED\",\"object\":{}}}\n",
+            json!({"metadata": metadata, "spec": {"ports": [{"port": 80}]}})
+        )
+    };
+    let metadata =
+        json!({"resourceVersion": "7", "annotations": {"k8s.io/initial-events-end": "true"}});
+    let end = json!({"type": "BOOKMARK", "object": {"apiVersion": "v1", "kind": "Service", "metadata": metadata}});
+    let receiver =
+        Receiver::synced(serve_as(true, vec![(200, format!("{}{end}\n", added("whole")))])).await;
+    assert_eq!(receiver.port("whole"), Some(80));
+
+    // The watcher has asked for a second stream by the time that the end of the first is known.
+    let answers = vec![(200, added("cut")), (200, added("cut")), (200, list(&["paged"]))];
+    let receiver = Receiver::synced(serve_as(true, answers)).await;
+    assert_eq!((receiver.port("cut"), receiver.port("paged")), (None, Some(80)));
 }
 
 #[tokio::test]

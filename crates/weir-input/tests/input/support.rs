@@ -93,6 +93,10 @@ impl Receiver {
         }
     }
 
+    pub async fn wait(&mut self, time: Duration) {
+        let _ = tokio::time::timeout(time, self.until("nothing", |_| false)).await;
+    }
+
     fn take(&mut self, event: Event) {
         self.events.push(event.clone());
         match event {

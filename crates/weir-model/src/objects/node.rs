@@ -18,9 +18,18 @@ pub struct Node {
     pub local_addresses: Vec<IpAddr>,
     /// Being deleted, or tainted `ToBeDeletedByClusterAutoscaler`: load balancers should leave it.
     pub leaving: bool,
+    /// It has [`Self::TAINT`].
+    pub is_tainted: bool,
+    /// Its kubelet says that it is Ready, which takes a CNI config.
+    pub is_ready: bool,
+    /// The container runtime, such as `containerd://2.1.4`.
+    pub runtime: Name,
 }
 
 impl Node {
+    /// The taint that keeps pods off a node until its agent can guard them.
+    pub const TAINT: &str = "node.weir.dev/not-ready";
+
     /// Every address that the manifest gives the node, internal ones first.
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> + '_ {
         self.status_addresses().chain(self.local_addresses.iter().copied())

@@ -22,7 +22,9 @@ pub fn log(findings: &[Finding]) -> Value {
 }
 
 fn result(finding: &Finding) -> Value {
-    let mut location = physical(&finding.place).unwrap_or(json!({}));
+    // GitHub refuses a result without one, and takes a path that the repository does not have.
+    let elsewhere = || location(&format!("cluster/{}", finding.object), 1);
+    let mut location = physical(&finding.place).unwrap_or_else(elsewhere);
     location["logicalLocations"] =
         json!([{"fullyQualifiedName": finding.object, "kind": "resource"}]);
     let related = finding.related.iter().filter_map(|(place, what)| {
@@ -47,7 +49,14 @@ fn message(text: &str) -> Value {
 }
 
 fn physical(place: &Place) -> Option<Value> {
-    let path = place.file()?.trim_start_matches("./");
+    let path = match place.file()? {
+        "<stdin>" => "stdin",
+        path => path.trim_start_matches("./"),
+    };
+    Some(location(path, place.line()?))
+}
+
+fn location(path: &str, line: u32) -> Value {
     let encode = |byte: u8| match byte {
         _ if byte.is_ascii_alphanumeric() || b"/-._~".contains(&byte) => {
             char::from(byte).to_string()
@@ -56,7 +65,5 @@ fn physical(place: &Place) -> Option<Value> {
     };
     let scheme = if path.starts_with('/') { "file://" } else { "" };
     let uri = format!("{scheme}{}", String::from_iter(path.bytes().map(encode)));
-    Some(
-        json!({"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": place.line()?}}}),
-    )
+    json!({"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": line}}})
 }

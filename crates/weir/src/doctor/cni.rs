@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use weir_agent::cni::install::{self, CONFIG, PLUGIN};
+use weir_agent::cni::install::{self, PLUGIN};
 
 use super::{Finding, error, ok, warning};
 
@@ -15,8 +15,7 @@ const ELSEWHERE: &str = "give the runtime's folders as --cni-conf-dir and --cni-
 
 /// The config that a runtime would take.
 fn first_config(conf_dir: &Path) -> Option<PathBuf> {
-    let own = Some(conf_dir.join(CONFIG)).filter(|own| own.exists());
-    install::configs(conf_dir).unwrap_or_default().into_iter().chain(own).min()
+    install::configs(conf_dir).ok()?.into_iter().next()
 }
 
 /// Says so if the config has a plugin masquerade all that leaves the node's own pod subnet.
@@ -41,7 +40,7 @@ pub fn check(conf_dir: &Path, bin_dir: &Path) -> Finding {
         Err(cause) => return error(cause),
     };
     let types = install::plugins(&config).iter().map(|it| it["type"].as_str().unwrap_or("?"));
-    let types = Vec::from_iter(types);
+    let types = Vec::from_iter(types.chain(install::has_drop_in(&file, &config).then_some(PLUGIN)));
     let first = types.first().copied().unwrap_or_default();
     let runs = format!("{} runs {}", file.display(), types.join(", "));
     // A link may lead out of what a container sees, as k3s's do.

@@ -7,7 +7,12 @@ use indexmap::IndexSet;
 use weir_analysis::exposure::Exposure;
 use weir_analysis::reach::{Members, Reach};
 
-use crate::output::clean;
+use crate::output::{clean, count};
+use crate::problems;
+
+/// Mermaid's `maxEdges` and `maxTextSize`, which a diagram cannot raise for itself.
+const MERMAID_EDGES: usize = 500;
+const MERMAID_BYTES: usize = 50_000;
 
 #[derive(Default)]
 struct Graph {
@@ -58,6 +63,25 @@ impl Graph {
         graph.arrows.extend(ways_in);
         graph
     }
+
+    /// One box for each namespace, and one for all addresses.
+    fn by_namespace(&self) -> Self {
+        let (mut graph, mut boxes) = (Self::default(), BTreeMap::new());
+        for (at, (home, nodes)) in self.nodes.iter().enumerate() {
+            let label = home.as_ref().map_or("addresses".into(), |it| format!("namespace {it}"));
+            graph.nodes.entry(None).or_default().push((format!("g{at}"), vec![label]));
+            boxes.extend(nodes.iter().map(|(id, _)| (id, at)));
+        }
+        let mut counts = BTreeMap::<_, usize>::new();
+        for (from, to, _, is_way_in) in &self.arrows {
+            let ends = boxes.get(from).zip(boxes.get(to));
+            ends.into_iter().for_each(|ends| *counts.entry((ends, *is_way_in)).or_default() += 1);
+        }
+        graph.arrows.extend(counts.into_iter().map(|(((from, to), is_way_in), arrows)| {
+            (format!("g{from}"), format!("g{to}"), count(arrows, "arrow"), is_way_in)
+        }));
+        graph
+    }
 }
 
 pub fn dot(out: &mut dyn Write, reach: &Reach, exposed: &[Exposure]) -> io::Result<()> {
@@ -89,6 +113,32 @@ pub fn dot(out: &mut dyn Write, reach: &Reach, exposed: &[Exposure]) -> io::Resu
 }
 
 pub fn mermaid(out: &mut dyn Write, reach: &Reach, exposed: &[Exposure]) -> io::Result<()> {
+    let graph = Graph::of(reach, exposed);
+    let fits = |graph: &Graph, text: &[u8]| {
+        graph.arrows.len() <= MERMAID_EDGES && text.len() <= MERMAID_BYTES
+    };
+    let mut text = Vec::new();
+    flowchart(&mut text, &graph)?;
+    if !fits(&graph, &text) {
+        let grouped = graph.by_namespace();
+        text.clear();
+        flowchart(&mut text, &grouped)?;
+        let limits =
+            format!("Mermaid draws at most {MERMAID_EDGES} edges and {MERMAID_BYTES} characters");
+        problems::caution(
+            &match fits(&grouped, &text) {
+                true => format!("{limits}, so each namespace is one box"),
+                false => {
+                    format!("{limits}, and will refuse this even with one box for each namespace")
+                }
+            },
+            "choose a part with --in-namespace or --workload, or use -o dot or -o html",
+        );
+    }
+    out.write_all(&text)
+}
+
+fn flowchart(out: &mut dyn Write, graph: &Graph) -> io::Result<()> {
     // Mermaid reads HTML, Markdown and its own directives in labels, so only plain characters stay.
     let text = |text: &String| -> String {
         let escape = |c: char| match c {
@@ -97,7 +147,6 @@ pub fn mermaid(out: &mut dyn Write, reach: &Reach, exposed: &[Exposure]) -> io::
         };
         clean(text).chars().map(escape).collect()
     };
-    let graph = Graph::of(reach, exposed);
     writeln!(out, "flowchart LR")?;
     for (at, (home, nodes)) in graph.nodes.iter().enumerate() {
         home.iter().try_for_each(|name| writeln!(out, "  subgraph g{at}[\"{}\"]", text(name)))?;

@@ -112,12 +112,12 @@ fn by_default_it_runs_everywhere_with_few_rights() {
     assert_eq!(agent["env"][0], json!({"name": "KUBERNETES_SERVICE_HOST", "value": "api.example"}));
     assert_eq!(
         agent["securityContext"]["capabilities"],
-        json!({"drop": ["ALL"], "add": ["BPF", "PERFMON", "NET_ADMIN", "NET_BROADCAST"]})
+        json!({"drop": ["ALL"], "add": ["BPF", "PERFMON", "NET_ADMIN", "NET_BROADCAST", "DAC_OVERRIDE"]})
     );
     assert_eq!(
         chart.rights(),
         "services:read nodes:read pods:read endpointslices:read servicecidrs:read events:create \
-         namespaces:read networkpolicies:read clusternetworkpolicies:read adminnetworkpolicies:read \
+         nodes:patch namespaces:read networkpolicies:read clusternetworkpolicies:read adminnetworkpolicies:read \
          baselineadminnetworkpolicies:read localredirectpolicies:read \
          localredirectpolicies/status:patch ciliumlocalredirectpolicies:read"
     );
@@ -130,7 +130,7 @@ fn by_default_it_runs_everywhere_with_few_rights() {
 fn what_is_turned_off_takes_its_rights_with_it() {
     let chart = Rendered::with(
         "--set services=pods,policy=off,localRedirectPolicies.enabled=false \
-         --set mountBpffs=false,cni.enabled=false",
+         --set mountBpffs=false,cni.enabled=false,nodeTaint.enabled=false",
     );
     chart.check_commands();
     assert!(chart.flags().contains("--policy=off --redirects=off --services=pods"));
@@ -202,6 +202,62 @@ fn the_service_monitor_finds_the_port() {
 }
 
 #[test]
+fn one_value_gives_the_job_that_kube_prometheus_selects() {
+    for (more, job) in [("", "weir"), (",metrics.serviceMonitor.job=kube-proxy", "kube-proxy")] {
+        let chart =
+            Rendered::with(&format!("{API} --set metrics.serviceMonitor.enabled=true{more}"));
+        let rule = &chart.get("ServiceMonitor", "weir")["spec"]["endpoints"][0]["relabelings"][1];
+        assert_eq!((&rule["targetLabel"], &rule["replacement"]), (&json!("job"), &json!(job)));
+    }
+}
+
+#[test]
+fn only_new_nodes_that_will_get_an_agent_are_tainted() {
+    let mut server = weir_testkit::ApiServer::start_alone().unwrap();
+    let group = "admissionregistration.k8s.io/v1beta1";
+    server.flags =
+        format!("--feature-gates MutatingAdmissionPolicy=true --runtime-config {group}=true");
+    server.restart().unwrap();
+    let terms = json!([
+        {"matchExpressions": [{"key": "kind", "operator": "NotIn", "values": ["fargate"]}]},
+        {"matchExpressions": [{"key": "size", "operator": "Gt", "values": ["4"]}],
+         "matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["odd"]}]},
+    ]);
+    let chart = Rendered::with(&format!(
+        "{API} --api-versions {group}/MutatingAdmissionPolicy --set-json \
+         nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms={terms}"
+    ));
+    for kind in ["MutatingAdmissionPolicy", "MutatingAdmissionPolicyBinding"] {
+        server.create(chart.get(kind, "weir-taint")).unwrap();
+    }
+    let taints = |name: &str, labels: &Value, taints: Value| {
+        let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}, "spec": {"taints": taints}});
+        server.create(&node).unwrap()["spec"]["taints"]
+            .to_string()
+            .matches("node.weir.dev/not-ready")
+            .count()
+    };
+    let (os, none) = ("kubernetes.io/os", Value::Null);
+    let linux = json!({os: "linux"});
+    let is_in_force = |n| {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        taints(&format!("early-{n}"), &linux, Value::Null) == 1
+    };
+    assert!((0..300).any(is_in_force));
+    for (name, labels, before, want) in [
+        ("other", &linux, json!([{"key": "a", "effect": "NoExecute"}]), 1),
+        ("own", &linux, json!([{"key": "node.weir.dev/not-ready", "effect": "NoSchedule"}]), 1),
+        ("bare", &none, Value::Null, 0),
+        ("windows", &json!({os: "windows"}), Value::Null, 0),
+        ("fargate", &json!({os: "linux", "kind": "fargate", "size": "4"}), Value::Null, 0),
+        ("large", &json!({os: "linux", "kind": "fargate", "size": "5"}), Value::Null, 1),
+        ("odd", &json!({os: "linux", "kind": "fargate", "size": "5"}), Value::Null, 0),
+    ] {
+        assert_eq!(taints(name, labels, before), want, "{name}");
+    }
+}
+
+#[test]
 fn wrong_values_are_refused_by_name() {
     for (values, words) in [
         ("apiServer.host=", "apiServer.host is not set"),
@@ -212,6 +268,9 @@ fn wrong_values_are_refused_by_name() {
         ("localRedirectPolicies.toIpRange=10.0.0.0/8", "toIpRange"),
         ("localRedirectPolicies.toIPRange=169.254.77.252", "toIPRange"),
         ("localRedirectPolicies.enabled=yes", "enabled"),
+        ("clusterCIDR={10.244.0.0/33}", "clusterCIDR"),
+        ("clusterCIDR=10.244.0.256/16", "clusterCIDR"),
+        ("clusterCIDR={fd00::/129}", "clusterCIDR"),
         ("cni.confDir=net.d", "confDir"),
         ("metrics.serviceMonitor.enabled=true,metrics.bindAddress=127.0.0.1", "on loopback"),
     ] {

@@ -345,6 +345,13 @@ fn sarif_points_at_the_line_and_keeps_names_as_text() {
 }
 
 #[test]
+fn sarif_from_a_pipe_has_a_path_that_github_takes() {
+    let log = piped("check -f - -o sarif", &(base() + &into("wed", ""))).json();
+    let place = &log["runs"][0]["results"][0]["locations"][0]["physicalLocation"];
+    assert_eq!(place["artifactLocation"]["uri"], "stdin");
+}
+
+#[test]
 fn piped_input_is_quoted_and_cannot_steer_the_terminal() {
     let input = base()
         + &into("\"a\\u202eb\"", "")

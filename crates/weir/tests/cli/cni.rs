@@ -47,6 +47,15 @@ fn nothing_stands_in_the_way_of_a_teardown() {
     }
 }
 
+/// A failed STATUS would make the node unready, and a failed CHECK make CRI-O tear a pod down.
+#[test]
+fn a_missing_agent_harms_no_running_pod() {
+    for verb in ["STATUS", "CHECK"] {
+        let run = plugin(verb, POD, &sound());
+        assert_eq!((run.code, run.stdout.as_str()), (0, ""), "{verb}");
+    }
+}
+
 #[test]
 fn a_container_that_is_no_pod_gets_its_result_back_unchanged() {
     let run = plugin("ADD", "IgnoreUnknown=1", &config("timeoutSeconds", json!(3600)));
@@ -74,7 +83,6 @@ fn each_failure_is_the_specifications_json() {
         ("ADD", POD, config("timeoutSeconds", json!(1e300)), 7, "timeoutSeconds"),
         ("ADD", POD, config("timeoutSeconds", json!(-1)), 7, "timeoutSeconds"),
         ("ADD", POD, sound(), 11, "no agent answers at /nonexistent/weir"),
-        ("STATUS", "", sound(), 50, "no weir agent"),
     ] {
         let run = plugin(verb, arguments, &config);
         let error = run.json();

@@ -37,6 +37,16 @@ fn a_live_cluster_is_explained_as_it_is_and_nothing_is_made_up() {
     assert_eq!(explain("192.168.79.1 --to 192.168.77.150:80")["reason"], "source-range");
     assert_eq!(explain("node:node-a --to 10.96.9.9:80")["reason"], "no-such-service");
 
+    let typo = json!({"podSelector": {"matchLabels": {"app": "wed"}}});
+    let policy = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
+                        "metadata": {"name": "typo"}, "spec": typo});
+    server.create(&policy).unwrap();
+    let log = Run::of(command("check -o sarif --kubeconfig", "").arg(server.kubeconfig())).json();
+    let place = json!({"artifactLocation": {"uri": "cluster/NetworkPolicy/default/typo"}, "region": {"startLine": 1}});
+    let mut results = log["runs"][0]["results"].as_array().unwrap().iter();
+    assert!(results.any(|it| it["locations"][0]["physicalLocation"] == place), "{log}");
+    server.delete(&policy).unwrap();
+
     apply(SLICE);
     let json = explain("192.168.78.1 --to 192.168.77.150:80");
     assert_eq!(json["backends"][0]["pod"], "default/web-1", "{json}");

@@ -121,3 +121,24 @@ fn names_and_labels_stay_text_in_every_form() {
         "{mermaid}"
     );
 }
+
+#[test]
+fn mermaid_groups_what_it_could_not_draw() {
+    let draw = |namespaces: u32, pods: u32| {
+        let each = (0..namespaces * pods).map(|n| {
+            let name = format!("n{}/p{n}", n % namespaces);
+            let spec = format!("podSelector: {{matchLabels: {{app: p{n}}}}}, ingress: [{{ports: [{{port: {}}}]}}]", n + 1);
+            let (namespace, _) = name.split_once('/').unwrap();
+            format!(
+                "---\n{{apiVersion: v1, kind: Pod, metadata: {{name: p{n}, namespace: {namespace}, labels: {{app: p{n}}}}}, spec: {{}}}}\n\
+                 ---\n{{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {{name: p{n}, namespace: {namespace}}}, spec: {{{spec}}}}}\n"
+            )
+        });
+        let run = piped("reach -f - -o mermaid", &String::from_iter(each));
+        (run.stdout.matches("-->").count(), run.stderr)
+    };
+    assert_eq!(draw(2, 2).1, "");
+    let (edges, said) = draw(4, 10);
+    assert!(edges == 24 && said.contains("each namespace is one box"), "{edges}: {said}");
+    assert!(draw(40, 1).1.contains("will refuse"));
+}

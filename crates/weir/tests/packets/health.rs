@@ -133,3 +133,57 @@ fn metrics_have_the_names_and_labels_that_kube_proxy_dashboards_read() {
     let from_outside = bed.node(B).http_get(node_ip(A).at(Family::V4, 10249), "/metrics");
     assert!(is_refusal(&from_outside.unwrap_err()));
 }
+
+#[test]
+fn metrics_come_in_the_format_that_is_asked_for_and_pass_promtool() {
+    let bed = Bed::new(&[&Service::new(1, &[WEB_B])]);
+    let get = |accept: &str| {
+        let mut curl = bed.node(A).command("curl").unwrap();
+        curl.args(["-si", "--noproxy", "*", "127.0.0.1:10249/metrics", "-H"])
+            .arg(format!("Accept: {accept}"));
+        String::from_utf8(curl.output().unwrap().stdout).unwrap()
+    };
+    let open = get("application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5");
+    assert!(open.contains("Type: application/openmetrics-text") && open.ends_with("# EOF\n"));
+
+    let plain = get("*/*");
+    let (head, page) = plain.split_once("\r\n\r\n").unwrap();
+    assert!(head.contains("Type: text/plain; version=0.0.4"), "{head}");
+    let file = bed.lab.dir().join("metrics");
+    std::fs::write(&file, page).unwrap();
+    let mut promtool = std::process::Command::new("promtool");
+    let run = promtool
+        .args(["check", "metrics"])
+        .stdin(std::fs::File::open(file).unwrap())
+        .output()
+        .unwrap();
+    assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stderr));
+}
+
+#[test]
+fn many_health_ports_need_one_descriptor_each_and_no_high_soft_limit() {
+    let services = Vec::from_iter((1..=130).map(|id| Service::new(id, &[WEB_A]).external_local()));
+    let bed = Bed::without_agents(
+        &weir_lab::Options::default(),
+        &list(&PODS, &Vec::from_iter(&services)),
+    );
+    let wrapper = bed.lab.dir().join("limited");
+    std::fs::write(
+        &wrapper,
+        format!("#!/bin/sh\nulimit -Sn 128\nexec {} \"$@\"\n", crate::bed::WEIR),
+    )
+    .unwrap();
+    bed.node(A).run(&format!("chmod +x {}", wrapper.display())).unwrap();
+    let arguments = vec!["-f".into(), bed.file().into()];
+    bed.agent(A).spawn(&weir_lab::AgentCommand { program: wrapper, arguments }).unwrap();
+    bed.agent(A).wait_until_ready().unwrap();
+    for service in &services {
+        assert_eq!(
+            get(&bed, second_node_ip(A).at(Family::V6, service.health_port()), "/").0.status,
+            200
+        );
+    }
+    let sockets = bed.node(A).run("ss -Hltnp").unwrap();
+    let pid = format!("pid={},", bed.agent(A).pid().unwrap());
+    assert_eq!(sockets.matches(&pid).count(), services.len() + 2, "{sockets}");
+}

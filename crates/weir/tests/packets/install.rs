@@ -57,6 +57,12 @@ fn the_bpffs_and_the_plugin_come_and_go() {
 
     fs::write(dir.join("conf/10-pods.conflist"), config("bridge")).unwrap();
     eventually("the copy to follow", || chained().contains("bridge"));
+    // A config that comes first, and into which weir cannot put its plugin.
+    let ready = || node.run(&format!("{WEIR} chart ready --run-dir {root}/run")).is_ok();
+    fs::write(dir.join("conf/00-a.conflist"), config("ptp")).unwrap();
+    eventually("the agent to be unready", || !ready());
+    fs::remove_file(dir.join("conf/00-a.conflist")).unwrap();
+    eventually("the agent to be ready", ready);
     let cleanup = format!("{WEIR} cleanup {places} --cni-bin-dir {root}/bin");
     assert!(node.run(&cleanup).is_err());
     agent.kill().unwrap();

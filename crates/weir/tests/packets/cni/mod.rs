@@ -248,11 +248,42 @@ fn a_timeout_names_its_cause_and_leaves_the_pod_closed() {
     sandbox.add();
     sandbox.udp(0, web).ask().unwrap();
     assert_eq!(sandbox.weir("STATUS"), Ok(Value::Null));
-    // Some plugins name no interface.
-    sandbox.result["interfaces"] = json!([]);
-    sandbox.add();
-    sandbox.result["interfaces"] = json!([{"name": "macvlan0"}]);
+    // As behind macvlan.
+    let veth = sandbox.result["interfaces"][0]["name"].as_str().unwrap();
+    bed.node(A).run(&format!("ip link del {veth}")).unwrap();
     fails(&sandbox, 100, "no veth");
+}
+
+#[test]
+fn a_result_that_names_no_veth_is_enough_as_on_azure() {
+    let bed = bed(&[]);
+    publish(&bed, &[base(&[]), vec![pod("web", "guarded")]].concat());
+    spawn_agent(&bed, &[]);
+    let mut sandbox = Sandbox::wired(&bed, "ptp", "web", 130);
+    sandbox.result["interfaces"] = json!([{"name": "eth0"}]);
+    for ip in sandbox.result["ips"].as_array_mut().unwrap() {
+        ip.as_object_mut().unwrap().remove("interface");
+    }
+    sandbox.add();
+    assert_guarded(&sandbox, &callers(&bed, &sandbox));
+}
+
+/// There the pod's own address is IPv6, and a second veth carries IPv4. The result has both veths,
+/// and the addresses of the first alone.
+#[test]
+fn a_second_veth_is_the_pods_too_as_on_eks() {
+    let bed = bed(&[]);
+    publish(&bed, &[base(&[]), vec![pod("web", "guarded")]].concat());
+    spawn_agent(&bed, &[]);
+    let mut sandbox = Sandbox::wired_in(&bed, "ptp", "web", 130, &[Family::V6]);
+    let second = sandbox.wire_again("v4if0", Family::V4)["interfaces"].take();
+    sandbox.result["interfaces"]
+        .as_array_mut()
+        .unwrap()
+        .extend_from_slice(second.as_array().unwrap());
+    sandbox.add();
+    assert_guarded(&sandbox, &callers(&bed, &sandbox));
+    assert_eq!(crate::policy::counted(&bed, A, "dropped", "forged-source"), 0);
 }
 
 #[test]

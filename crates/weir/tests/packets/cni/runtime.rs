@@ -22,6 +22,7 @@ pub struct Sandbox<'a> {
     netns: File,
     /// That of the plugin before weir.
     config: Value,
+    interface: &'static str,
     pub ips: Dual,
     pub container: String,
     pub arguments: String,
@@ -38,6 +39,21 @@ pub fn ips(host: u8) -> Dual {
     Dual::new(&format!("10.244.1.{host}"), &format!("fd00:10:244:1::1:{host}"))
 }
 
+fn ipam(bed: &Bed, ips: Dual, families: &[Family]) -> Value {
+    let (ranges, routes): (Vec<_>, Vec<_>) = families
+        .iter()
+        .map(|&family| {
+            let (subnet, all) = match family {
+                Family::V4 => ("10.244.1.128/28", "0.0.0.0/0"),
+                Family::V6 => ("fd00:10:244:1::1:0/112", "::/0"),
+            };
+            let ip = ips.ip(family);
+            (json!([{"subnet": subnet, "rangeStart": ip, "rangeEnd": ip}]), json!({"dst": all}))
+        })
+        .unzip();
+    json!({"type": "host-local", "dataDir": bed.lab.dir().join("ipam"), "ranges": ranges, "routes": routes})
+}
+
 pub fn uid(pod: &str) -> String {
     format!("uid-of-{pod}")
 }
@@ -45,28 +61,25 @@ pub fn uid(pod: &str) -> String {
 impl<'a> Sandbox<'a> {
     /// A new namespace that `plugin` has wired, and that weir has not been told of.
     pub fn wired(bed: &'a Bed, plugin: &str, pod: &str, host: u8) -> Self {
+        Self::wired_in(bed, plugin, pod, host, &Family::ALL)
+    }
+
+    pub fn wired_in(bed: &'a Bed, plugin: &str, pod: &str, host: u8, families: &[Family]) -> Self {
         let netns = on_a_thread(|| {
             unshare(CloneFlags::CLONE_NEWNET).unwrap();
             std::fs::write("/proc/sys/net/ipv6/conf/default/accept_dad", "0").unwrap();
             File::open("/proc/thread-self/ns/net").unwrap()
         });
-        let subnets = [(Family::V4, "10.244.1.128/28"), (Family::V6, "fd00:10:244:1::1:0/112")];
-        let ranges = subnets.map(|(family, subnet)| {
-            let ip = ips(host).ip(family);
-            json!([{"subnet": subnet, "rangeStart": ip, "rangeEnd": ip}])
-        });
         let config = json!({
             "cniVersion": "1.0.0", "name": "pods", "type": plugin,
             "bridge": "pods0", "isGateway": true,
-            "ipam": {
-                "type": "host-local", "dataDir": bed.lab.dir().join("ipam"), "ranges": ranges,
-                "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}],
-            },
+            "ipam": ipam(bed, ips(host), families),
         });
         let mut sandbox = Self {
             bed,
             netns,
             config,
+            interface: "eth0",
             ips: ips(host),
             container: format!("container-of-{pod}"),
             arguments: format!(
@@ -78,6 +91,15 @@ impl<'a> Sandbox<'a> {
         };
         sandbox.result = sandbox.first_plugin("ADD");
         sandbox
+    }
+
+    /// Gives it a further veth, and returns that call's result.
+    pub fn wire_again(&mut self, interface: &'static str, family: Family) -> Value {
+        self.config["ipam"] = ipam(self.bed, self.ips, &[family]);
+        let first = std::mem::replace(&mut self.interface, interface);
+        let result = self.first_plugin("ADD");
+        self.interface = first;
+        result
     }
 
     pub fn first_plugin(&self, verb: &str) -> Value {
@@ -114,7 +136,7 @@ impl<'a> Sandbox<'a> {
             ("CNI_CONTAINERID", &self.container),
             ("CNI_ARGS", &self.arguments),
             ("CNI_NETNS", &netns),
-            ("CNI_IFNAME", "eth0"),
+            ("CNI_IFNAME", self.interface),
             ("CNI_PATH", PLUGINS),
         ]);
         let child = command.stdin(stdin).stdout(Stdio::piped()).spawn();

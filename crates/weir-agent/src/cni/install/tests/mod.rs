@@ -1,21 +1,34 @@
+mod neighbours;
+
+use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tempfile::TempDir;
 
+use super::config::DRAFT;
 use super::*;
 
 struct Folder {
     dir: TempDir,
     keeper: Keeper,
+    runtime: Runtime,
 }
 
 impl Folder {
     fn with(files: &[(&str, &str)]) -> Self {
-        let dir = tempfile::tempdir().unwrap();
-        let this = Self { keeper: Keeper::new(dir.path(), Path::new("/run/weir")), dir };
+        Self::under("containerd://1.6.20", files)
+    }
+
+    fn under(runtime: &str, files: &[(&str, &str)]) -> Self {
+        let (dir, runtime) = (tempfile::tempdir().unwrap(), Runtime::named(runtime));
+        let this = Self { keeper: Keeper::new(dir.path(), Path::new("/run/weir")), dir, runtime };
         files.iter().for_each(|(name, text)| this.write(name, text));
         this
+    }
+
+    fn restart(&mut self) {
+        self.keeper = Keeper::new(self.dir.path(), Path::new("/run/weir"));
     }
 
     fn write(&self, name: &str, text: &str) {
@@ -23,7 +36,7 @@ impl Folder {
     }
 
     fn keep(&mut self) -> Result<(), String> {
-        self.keeper.keep(Instant::now()).map_err(|error| format!("{error:#}"))
+        self.keeper.keep(self.runtime, Instant::now()).map_err(|error| format!("{error:#}"))
     }
 
     /// The types of the plugins in weir's file.
@@ -76,7 +89,9 @@ fn every_setting_is_kept_and_removal_leaves_the_folder_as_it_was() {
     let mut folder = Folder::with(&[("10-a.conflist", text), (DRAFT, "cut short")]);
     folder.keep().unwrap();
     let (own, mut want) = (folder.dir.path().join(CONFIG), text.parse::<Value>().unwrap());
-    want["plugins"].as_array_mut().unwrap().push(json!({"type": "weir", "runDir": "/run/weir"}));
+    let from = json!({"file": "10-a.conflist", "plugins": want["plugins"]});
+    let entry = json!({"type": "weir", "runDir": "/run/weir", "copiedFrom": from});
+    want["plugins"].as_array_mut().unwrap().push(entry);
     assert_eq!(read(&own).unwrap(), want);
 
     // Each write makes the runtime load its config again.
@@ -107,9 +122,56 @@ fn the_copy_follows_the_cni_and_outlasts_its_rewrites() {
     folder.keep().unwrap();
     fs::remove_file(folder.dir.path().join("10-a.conflist")).unwrap();
     folder.keep().unwrap_err();
-    assert_eq!(folder.chain(), "bridge portmap weir");
-    folder.keeper.keep(Instant::now() + GRACE).unwrap_err();
+    assert_eq!(folder.chain(), "bridge portmap weir mesh");
+    folder.keeper.keep(folder.runtime, Instant::now() + GRACE).unwrap_err();
     assert!(folder.names().is_empty());
+}
+
+#[test]
+fn a_runtime_with_drop_ins_gets_one_and_no_copy() {
+    let closed = list("ptp").replace("{\"cni", "{\"loadOnlyInlinedPlugins\":true,\"cni");
+    let climbing = list("ptp").replace("pods", "../pods");
+    for (runtime, text, has_copy) in [
+        ("containerd://2.1.0", &list("ptp"), false),
+        ("containerd://2.0.7", &list("ptp"), true),
+        ("containerd://2.1.0", &closed, true),
+        ("containerd://2.1.0", &climbing, true),
+        ("", &list("ptp"), true),
+    ] {
+        // The copy is the last release's.
+        let mut folder =
+            Folder::under(runtime, &[("10-a.conflist", text), (CONFIG, &list("ptp weir"))]);
+        folder.keep().unwrap();
+        let has = |name| folder.dir.path().join(name).exists();
+        assert_eq!((has(CONFIG), has("pods/weir.conf")), (has_copy, !has_copy), "{runtime} {text}");
+        assert_eq!(folder.keeper.chain(folder.runtime), Chain::Chained);
+        assert!(remove_config(folder.dir.path()).unwrap());
+        assert_eq!(folder.names(), ["10-a.conflist"]);
+    }
+}
+
+#[test]
+fn a_broken_first_config_is_passed_over_where_the_runtime_does_so() {
+    let files = [("05-a.conflist", "{"), ("10-b.conflist", &*list("ptp"))];
+    for (runtime, chain, state) in [
+        ("cri-o://1.34.1", "ptp weir", Chain::Chained),
+        ("containerd://1.7.2", "", Chain::NoConfig),
+    ] {
+        let mut folder = Folder::under(runtime, &files);
+        assert_eq!(folder.keep().is_ok(), state == Chain::Chained);
+        assert_eq!((folder.chain().as_str(), folder.keeper.chain(folder.runtime)), (chain, state));
+    }
+}
+
+#[test]
+fn the_binary_stays_for_those_that_tear_down_with_the_plugins_that_set_up() {
+    let folder = Folder::with(&[("10-a.conflist", &list("ptp"))]);
+    let caller = || later_caller(folder.dir.path(), &folder.dir.path().join("run/weir"));
+    assert_eq!(caller(), None);
+    folder.write("00-multus.conflist", &list("multus-shim"));
+    assert_eq!(caller(), Some("Multus"));
+    fs::create_dir_all(folder.dir.path().join("run/crio")).unwrap();
+    assert_eq!(caller(), Some("CRI-O"));
 }
 
 #[test]

@@ -1,0 +1,228 @@
+//! Puts the plugin in the runtime's chain, and keeps it there.
+//!
+//! A runtime uses the first config in its folder, and many CNIs rewrite theirs at every start. So
+//! weir does not add itself to that file. Where the runtime has drop-ins, it writes one. Elsewhere it
+//! keeps a copy with the plugin added, under a name that comes first. Either way no such rewrite
+//! lets a pod start past the plugin.
+
+mod config;
+mod merge;
+mod multus;
+mod runtime;
+mod uninstall;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use serde_json::{Value, json};
+
+pub use self::config::{check_version, configs, plugins, read};
+use self::config::{is_list, read_json, write_json};
+use self::merge::{COPIED_FROM, merge};
+pub use self::runtime::Runtime;
+pub use self::uninstall::{later_caller, remove_config, remove_plugin};
+use self::uninstall::{remove_copy, remove_drop_ins};
+
+pub const CONFIG: &str = "00-weir.conflist";
+pub const PLUGIN: &str = "weir";
+/// Keeps `has_met_earlier_config` in the copy, for the next agent.
+const IS_CALLED: &str = "behindAnother";
+const DROP_IN: &str = "weir.conf";
+/// How long the copy outlives the CNI's file, which may only be on its way to being replaced.
+const GRACE: Duration = Duration::from_secs(10);
+
+/// What the runtime does with a new pod.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Chain {
+    /// It calls weir's plugin.
+    Chained,
+    /// It starts the pod without.
+    Bypassed,
+    /// The folder has no config that it can use.
+    NoConfig,
+}
+
+/// Keeps the plugin chained in one folder.
+pub struct Keeper {
+    dir: PathBuf,
+    run_dir: PathBuf,
+    orphaned: Option<Instant>,
+    /// The copy as it was last seen, for the moment in which another program has it half written.
+    copy: Value,
+    /// Such as Multus's, which reads no drop-ins, and is gone for a moment whenever Multus restarts.
+    has_met_earlier_config: bool,
+}
+
+impl Keeper {
+    pub fn new(dir: &Path, run_dir: &Path) -> Self {
+        let run_dir = std::path::absolute(run_dir).unwrap_or_else(|_| run_dir.into());
+        let (orphaned, copy, has_met_earlier_config) = Default::default();
+        Self { dir: dir.into(), run_dir, orphaned, copy, has_met_earlier_config }
+    }
+
+    /// Brings weir's files up to date. If that fails, the last good ones stay.
+    pub fn keep(&mut self, runtime: Runtime, now: Instant) -> Result<()> {
+        if let Ok(copy) = read(&self.dir.join(CONFIG)) {
+            self.copy = copy;
+        }
+        let [mut earlier, later] = around_copy(&self.dir)?;
+        earlier.retain(|file| !runtime.skips_broken_configs || read(file).is_ok());
+        self.has_met_earlier_config |= !earlier.is_empty()
+            || plugins(&self.copy).iter().any(|it| it[COPIED_FROM][IS_CALLED] == true);
+        let source = later.iter().find(|file| !self.is_skipped(file, runtime));
+        self.orphaned = source.is_none().then(|| self.orphaned.unwrap_or(now));
+        match source {
+            Some(source) => self.follow(source, runtime)?,
+            None if self.orphaned.is_some_and(|since| now >= since + GRACE) => self.drop_copy()?,
+            None => {}
+        }
+        match (earlier.first(), source) {
+            (Some(first), _) => self.chain_in_earlier(first, source.map(PathBuf::as_path)),
+            (None, Some(_)) => Ok(()),
+            (None, None) => bail!(
+                "{} has no CNI config to add the plugin to; install the CNI, or give its folder as \
+                 --cni-conf-dir (the chart's cni.confDir)",
+                self.dir.display()
+            ),
+        }
+    }
+
+    pub fn chain(&self, runtime: Runtime) -> Chain {
+        let files = configs(&self.dir).unwrap_or_default();
+        let mut all = files.iter().map(|file| Some((file, read(file).ok()?)));
+        let first = all.find(|it| it.is_some() || !runtime.skips_broken_configs).flatten();
+        match first {
+            None => Chain::NoConfig,
+            Some((file, config))
+                if calls_weir(&self.dir, &config)
+                    || runtime.has_drop_ins && has_drop_in(file, &config) =>
+            {
+                Chain::Chained
+            }
+            Some(_) => Chain::Bypassed,
+        }
+    }
+
+    /// The file that the copy was made from is only half written, if it is broken.
+    fn is_skipped(&self, file: &Path, runtime: Runtime) -> bool {
+        let is_copied =
+            |it: &Value| it[COPIED_FROM]["file"].as_str().is_some_and(|name| file.ends_with(name));
+        runtime.skips_broken_configs
+            && read(file).is_err()
+            && !plugins(&self.copy).iter().any(is_copied)
+    }
+
+    fn entry(&self, copied_from: Value) -> Value {
+        json!({"type": PLUGIN, "runDir": self.run_dir.to_string_lossy(), COPIED_FROM: copied_from})
+    }
+
+    fn follow(&mut self, source: &Path, runtime: Runtime) -> Result<()> {
+        let mut config = read_source(source)?;
+        if lists_weir(&config) {
+            remove_drop_ins(&self.dir)?;
+            return self.drop_copy();
+        }
+        check_version(&config, source)?;
+        if let Some(path) = drop_in(source, &config)
+            && runtime.has_drop_ins
+            && !self.has_met_earlier_config
+        {
+            self.write(&path, &self.entry(json!({})))?;
+            return self.drop_copy();
+        }
+        let [before, after] = merge(plugins(&config), plugins(&self.copy));
+        let name = source.file_name().unwrap_or_default().to_string_lossy();
+        let mut entry = self.entry(json!({"file": name, "plugins": config["plugins"]}));
+        if self.has_met_earlier_config {
+            entry[COPIED_FROM][IS_CALLED] = true.into();
+        }
+        config["plugins"] = [before, vec![entry], after].concat().into();
+        self.write(&self.dir.join(CONFIG), &config)?;
+        self.copy = config;
+        remove_drop_ins(&self.dir).map(drop)
+    }
+
+    /// Each write makes the runtime load its config again, and a mesh make its edit again.
+    fn write(&self, path: &Path, config: &Value) -> Result<()> {
+        match read_json(path) {
+            Ok(present) if present == *config => Ok(()),
+            _ => write_json(&self.dir, path, config),
+        }
+    }
+
+    fn drop_copy(&mut self) -> Result<()> {
+        if !self.copy.is_null() || self.dir.join(CONFIG).exists() {
+            remove_copy(&self.dir)?;
+            self.copy = Value::Null;
+        }
+        Ok(())
+    }
+
+    /// To copy such a config would make the two call each other.
+    fn chain_in_earlier(&self, file: &Path, source: Option<&Path>) -> Result<()> {
+        if calls_weir(&self.dir, &read(file)?) {
+            return Ok(());
+        }
+        let (mut config, copied) = (read_json(file)?, source.filter(|_| !self.copy.is_null()));
+        if multus::chain(&mut config, self.entry(json!({})), copied).is_some() {
+            return write_json(&self.dir, file, &config);
+        }
+        bail!(
+            "the runtime uses {}, which does not call weir's plugin, so new pods do not wait for \
+             their policy; list the plugin there, or give the file a name that sorts after {CONFIG}",
+            file.display()
+        )
+    }
+}
+
+/// Copies this program to the runtime's plugin folder.
+pub fn install_plugin(dir: &Path) -> Result<()> {
+    let program = fs::read("/proc/self/exe").context("cannot read weir's own binary")?;
+    config::replace(dir, &dir.join(PLUGIN), &program, 0o755)
+}
+
+/// Whether the network of `file` has weir's drop-in.
+pub fn has_drop_in(file: &Path, config: &Value) -> bool {
+    drop_in(file, config).is_some_and(|path| path.exists())
+}
+
+/// Where weir's drop-in goes, if the network of `file` can have one.
+fn drop_in(file: &Path, config: &Value) -> Option<PathBuf> {
+    let is_plain = |name: &&str| name.starts_with(char::is_alphanumeric) && !name.contains('/');
+    let name = config["name"].as_str().filter(is_plain)?;
+    let only_inlined = &config["loadOnlyInlinedPlugins"];
+    let is_open = is_list(file) && (only_inlined.is_null() || *only_inlined == false);
+    is_open.then(|| file.with_file_name(name).join(DROP_IN))
+}
+
+fn lists_weir(config: &Value) -> bool {
+    plugins(config).iter().any(|plugin| plugin["type"] == PLUGIN)
+}
+
+fn calls_weir(dir: &Path, config: &Value) -> bool {
+    lists_weir(config) || multus::default_network(dir, config).is_some_and(|it| lists_weir(&it))
+}
+
+fn is_the_agents(plugin: &Value) -> bool {
+    plugin["type"] == PLUGIN && plugin[COPIED_FROM].is_object()
+}
+
+/// The CNI's config, less any entry that somebody has copied there from weir's copy.
+fn read_source(file: &Path) -> Result<Value> {
+    let mut config = read(file)?;
+    config["plugins"] = plugins(&config).iter().filter(|it| !is_the_agents(it)).cloned().collect();
+    Ok(config)
+}
+
+/// The configs that sort before weir's copy, and those that sort after.
+fn around_copy(dir: &Path) -> Result<[Vec<PathBuf>; 2]> {
+    let own = dir.join(CONFIG);
+    let others = configs(dir)?.into_iter().filter(|file| *file != own);
+    let (earlier, later) = others.partition(|file| *file < own);
+    Ok([earlier, later])
+}
+
+#[cfg(test)]
+mod tests;

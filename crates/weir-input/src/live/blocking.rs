@@ -1,0 +1,107 @@
+//! Single requests, for commands that have no async code of their own and must be called from none.
+
+use kube::Resource;
+use serde_json::Value;
+use tokio::runtime::{Builder, Runtime};
+use tokio::time::Instant;
+use weir_model::Object;
+
+use super::api::{Api, going_without};
+use super::connection::Connection;
+use super::discovery::{Discovery, Served};
+use super::failure::Failure;
+use super::item::Item;
+use super::raw::RawObject;
+use super::selection::Selection;
+use super::taint;
+use crate::decode::KINDS;
+use crate::{Errors, Problem};
+
+/// A connection to the API server, with a runtime to drive it.
+pub struct BlockingClient {
+    api: Api,
+    runtime: Runtime,
+}
+
+/// Lists every kind once, and returns the objects and the warnings about them.
+pub fn snapshot(connection: &Connection) -> Result<(Vec<Object>, Vec<Problem>), Errors> {
+    let BlockingClient { api, runtime } = &BlockingClient::new(connection)?;
+    let (discovery, began) = (&Discovery::new(api.clone()), Instant::now());
+    let rows = KINDS.iter().filter_map(|row| Some(Selection::all(row, row.resource.as_ref()?)));
+    let lists = rows.map(|selection| async move {
+        let (mut objects, mut problems) = (Vec::new(), Vec::new());
+        let path = RawObject::url_path(&selection.api_resource(), None);
+        let listed = api.list(&path, "", |object| {
+            let item = Item::of(selection.row, &object);
+            objects.extend(item.object);
+            problems.extend(item.problems);
+        });
+        match listed.await {
+            Ok(()) => {}
+            Err(failure) if selection.optional && failure.is(404) => {
+                if let Ok(Served::Unreadable(problem)) = discovery.since(began, &selection).await {
+                    problems.push(problem.help("the answer leaves them out"));
+                }
+            }
+            Err(failure) if selection.optional && failure.is(403) => {
+                problems.push(going_without(&selection));
+            }
+            Err(failure) => return Err(api.explain(&selection, &failure)),
+        }
+        Ok((objects, problems))
+    });
+    let (objects, problems): (Vec<_>, Vec<_>) =
+        runtime.block_on(futures::future::try_join_all(lists))?.into_iter().unzip();
+    Ok((objects.into_iter().flatten().collect(), problems.concat()))
+}
+
+impl BlockingClient {
+    pub fn new(connection: &Connection) -> Result<Self, Problem> {
+        let runtime = Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.map_err(|it| Problem::new(format!("cannot start I/O: {it}")))?;
+        Ok(Self { api: runtime.block_on(async { Api::new(connection) })?, runtime })
+    }
+
+    /// `None` if there is no such object.
+    pub fn get(&self, path: &str) -> Result<Option<Value>, Problem> {
+        self.finish("get", path, self.api.object(path))
+    }
+
+    /// What `pick` makes of each object with these labels.
+    pub fn list<T>(
+        &self,
+        path: &str,
+        labels: &str,
+        mut pick: impl FnMut(Value) -> Option<T>,
+    ) -> Result<Vec<T>, Problem> {
+        let mut all = Vec::new();
+        let each =
+            |it: RawObject| all.extend(serde_json::from_str(it.json()).ok().and_then(&mut pick));
+        self.finish("list", path, self.api.list(path, labels, each))?;
+        Ok(all)
+    }
+
+    /// It is no error if the object is gone.
+    pub fn delete(&self, path: &str) -> Result<(), Problem> {
+        self.finish("delete", path, self.api.delete(path)).map(drop)
+    }
+
+    /// Adds or removes [`weir_model::Node::TAINT`], unless the Node has changed since it was `node`.
+    pub fn set_taint(&self, node: &Value, is_wanted: bool) -> Result<(), Problem> {
+        let name = format!("the taints of Node {}", node["metadata"]["name"]);
+        self.finish("change", &name, taint::set(&self.api, node, is_wanted)).map(drop)
+    }
+
+    fn finish<T>(
+        &self,
+        verb: &str,
+        what: &str,
+        request: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<Option<T>, Problem> {
+        match self.runtime.block_on(request) {
+            Ok(answer) => Ok(Some(answer)),
+            Err(failure) if failure.is(404) => Ok(None),
+            Err(failure) => Err(Problem::new(format!("cannot {verb} {what}: {}", failure.words()))),
+        }
+    }
+}

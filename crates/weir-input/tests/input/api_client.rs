@@ -1,0 +1,172 @@
+//! What the feed asks of a real API server, seen and disturbed by a proxy.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use weir_input::live::{Connection, snapshot};
+use weir_input::{Event, Feed, LiveOptions};
+use weir_model::Update;
+use weir_testkit::{ApiServer, HttpProxy, TcpProxy};
+
+use crate::live::{service, slice, started};
+use crate::support::Receiver;
+
+fn changed(server: &ApiServer, change: impl FnOnce(&mut Value, &mut Value)) -> Connection {
+    Connection { kubeconfig: Some(server.kubeconfig_with(change).unwrap()), context: None }
+}
+
+/// It refuses streaming lists, which the server has only with a recent etcd.
+fn proxied() -> (ApiServer, HttpProxy, Connection) {
+    let (server, _) = started();
+    let proxy = HttpProxy::start().unwrap();
+    proxy.answer_by(no_streaming);
+    let connection =
+        changed(&server, |it, _| it["server"] = format!("http://{}", proxy.address).into());
+    (server, proxy, connection)
+}
+
+fn no_streaming(url: &str) -> Option<String> {
+    url.contains("sendInitialEvents").then(|| HttpProxy::refusal(422, ""))
+}
+
+async fn synced(connection: &Connection) -> Receiver {
+    Receiver::synced(Feed::live(connection.clone(), LiveOptions::default()).unwrap()).await
+}
+
+fn lists(proxy: &HttpProxy, plural: &str) -> Vec<(Instant, String)> {
+    let is_list = |url: &String| url.contains(&format!("/{plural}?")) && !url.contains("watch=");
+    proxy.take_requests().into_iter().filter(|(_, url)| is_list(url)).collect()
+}
+
+#[tokio::test]
+async fn a_cut_watch_resumes_in_silence() {
+    let (server, proxy, connection) = proxied();
+    let mut receiver = synced(&connection).await;
+    receiver.forget();
+    proxy.take_requests();
+    for name in ["a", "b", "c", "d"] {
+        server.create(&service(name, 80)).unwrap();
+        receiver.until(name, |it| it.port(name).is_some()).await;
+        proxy.cut("/services?");
+    }
+    assert_eq!(lists(&proxy, "services"), []);
+    let is_change = |it: &Event| matches!(it, Event::Update(Update::Put(_)));
+    assert!(receiver.events.iter().all(is_change), "{:?}", receiver.events);
+}
+
+#[tokio::test]
+async fn an_overloaded_server_gets_the_pause_that_it_asks_for_and_no_costlier_list() {
+    let (_server, proxy, connection) = proxied();
+    let mut refusals = vec![(504, ""), (504, ""), (429, "Retry-After: 3\r\n")];
+    proxy.answer_by(move |url| {
+        no_streaming(url).or_else(|| {
+            let (code, headers) = refusals.pop_if(|_| url.contains("/services?"))?;
+            Some(HttpProxy::refusal(code, headers))
+        })
+    });
+    synced(&connection).await;
+    let lists = lists(&proxy, "services");
+    let pauses = Vec::from_iter(lists.windows(2).map(|it| (it[1].0 - it[0].0).as_millis()));
+    assert!(matches!(pauses[..], [(3000..), (375..), (750..)]), "{pauses:?}");
+    assert!(
+        lists.iter().all(|(_, url)| url.contains("resourceVersionMatch=NotOlderThan")),
+        "{lists:?}"
+    );
+}
+
+#[tokio::test]
+async fn lists_come_in_compressed_pages_and_after_a_restart_from_no_lagging_cache() {
+    let (server, proxy, connection) = proxied();
+    server.create_all((0..600).map(|n| slice(&format!("web-{n}"), 80))).unwrap();
+    let options = LiveOptions { is_restart: true, ..LiveOptions::default() };
+    let receiver = Receiver::synced(Feed::live(connection, options).unwrap()).await;
+    let pages = lists(&proxy, "endpointslices");
+    assert!(pages.len() == 2 && pages[1].1.contains("continue="), "{pages:?}");
+    assert!(!pages[0].1.contains("resourceVersion"), "{pages:?}");
+    assert!((0..600).all(|n| {
+        receiver.cluster.slice(&weir_model::Key::new("default", format!("web-{n}"))).is_some()
+    }));
+
+    // The server compresses an answer of over 128 KiB, and so only the first page.
+    let each = server.create(&slice("web-600", 80)).unwrap().to_string().len() as u64;
+    let received = receiver.feed.meter().unwrap().read().received_bytes;
+    assert!(received < 300 * each, "{received} bytes for 600 of {each}");
+}
+
+/// kube-proxy makes no list there either.
+#[tokio::test]
+async fn behind_an_idle_time_out_of_35_seconds_one_connection_lasts() {
+    let (server, _) = started();
+    let balancer = TcpProxy::balancer(Duration::from_secs(35)).unwrap();
+    let connection =
+        changed(&server, |it, _| it["server"] = format!("https://{}", balancer.address).into());
+    let options = LiveOptions { node: Some("a".into()), policy: true, ..LiveOptions::default() };
+    let mut receiver = Receiver::synced(Feed::live(connection, options).unwrap()).await;
+    receiver.wait(Duration::from_secs(10)).await;
+    receiver.forget();
+    let meter = receiver.feed.meter().unwrap();
+    let before = meter.read();
+    receiver.wait(Duration::from_secs(40)).await;
+
+    assert_eq!((&receiver.events[..], balancer.connections()), (&[][..], 1));
+    // Only discovery was asked, for the five kinds whose CRD is absent, and it had no news.
+    let mut new = meter.read().requests;
+    new.retain(|key, count| before.requests.get(key) != Some(count));
+    let unchanged = ("GET".to_owned(), Some(304));
+    assert_eq!(Vec::from_iter(new.keys()), [&unchanged]);
+    assert!(new[&unchanged] - before.requests.get(&unchanged).unwrap_or(&0) <= 4, "{new:?}");
+
+    let heard = meter.read().last_heard;
+    server.create(&service("web", 80)).unwrap();
+    receiver.until("a change", |it| it.port("web").is_some()).await;
+    assert!(meter.read().last_heard > heard);
+}
+
+#[tokio::test]
+async fn a_restored_etcd_is_noticed() {
+    let (mut server, connection) = started();
+    server.create_all((0..200).map(|n| slice(&format!("web-{n}"), 80))).unwrap();
+    server.create(&service("lost", 80)).unwrap();
+    let mut receiver = synced(&connection).await;
+    receiver.wait(Duration::from_secs(1)).await;
+    server.stop();
+    receiver.until("the loss of the server", |it| it.unreachable.is_some()).await;
+    receiver.wait(Duration::from_secs(2)).await;
+    server.restart_with_empty_etcd().unwrap();
+    server.create(&service("new", 80)).unwrap();
+    receiver
+        .until("the older state", |it| it.port("new").is_some() && it.port("lost").is_none())
+        .await;
+}
+
+#[test]
+fn it_takes_the_kubeconfigs_that_kubectl_takes() {
+    let (mut server, _) = started();
+    let folder = tempfile::tempdir().unwrap();
+    let file = |name: &str| folder.path().join(name);
+    let new_key = |curve| {
+        format!("-newkey ec -pkeyopt ec_paramgen_curve:{curve} -nodes -subj /O=system:masters/CN=a")
+    };
+    for line in [
+        format!("req -x509 {} -keyout ca.key -out ca.crt", new_key("P-521")),
+        format!("req {} -keyout v1.key -out v1.csr", new_key("P-256")),
+        "x509 -req -in v1.csr -CA ca.crt -CAkey ca.key -out v1.crt".into(),
+    ] {
+        let run = Command::new("openssl").args(line.split(' ')).current_dir(&folder).output();
+        assert!(run.unwrap().status.success(), "{line}");
+    }
+    server.flags = format!("--client-ca-file {}", file("ca.crt").display());
+    server.restart().unwrap();
+    let user = |name| json!({"client-certificate": file(&format!("{name}.crt")), "client-key": file(&format!("{name}.key"))});
+    let socks = TcpProxy::socks().unwrap();
+
+    snapshot(&changed(&server, |_, it| *it = user("v1"))).unwrap();
+    snapshot(&changed(&server, |it, _| it["server"] = "127.0.0.1:6443".into())).unwrap();
+    snapshot(&changed(&server, |it, _| {
+        it["proxy-url"] = format!("socks5://{}", socks.address).into()
+    }))
+    .unwrap();
+    let refusal = snapshot(&changed(&server, |_, it| *it = user("ca"))).unwrap_err().to_string();
+    assert!(refusal.contains("P-521"), "{refusal}");
+}

@@ -1,0 +1,163 @@
+//! Small proxies in front of an [`ApiServer`], which cut, delay and refuse. They serve until the
+//! process ends, and must be started in the server's namespace.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use crate::ApiServer;
+
+const SERVER: &str = "127.0.0.1:6443";
+
+/// Gives the whole answer to a request for a URL, or `None` to pass it on.
+type Rule = Box<dyn FnMut(&str) -> Option<String> + Send>;
+
+/// It takes plain HTTP, and calls the server as its admin.
+pub struct HttpProxy {
+    pub address: SocketAddr,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    rule: Option<Rule>,
+    requests: Vec<(Instant, String)>,
+    open: Vec<(String, TcpStream)>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn listen(serve: impl Fn(TcpStream) -> Result<()> + Clone + Send + 'static) -> Result<SocketAddr> {
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let address = listener.local_addr()?;
+    std::thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let serve = serve.clone();
+            std::thread::spawn(move || serve(stream));
+        }
+    });
+    Ok(address)
+}
+
+impl HttpProxy {
+    pub fn start() -> Result<Self> {
+        let state = Arc::<Mutex<State>>::default();
+        let shared = state.clone();
+        Ok(Self { address: listen(move |stream| Self::serve(stream, &shared))?, state })
+    }
+
+    fn serve(mut stream: TcpStream, state: &Mutex<State>) -> Result<()> {
+        let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+        let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
+        let url = head.first().and_then(|line| line.split(' ').nth(1)).context("no request")?;
+        {
+            let mut state = lock(state);
+            state.requests.push((Instant::now(), url.into()));
+            if let Some(answer) = state.rule.as_mut().and_then(|rule| rule(url)) {
+                return Ok(stream.write_all(answer.as_bytes())?);
+            }
+            state.open.push((url.into(), stream.try_clone()?));
+        }
+        let mut curl = Command::new("curl");
+        curl.args(["-sgikN", "--http1.0", "--no-alpn", "--noproxy", "*", "-m", "300"]);
+        let headers = head[1..].iter().map(String::as_str).chain(["Authorization: Bearer admin"]);
+        curl.args(headers.flat_map(|header| ["-H", header])).arg(format!("https://{SERVER}{url}"));
+        curl.stdout(OwnedFd::from(stream.try_clone()?)).status()?;
+        Ok(stream.shutdown(Shutdown::Both)?)
+    }
+
+    pub fn answer_by(&self, rule: impl FnMut(&str) -> Option<String> + Send + 'static) {
+        lock(&self.state).rule = Some(Box::new(rule));
+    }
+
+    /// An answer for [`Self::answer_by`]. Each of `headers` ends in CRLF.
+    pub fn refusal(code: u16, headers: &str) -> String {
+        let status = json!({"kind": "Status", "code": code, "message": "the proxy refuses"});
+        format!("HTTP/1.0 {code} No\r\n{headers}\r\n{status}")
+    }
+
+    /// Ends the open requests whose URL has `part`.
+    pub fn cut(&self, part: &str) {
+        for (_, stream) in lock(&self.state).open.extract_if(.., |it| it.0.contains(part)) {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+    }
+
+    /// The URLs asked for since the last call, each with its time.
+    pub fn take_requests(&self) -> Vec<(Instant, String)> {
+        std::mem::take(&mut lock(&self.state).requests)
+    }
+}
+
+/// It passes bytes on, TLS and all, as a load balancer or a SOCKS proxy does.
+pub struct TcpProxy {
+    pub address: SocketAddr,
+    open: Arc<AtomicUsize>,
+}
+
+impl TcpProxy {
+    /// It cuts a connection on which either side has been silent for `idle`.
+    pub fn balancer(idle: Duration) -> Result<Self> {
+        Self::start(idle, |_| Ok(()))
+    }
+
+    pub fn socks() -> Result<Self> {
+        Self::start(Duration::from_secs(300), |client| {
+            // One method of authentication, and then a request for an IPv4 address.
+            for (length, answer) in [(3, &[5, 0][..]), (10, &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])] {
+                client.read_exact(&mut vec![0; length])?;
+                client.write_all(answer)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn start(idle: Duration, greet: fn(&mut TcpStream) -> io::Result<()>) -> Result<Self> {
+        let open = Arc::<AtomicUsize>::default();
+        let count = open.clone();
+        let address = listen(move |mut client| {
+            greet(&mut client)?;
+            let server = TcpStream::connect(SERVER)?;
+            let relay = |mut from: &TcpStream, mut to: &TcpStream| {
+                let _ =
+                    from.set_read_timeout(Some(idle)).and_then(|()| io::copy(&mut from, &mut to));
+                let _ = [from, to].map(|it| it.shutdown(Shutdown::Both));
+            };
+            count.fetch_add(1, SeqCst);
+            std::thread::scope(|scope| {
+                scope.spawn(|| relay(&client, &server));
+                relay(&server, &client);
+            });
+            count.fetch_sub(1, SeqCst);
+            Ok(())
+        })?;
+        Ok(Self { address, open })
+    }
+
+    pub fn connections(&self) -> usize {
+        self.open.load(SeqCst)
+    }
+}
+
+impl ApiServer {
+    /// Writes the admin's kubeconfig again, with a change to its cluster and its user.
+    pub fn kubeconfig_with(&self, change: impl FnOnce(&mut Value, &mut Value)) -> Result<PathBuf> {
+        let mut config: Value = serde_json::from_slice(&std::fs::read(self.kubeconfig())?)?;
+        let mut user = config["users"][0]["user"].take();
+        change(&mut config["clusters"][0]["cluster"], &mut user);
+        config["users"][0]["user"] = user;
+        let path = self.kubeconfig().with_file_name("changed.kubeconfig");
+        std::fs::write(&path, config.to_string())?;
+        Ok(path)
+    }
+}
