@@ -242,10 +242,7 @@ impl Agent {
         let oversized = self.planner.oversized_policies().to_vec();
         let changes = self.planner.update(&self.cluster, touched, &self.facts, self.all_pods);
         self.note_oversized(&oversized);
-        if changes.veth_records || self.problems.about(VETH_STORE).is_some() {
-            let stored = self.veth_store.store(self.planner.veth_records());
-            self.problems.set(VETH_STORE, stored.err().map(|error| format!("{error:#}")));
-        }
+        let veth_records = changes.veth_records;
         if redirects_touched || changes.standings {
             self.redirects.note(self.planner.redirects(), &mut self.problems);
         }
@@ -264,6 +261,11 @@ impl Agent {
         }
         if devices {
             self.datapath.serve(self.planner.devices()).map_err(anyhow::Error::from_boxed)?;
+        }
+        // Not before, so that a first installation which fails leaves nothing.
+        if veth_records || self.problems.about(VETH_STORE).is_some() {
+            let stored = self.veth_store.store(self.planner.veth_records());
+            self.problems.set(VETH_STORE, stored.err().map(|error| format!("{error:#}")));
         }
         self.check_datapath();
         if check_masquerade {

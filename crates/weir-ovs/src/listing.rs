@@ -106,7 +106,7 @@ fn veth(index: u32, port: &Port) -> Device {
         role: Role::Pod {
             addresses: port.addresses.clone(),
             mac: port.mac.0,
-            netns: 0,
+            netns: index,
             is_pod: true,
         },
         mac: None,

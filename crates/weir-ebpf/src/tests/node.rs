@@ -133,7 +133,12 @@ fn facts() -> NodeFacts {
     let veths = (0..PODS).map(|pod| {
         device(
             FIRST_VETH + u32::from(pod),
-            Role::Pod { addresses: both(local_pod_ip(pod)), mac: MAC, netns: 0, is_pod: true },
+            Role::Pod {
+                addresses: both(local_pod_ip(pod)),
+                mac: MAC,
+                netns: pod.into(),
+                is_pod: true,
+            },
         )
     });
     NodeFacts {

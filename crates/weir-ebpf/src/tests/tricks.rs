@@ -207,7 +207,18 @@ fn a_flood_from_many_sources_takes_no_connection_and_no_room_for_new_ones() {
         let own = |port| call(at([203, 0, 113, 9], port), Protocol::Tcp);
         let mut held = Vec::new();
         for turn in 0..600u16 {
-            held.push((own(2000 + turn), node.connect(Side::Network, own(2000 + turn))));
+            let fate = node.connect(Side::Network, own(2000 + turn));
+            let Fate::Delivered(seen) = fate else { panic!("refused") };
+            // With its data unacknowledged, it would count as one whose peer has vanished.
+            let sent = own(2000 + turn).frame(Turn::Later).len() as u32 - 54;
+            let mut ack = Vec::new();
+            let ip = PacketBuilder::ethernet2(MAC, MAC).ipv4(local_pod_ip(1), [203, 0, 113, 9], 64);
+            ip.tcp(8080, seen.from.port(), 5001, 1024)
+                .ack(1001 + sent)
+                .write(&mut ack, &[])
+                .unwrap();
+            node.send_frame(node.side_of(seen.to.ip()), &ack);
+            held.push((own(2000 + turn), fate));
             for forged in 0..20 {
                 let [high, low] = turn.to_be_bytes();
                 let from = at([11, high, low, forged], 4000);

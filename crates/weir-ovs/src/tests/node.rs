@@ -57,11 +57,11 @@ pub fn on_node(test: impl FnOnce(&mut Node) + Send) {
             node_addresses: both(NODE_IP),
             ..Device::default()
         };
-        let veths = pods.iter().zip(1..).map(|(pod, number)| {
+        let veths = pods.iter().zip(1u8..).map(|(pod, number)| {
             let role = Role::Pod {
                 addresses: pod.ips.clone(),
                 mac: [2, 0, 0, 0, 0, number],
-                netns: 0,
+                netns: number.into(),
                 is_pod: true,
             };
             device(lab.veth(&pod.key).unwrap(), role)

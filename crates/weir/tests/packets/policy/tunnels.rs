@@ -108,7 +108,7 @@ fn a_tunnel_with_no_local_address_closes_its_port_but_towards_pods() {
 fn a_flow_that_is_older_than_the_tunnel_ends_when_that_comes() {
     let bed = start_with(&Options::default(), &[], &scene());
     let flows = Family::ALL.map(|it| bed.pod(CLIENT_A).udp(node_ip(B).at(it, VXLAN_PORT)).unwrap());
-    flows.iter().for_each(|flow| drop(flow.socket.send(b"early").unwrap()));
+    flows.iter().for_each(|flow| _ = flow.socket.send(b"early").unwrap());
     let add = format!("ip link add late up type vxlan id 7 dstport {VXLAN_PORT} dev eth0");
     bed.node(A).run(&add).unwrap();
     for flow in flows {
