@@ -134,7 +134,13 @@ pub fn state(agent: &Agent) -> BTreeSet<String> {
     let generation = pins.iter().find(|(pin, _)| short(pin) == "generation");
     let number = |bytes: &[u8]| u64::from_ne_bytes(bytes.try_into().unwrap());
     let generation = generation.map_or(0, |(_, map)| number(&entries(map)[0].1));
+    let node_device = pins.iter().find(|(pin, _)| short(pin) == "node_device");
+    let node_device = node_device.map(|(_, map)| entries(map).remove(0).1);
+    // A link is named for its device's index, which for the node device is history.
+    let index =
+        node_device.as_ref().map_or(0, |it| u32::from_ne_bytes(it[..4].try_into().unwrap()));
     for (pin, object) in &pins {
+        let pin = &pin.replace(&format!("/device-{index}-"), "/node-device-");
         let slot = || u32::from_ne_bytes(entries(object).pop().unwrap().1.try_into().unwrap());
         let in_slot = (short(pin) == "packet_path").then(|| slot() as usize);
         if let Some(program) = about(object, "prog_id").or(in_slot) {
@@ -149,8 +155,11 @@ pub fn state(agent: &Agent) -> BTreeSet<String> {
         for (mut key, mut value) in entries(object) {
             // What is left out here is history too. See bpf/layout.h.
             match short(pin) {
-                // The epoch.
-                "settings" => value[12..16].fill(0),
+                // The epoch, and a field that only layout 1's programs read.
+                "settings" => value[12..20].fill(0),
+                // The index that the kernel gave the node device, as long as the two maps agree on it.
+                "node_device" => value.clear(),
+                "devices" if Some(&key) == node_device.as_ref() => key.clear(),
                 // The index of the slot.
                 "backends" => key.truncate(20),
                 // The value before the last change, and when that came.
