@@ -22,6 +22,8 @@ const STEPS: usize = 40;
 /// Every packet has it, and the hosts drop what has it once their taps have seen it.
 const DSCP: u8 = 44;
 const FIRST_PORT: u16 = 10_000;
+/// Each packet has its call's tag. A node's reset keeps the DSCP, and has a zero in that place.
+const FIRST_TAG: u16 = 1;
 const BACKENDS: [Pod; 2] = [WEB_A, WEB_B];
 
 #[derive(Clone, Debug)]
@@ -219,8 +221,8 @@ fn arrivals(tap: &Tap, own: [IpAddr; 2]) -> Arrivals {
         }
         let call = word(if is_tcp { 18 } else { l4.len() - 2 });
         let ends = [SocketAddr::new(from, word(0)), SocketAddr::new(to, word(2))];
-        let entry = all.entry(call.into()).or_insert((ends, 0));
-        // Only the first fragment has anything but the call's number there.
+        let entry = all.entry(call.checked_sub(FIRST_TAG)?.into()).or_insert((ends, 0));
+        // Only the first fragment has anything but the call's tag there.
         entry.0 = if word(0) == call && word(2) == call { entry.0 } else { ends };
         entry.1 += l4.len();
         None::<()>
@@ -304,7 +306,8 @@ fn play(bed: &Bed, web: &Service, stories: &[Vec<Step>]) -> Vec<Vec<Fate>> {
                 (true, Some((backend, [client, server]))) => (backend, [server, client]),
                 (true, None) => continue,
             };
-            let packets = packets(step, ends, at as u16, (1 + at * STEPS + round) as u16);
+            let packets =
+                packets(step, ends, FIRST_TAG + at as u16, (1 + at * STEPS + round) as u16);
             sizes[at] = packets.iter().map(|it| craft::transport(it).len()).sum();
             outgoing[host].extend(packets);
         }
@@ -362,7 +365,7 @@ fn compare(flags: &[&str], first_seed: u64) {
 
         let (mut compared, mut failures) = (0, Vec::new());
         for (at, story) in stories.iter().enumerate() {
-            let mut lost_in = None;
+            let (mut lost_in, mut forgotten_in) = (None, None);
             for (round, step) in story.iter().enumerate() {
                 let (theirs, ours) = (netfilter[at][round], weir[at][round]);
                 if step.is_genuine && !theirs.is_kept {
@@ -371,18 +374,26 @@ fn compare(flags: &[&str], first_seed: u64) {
                 if lost_in == Some(step.life) {
                     continue;
                 }
+                // Strays can end netfilter's entry. By luck it may pick the connection up with the same
+                // backend, but it then knows too little of it for its time-out to mean anything.
+                if theirs.seconds_left.is_none() {
+                    forgotten_in = Some(step.life);
+                }
                 compared += 1;
                 let least = theirs
                     .seconds_left
-                    .filter(|_| !step.is_over)
+                    .filter(|_| !step.is_over && forgotten_in != Some(step.life))
                     .map(|it| least_lifetime(step, it));
                 if (step.is_genuine && !ours.is_kept) || ours.seconds_left < least {
-                    let life = story[..=round].iter().filter(|it| it.life == step.life);
-                    let life = Vec::from_iter(life.map(|it| format!("{it:?}"))).join("\n");
-                    failures.push(format!(
-                        "seed {}: {ours:?}, and by netfilter {theirs:?}, after\n{life}",
-                        seeds[at]
-                    ));
+                    let life = (0..=round).filter(|&it| story[it].life == step.life);
+                    let line = |it: usize| {
+                        format!(
+                            "{:?}: {:?}, and by netfilter {:?}",
+                            story[it], weir[at][it], netfilter[at][it]
+                        )
+                    };
+                    let life = Vec::from_iter(life.map(line)).join("\n");
+                    failures.push(format!("seed {}:\n{life}", seeds[at]));
                     break;
                 }
             }
