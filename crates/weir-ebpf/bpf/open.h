@@ -72,9 +72,7 @@ VERIFIED_ONCE int ration(struct flow *flow, __u64 now)
 	int event =
 		is_rationed && flow->client.protocol == IPPROTO_TCP ? check_share(flow) : TRACKED;
 
-	if (event == TRACKED)
-		make_room(now);
-	return event;
+	return event == TRACKED ? make_room(flow, now) : event;
 }
 
 /* Puts the drafted flow in the table under `inner`, unless that is taken. */

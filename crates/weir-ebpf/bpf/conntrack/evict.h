@@ -10,6 +10,8 @@
 #include "table.h"
 
 #define SAMPLES 16
+/* Where most flows are protected, most slots are empty. */
+#define SAMPLE_TRIES 64
 /* Up to seven in eight are taken, and a flow that loses its slot stays until it expires. */
 #define SLOT_TRIES 64
 /* A datagram flow that has had all its answers, and been silent for this long, is over. */
@@ -128,20 +130,21 @@ VERIFIED_ONCE int take_closed_slot(const struct tuple *inner)
 	return 0;
 }
 
-/* The flow with the highest goes first: by rank, then by how long it has been idle times how many
- * flows its client has. Zero if its rank is below `least`. */
+/* The flow with the highest goes first: by rank, then if its client holds many, then by how long it
+ * has been idle times how many that holds. Zero if it is spared, and less if the slot has nothing
+ * to evict. */
 VERIFIED_ONCE int eviction_score(__u32 index, __u64 now, __u32 least)
 {
 	struct tuple *slot = lookup_number(&eviction_slots, index);
 	struct flow *flow = slot ? bpf_map_lookup_elem(&flows, slot) : NULL;
 
 	if (!flow)
-		return 0;
+		return -1;
 
 	__u32 rank = rank_of(flow, now);
 
 	if (rank < least)
-		return 0;
+		return rank == RANK_PROTECTED ? -1 : 0;
 
 	__u64 idle = now > flow->used ? (now - flow->used) >> 20 : 0;
 	__s32 holds = held(flow->holder, false);
@@ -153,12 +156,13 @@ VERIFIED_ONCE int eviction_score(__u32 index, __u64 now, __u32 least)
 	    (least > RANK_STREAM || rank == RANK_STREAM))
 		return 0;
 	/* Large weights lose their last bits, and keep their order. */
-	if (weight >> 26)
-		weight = (1 << 26) + (weight >> 22);
-	return rank << 27 | weight;
+	if (weight >> 25)
+		weight = (1 << 25) + (weight >> 24);
+	return rank << 27 | holds_many(holds) << 26 | weight;
 }
 
-VERIFIED_ONCE int evict_one(__u64 now, __u32 least)
+/* One more than the slot of the flow that is best to evict among a sample, or zero. */
+VERIFIED_ONCE int choose_victim(__u64 now, __u32 least)
 {
 	struct scratch *s = lookup_number(&scratch, 0);
 	int best = 0;
@@ -166,21 +170,42 @@ VERIFIED_ONCE int evict_one(__u64 now, __u32 least)
 
 	if (!s)
 		return 0;
+	/* In a map, so that the verifier does not follow each count. */
+	s->sampled = 0;
 #pragma nounroll
-	for (__u32 i = 0; i < SAMPLES && best >> 27 < RANK_SPENT; i++) {
+	for (__u32 i = 0; i < SAMPLE_TRIES && s->sampled < SAMPLES && best >> 27 < RANK_SPENT;
+	     i++) {
 		__u32 index = random_slot();
 		int score = eviction_score(index, now, least);
 
+		s->sampled += score >= 0;
 		if (score > best) {
 			best = score;
-			chosen = index;
+			chosen = index + 1;
 		}
 	}
+	return chosen;
+}
 
-	struct tuple *slot = best ? lookup_number(&eviction_slots, chosen) : NULL;
+/* Whether `flow` is a query that still awaits its answer, of the very client that needs room. That
+ * answer would open a flow of the server's, and so put the client's pressure down to another. Only
+ * the client's first node can tell it from others that are masqueraded alike. */
+static __always_inline bool is_own_query(const struct flow *flow, const struct flow *newcomer,
+					 __u64 now)
+{
+	return flow->holder == newcomer->holder && flow->client.protocol != IPPROTO_TCP &&
+	       (newcomer->client_device || newcomer->translated) && now < flow->used + SPENT_AFTER;
+}
 
-	if (!slot)
-		return 0;
+/* False if `newcomer` is to be refused instead. */
+VERIFIED_ONCE int evict_one(const struct flow *newcomer, __u64 now, __u32 least)
+{
+	struct scratch *s = lookup_number(&scratch, 0);
+	__u32 chosen = choose_victim(now, least);
+	struct tuple *slot = chosen ? lookup_number(&eviction_slots, chosen - 1) : NULL;
+
+	if (!newcomer || !s || !slot)
+		return true;
 	/* Another CPU may have taken the slot since. */
 	s->victim = *slot;
 
@@ -188,22 +213,30 @@ VERIFIED_ONCE int evict_one(__u64 now, __u32 least)
 	enum rank rank = flow ? rank_of(flow, now) : RANK_PROTECTED;
 
 	if (!flow || rank < least)
-		return 0;
-	if (rank < RANK_SPENT)
-		count(FLOW_EVICTED);
+		return true;
 	if (rank < RANK_IDLE) {
 		__s32 holds = held(flow->holder, false);
 
+		/* While there is room, a large client can wait for a sample with a flow of its own.
+		 */
+		if (least > RANK_STREAM && !holds_many(holds) &&
+		    holds_many(held(newcomer->holder, false)))
+			return true;
 		if (holds > (__s32)(max_flows / 4))
 			note_pressure(flow, RESOURCE_CONNECTIONS, holds);
 	}
-	s->freed_slot = chosen + 1;
-	return ct_delete(&s->victim);
+	if (rank == RANK_OPENING && is_own_query(flow, newcomer, now))
+		return false;
+	if (rank < RANK_SPENT)
+		count(FLOW_EVICTED);
+	s->freed_slot = chosen;
+	ct_delete(&s->victim);
+	return true;
 }
 
 /* Comes before each new flow. It starts early, so that a sample with nothing to evict costs nobody
- * a connection, and streams go only when nothing else has made room. */
-VERIFIED_ONCE int make_room(__u64 now)
+ * a connection, and streams go only when nothing else has made room. TRACKED, or why not. */
+VERIFIED_ONCE int make_room(const struct flow *newcomer, __u64 now)
 {
 	struct holding *total = lookup_number(&holdings, HOLDINGS_TOTAL);
 
@@ -213,9 +246,11 @@ VERIFIED_ONCE int make_room(__u64 now)
 
 		if (room > (__s32)(max_flows / 8))
 			break;
-		evict_one(now, room > (__s32)(max_flows / 32) ? RANK_OPENING : RANK_STREAM);
+		if (!evict_one(newcomer, now,
+			       room > (__s32)(max_flows / 32) ? RANK_OPENING : RANK_STREAM))
+			return i ? TRACKED : DROP_TABLE_FULL;
 	}
-	return 0;
+	return TRACKED;
 }
 
 static __always_inline void unprotect(struct flow *flow, const struct tuple *inner)

@@ -26,6 +26,8 @@ struct scratch {
 	struct tuple inner_answer;
 	/* The key of the flow that is the best to evict so far. */
 	struct tuple victim;
+	/* How many flows have been looked at for that. */
+	__u64 sampled;
 	/* One more than the index of the eviction slot that this CPU has last freed, or zero. */
 	__u64 freed_slot;
 	/* A flow on its way from the former table. */

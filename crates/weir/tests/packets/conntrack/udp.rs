@@ -6,8 +6,9 @@ use std::time::Instant;
 use weir_lab::{Datagrams, Options, PATIENCE};
 
 use super::*;
-use crate::bed::SLOW;
-use crate::faults::sized;
+use crate::bed::{SLOW, eventually};
+use crate::craft;
+use crate::faults::{kernel, sized};
 use crate::kube_proxy::beside_kube_proxy;
 use crate::policy::scene::{Scene, no_egress, no_ingress};
 use crate::policy::{counted, never_arrives, start_with};
@@ -34,6 +35,15 @@ fn query(host: &Host, target: SocketAddr, ports: std::ops::Range<u16>) {
     }
 }
 
+/// For a tap: where a datagram that holds `word` comes from.
+fn source_of(packet: &[u8], word: &[u8]) -> Option<SocketAddr> {
+    craft::holds(packet, word)?;
+    let port = u16::from_be_bytes(*craft::transport(packet).first_chunk()?);
+    let [source, _] = craft::addresses(packet);
+    // An ICMP error may quote it.
+    (craft::transport(packet).len() == 8 + word.len()).then_some(SocketAddr::new(source, port))
+}
+
 #[test]
 fn slow_answers_arrive_on_a_busy_node() {
     let (quick, slow) =
@@ -47,11 +57,7 @@ fn slow_answers_arrive_on_a_busy_node() {
         let tap = server.tap().unwrap();
         let waiting = sockets(&client, slow.node_port(A, family), 2000..2200);
         waiting.iter().for_each(|it| _ = it.socket.send(b"slow").unwrap());
-        let source = |packet: &[u8]| {
-            crate::craft::holds(packet, b"slow")?;
-            let port = u16::from_be_bytes(*crate::craft::transport(packet).first_chunk()?);
-            Some(SocketAddr::new(crate::craft::addresses(packet)[0], port))
-        };
+        let source = |packet: &[u8]| source_of(packet, b"slow");
         let sources =
             Vec::from_iter(waiting.iter().map(|_| tap.find(PATIENCE, source).unwrap().unwrap()));
 
@@ -60,7 +66,7 @@ fn slow_answers_arrive_on_a_busy_node() {
             query(&client, quick.node_port(A, family), first..first + 100);
         }
         let from = WEB_B.ips().at(family, SLOW_PORT);
-        let answers = sources.iter().map(|&to| crate::craft::udp(from, to, b"late"));
+        let answers = sources.iter().map(|&to| craft::udp(from, to, b"late"));
         server.send_packets(&Vec::from_iter(answers)).unwrap();
         for it in waiting {
             it.socket.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -70,6 +76,40 @@ fn slow_answers_arrive_on_a_busy_node() {
     beside_kube_proxy(&Options::default(), &flags, &scene, WEB_B, |bed| {
         Family::ALL.into_iter().for_each(|family| run(bed, family));
     });
+}
+
+/// An answer to an evicted query opens a flow of the backend's, which would crowd out everybody's.
+#[test]
+fn slow_queries_keep_their_flows_beside_a_pod_that_asks_far_more_than_the_table_holds() {
+    let web = Service::new(1, &[WEB_A]);
+    for family in Family::ALL {
+        let bed = start_with(&Options::default(), &["--max-flows=2048"], &Scene::new(&[&web]));
+        let (greedy, servers) = (bed.pod(CLIENT_A), [WEB_A, WEB_B, CLIENT_B]);
+        let _leaked = open_until_refused(&greedy, web.cluster_ip(family), 2048);
+        servers.iter().for_each(|&it| ignore(&bed.pod(it), &format!("udp dport {SLOW_PORT}")));
+        let at = |server: Pod| server.ips().at(family, SLOW_PORT);
+        let waiting = sockets(&bed.pod(WEB_A2), at(WEB_A), 2000..2020);
+        waiting.iter().for_each(|it| _ = it.socket.send(b"slow").unwrap());
+
+        let taps = servers.map(|it| bed.pod(it).tap().unwrap());
+        for first in (3000..30_000).step_by(1500) {
+            let query = |port: u16| {
+                let server = servers[usize::from(port) % servers.len()];
+                craft::udp(CLIENT_A.ips().at(family, port), at(server), b"greedy")
+            };
+            greedy.send_packets(&Vec::from_iter((first..first + 1500).map(query))).unwrap();
+            for (server, tap) in servers.into_iter().zip(&taps) {
+                let answer = || tap.find(Duration::ZERO, |it| source_of(it, b"greedy")).unwrap();
+                let answers = std::iter::from_fn(answer).map(|to| craft::udp(at(server), to, b"!"));
+                bed.pod(server).send_packets(&Vec::from_iter(answers)).unwrap();
+            }
+        }
+        let flows = kernel::read(bed.agent(A), "flows").into_iter();
+        // See `struct flow`.
+        let own = flows.map(|(_, it)| [32, 34].map(|at| u16::from_be_bytes([it[at], it[at + 1]])));
+        let own = own.filter(|&[from, to]| (2000..2020).contains(&from) && to == SLOW_PORT);
+        assert_eq!(own.count(), waiting.len());
+    }
 }
 
 #[test]
@@ -95,8 +135,9 @@ fn idle_streams_are_evicted_before_busy_ones() {
     }
 }
 
-/// In each family, at up to 6,000 a second. None is sent twice. The long form lasts a minute.
-fn many_queries(bed: &Bed, web: &Service, count: u32) {
+/// In each family, at up to 6,000 a second, with `pause` before every 8,000. None is sent twice. The long
+/// form lasts a minute.
+fn many_queries(bed: &Bed, web: &Service, count: u32, pause: &(impl Fn() + Sync)) {
     const FROM_EACH: u32 = 40_000;
     std::thread::scope(|scope| {
         for family in Family::ALL {
@@ -105,6 +146,9 @@ fn many_queries(bed: &Bed, web: &Service, count: u32) {
             scope.spawn(move || {
                 let began = Instant::now();
                 for done in (0..count).step_by(100) {
+                    if done % 8000 == 0 {
+                        pause();
+                    }
                     let first = 2000 + (done % FROM_EACH) as u16;
                     query(
                         &clients[(done / FROM_EACH) as usize],
@@ -127,26 +171,30 @@ fn one_backend_takes_more_queries_than_snat_has_ports() {
     beside_kube_proxy(&Options::default(), &[], &scene, WEB_B, |bed| {
         // kube-proxy could not keep up the long form.
         let is_weir = bed.agent(A).pid().is_some();
-        many_queries(bed, &web, if is_weir { sized(32_000, 360_000) } else { 32_000 })
+        many_queries(bed, &web, if is_weir { sized(32_000, 360_000) } else { 32_000 }, &|| {})
     });
 }
 
-/// Netfilter has 64,512, and keeps each for 30 seconds.
+/// Netfilter has 64,512, and here it would keep each until the test is over. The long form is for a
+/// release build, and does not wait for the agent.
 #[test]
 fn it_takes_more_queries_than_netfilter_has_ports_off_the_short_cut() {
     let web = Service::new(1, &[WEB_B]);
-    many_queries(
-        &start_with(&Options::default(), SLOW, &Scene::new(&[&web])),
-        &web,
-        sized(72_000, 360_000),
-    );
+    let bed = start_with(&Options::default(), SLOW, &Scene::new(&[&web]));
+    let node = bed.node(A);
+    node.sysctls(&[("netfilter/nf_conntrack_udp_timeout", sized("600", "30"))]).unwrap();
+    let held = || node.run("conntrack -C").unwrap().trim().parse::<u32>().unwrap();
+    let pause = || eventually("ports to be freed", || sized(held() < 2 * 30_000, true));
+    many_queries(&bed, &web, sized(72_000, 360_000), &pause);
 }
 
 #[test]
 fn two_first_datagrams_at_once_share_one_translation() {
     let web = Service::new(1, &[WEB_B]);
     let bed = start_with(&Options::default(), &[], &Scene::new(&[&web]));
-    for (host, target) in ways(&bed, &[&web]) {
+    for (client, family) in cross(clients(), Family::ALL) {
+        let target = web.balancer(family);
+        let host = bed.host(client, target);
         // The first fills the neighbour tables.
         host.udp(target).unwrap().ask().unwrap();
         let (all, barrier) = (sockets(&host, target, 2000..2800), Barrier::new(2));
@@ -158,7 +206,12 @@ fn two_first_datagrams_at_once_share_one_translation() {
         };
         std::thread::scope(|scope| drop([scope.spawn(send), scope.spawn(send)]));
         for it in all {
-            let [first, second] = [0, 1].map(|_| it.receive(PATIENCE).unwrap().0);
+            let [first, mut second] = [0, 1].map(|_| it.receive(PATIENCE).unwrap().0);
+            // Netfilter masquerades the node's own. It lets the loser of a race keep the port that it
+            // drew, for that one answer: see `nf_ct_resolve_clash_harder`.
+            if matches!(client, Client::Node(_)) {
+                second.peer.set_port(first.peer.port());
+            }
             assert_eq!(first, second);
         }
     }
@@ -180,7 +233,7 @@ fn a_flow_that_was_never_answered_stops_when_it_is_denied() {
         let tap = bed.pod(WEB_B).tap().unwrap();
         send(b"allowed");
         for _ in &flows {
-            tap.find(PATIENCE, |it| crate::craft::holds(it, b"allowed")).unwrap().unwrap();
+            tap.find(PATIENCE, |it| craft::holds(it, b"allowed")).unwrap().unwrap();
         }
         bed.tell(&open.with([policy]));
         never_arrives(&bed, &[WEB_B], b"denied", || send(b"denied"));

@@ -18,8 +18,9 @@ use crate::manifests::*;
 use crate::policy::scene::*;
 use crate::policy::{counted, problems};
 
-fn evicted(rig: &Rig) -> f64 {
-    rig.bed().metric(A, "weir_flows_evicted_total")
+/// A flood's flows push each other out, or are refused for those that are there.
+fn crowded_out(rig: &Rig) -> f64 {
+    rig.bed().metric(A, "weir_flows_evicted_total") + turned_away(rig) as f64
 }
 
 /// Each is several times what the flow table holds.
@@ -50,12 +51,12 @@ pub fn floods(rig: &mut Rig, traffic: &Traffic) {
             let chain = "add chain inet t c { type filter hook input priority 0 ; }";
             let rule = "add rule inet t c meta l4proto { tcp , udp } drop";
             host.run(&format!("nft add table inet t ; {chain} ; {rule}")).unwrap();
-            let (before, target) = (evicted(rig), steady().balancer(family));
+            let (before, target) = (crowded_out(rig), steady().balancer(family));
             for table in 0..2 * tables {
                 let packets = (table * FLOWS..).take(FLOWS).map(|nth| packet(nth, &host, target));
                 host.send_packets(&packets.collect::<Vec<_>>()).unwrap();
             }
-            assert!(evicted(rig) - before > (FLOWS / 2) as f64);
+            assert!(crowded_out(rig) - before > (FLOWS / 2) as f64);
             traffic.goes_on();
         }
 
