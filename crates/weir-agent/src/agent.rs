@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem::take;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -14,7 +15,7 @@ use weir_model::{
     Touched, Update,
 };
 use weir_plan::policy::Oversize;
-use weir_plan::{Datapath, NodeFacts, Planner, Pressure, Report, ShortCutOptions};
+use weir_plan::{Changes, Datapath, NodeFacts, Planner, Pressure, Report, ShortCutOptions};
 
 use crate::cni::install::Chain;
 use crate::health::Health;
@@ -29,6 +30,8 @@ use crate::veth_store::VethStore;
 
 /// For so long a pod keeps its old rules while the pods that its new ones select are listed.
 const PATIENCE_FOR_PODS: Duration = Duration::from_secs(30);
+/// The pause before the next sync while the agent is behind. It lets the watches pass on what has come.
+pub const BETWEEN_TURNS: Duration = Duration::from_millis(2);
 const VETH_STORE: &str = "the record of veths";
 
 /// All of the agent runs on one thread, and no borrow is held across an `await`.
@@ -52,6 +55,9 @@ pub struct Agent {
     /// A whole list has come since the heap was last trimmed.
     has_garbage: bool,
     generation: u64,
+    /// How many times all that was pending has been planned, and how many of those the datapath has whole.
+    pub plans_made: u64,
+    pub plans_applied: u64,
     /// The cluster has every node's pods, and not only this one's.
     all_pods: bool,
     /// The policies that cannot be enforced without them.
@@ -87,6 +93,10 @@ struct Pending {
     devices: bool,
     /// It is time to see who listens.
     listeners: bool,
+    /// The planner's devices have yet to be served.
+    serving: bool,
+    /// The last sync planned only the Services, since the datapath was busy with policy.
+    is_deferred: bool,
     touched: Touched,
     /// When the cause of each changed slice happened.
     triggers: Vec<(Family, SystemTime)>,
@@ -125,6 +135,8 @@ impl Agent {
             pending: Pending { devices: true, ..Pending::default() },
             has_garbage: false,
             generation: 0,
+            plans_made: 0,
+            plans_applied: 0,
             all_pods: false,
             need_all_pods: BTreeSet::new(),
             sites_changed: true,
@@ -203,12 +215,49 @@ impl Agent {
         }
         let (started, first) = (Instant::now(), self.phase == Phase::Listed);
         self.phase = Phase::Running;
-        let Pending { updates, devices, listeners, touched, triggers } =
-            std::mem::take(&mut self.pending);
+        self.pending.is_deferred = self.datapath.is_behind();
+        let changes = match self.pending.is_deferred {
+            true => self.planner.update_services(&self.cluster, &mut self.pending.touched),
+            false => self.plan(),
+        };
+        self.apply(changes)?;
 
+        // A change counts as applied once all of it is.
+        let updates = self.pending.updates;
+        self.pending.updates &= self.is_behind();
+        if updates || first {
+            let now = SystemTime::now();
+            self.generation += u64::from(!self.pending.updates);
+            self.metrics.synced(started.elapsed(), first);
+            for (family, time) in take(&mut self.pending.triggers) {
+                self.metrics.programmed(family, now.duration_since(time).unwrap_or_default());
+            }
+            self.health.last_updated =
+                self.health.stuck_since.map_or(Some(now), |_| self.health.last_updated);
+        }
+        if first {
+            let totals = self.planner.services().totals();
+            tracing::info!(
+                "serving {} Services with {} backends on {}",
+                totals.services,
+                totals.backends,
+                self.node_name.escape_debug()
+            );
+        }
+        if take(&mut self.has_garbage) {
+            crate::heap::trim();
+        }
+        Ok(())
+    }
+
+    /// Plans all that is pending.
+    fn plan(&mut self) -> Changes {
+        let Pending { devices, listeners, touched, .. } = &mut self.pending;
+        let (devices, listeners, touched) = (take(devices), take(listeners), take(touched));
+        self.plans_made += 1;
         if devices || touched.nodes {
             let node = self.cluster.node(&self.node_name);
-            let ownership = std::mem::take(&mut self.facts.ownership);
+            let ownership = take(&mut self.facts.ownership);
             self.facts = NodeFacts { ownership, ..node::facts(&self.node, node, self.switched) };
             let missing = || {
                 format!(
@@ -242,24 +291,31 @@ impl Agent {
         let oversized = self.planner.oversized_policies().to_vec();
         let changes = self.planner.update(&self.cluster, touched, &self.facts, self.all_pods);
         self.note_oversized(&oversized);
-        let veth_records = changes.veth_records;
         if redirects_touched || changes.standings {
             self.redirects.note(self.planner.redirects(), &mut self.problems);
         }
         // Served again after every scan, which is when another program on a veth is noticed, and
         // when the datapath puts back what somebody has flushed.
-        let devices = devices || changes.devices;
-        let check_masquerade = self.policed && (devices || changes.node.is_some());
-        self.sites_changed |= changes.health_ports || changes.node.is_some();
+        self.pending.serving |= devices || changes.devices;
+        changes
+    }
+
+    fn apply(&mut self, changes: Changes) -> Result<()> {
+        let (veth_records, node_changed) = (changes.veth_records, changes.node.is_some());
+        self.sites_changed |= changes.health_ports || node_changed;
         if changes.health_ports {
             let checks = self.planner.services().health_checks().values();
             let ports = BTreeSet::from_iter(checks.map(|check| check.port));
             self.datapath.admit_health_checks(Vec::from_iter(ports));
         }
-        if !changes.is_empty() {
+        if !changes.is_empty() || self.datapath.is_behind() {
             self.datapath.apply(changes);
         }
-        if devices {
+        let mut serves = false;
+        if !self.datapath.is_behind() {
+            (self.plans_applied, serves) = (self.plans_made, take(&mut self.pending.serving));
+        }
+        if serves {
             self.datapath.serve(self.planner.devices()).map_err(anyhow::Error::from_boxed)?;
         }
         // Not before, so that a first installation which fails leaves nothing.
@@ -268,36 +324,21 @@ impl Agent {
             self.problems.set(VETH_STORE, stored.err().map(|error| format!("{error:#}")));
         }
         self.check_datapath();
-        if check_masquerade {
+        if self.policed && (serves || node_changed) {
             let rule = self.planner.masquerade_between_pods();
             self.problems.set(Problem::MASQUERADE, rule.map(problems::masquerade));
         }
-
-        // A change counts as applied once all of it is.
-        self.pending.updates = updates && self.planner.is_behind();
-        if updates || first {
-            let now = SystemTime::now();
-            self.generation += u64::from(!self.pending.updates);
-            self.metrics.synced(started.elapsed(), first);
-            for (family, time) in triggers {
-                self.metrics.programmed(family, now.duration_since(time).unwrap_or_default());
-            }
-            self.health.last_updated =
-                self.health.stuck_since.map_or(Some(now), |_| self.health.last_updated);
-        }
-        if first {
-            let totals = self.planner.services().totals();
-            tracing::info!(
-                "serving {} Services with {} backends on {}",
-                totals.services,
-                totals.backends,
-                self.node_name.escape_debug()
-            );
-        }
-        if std::mem::take(&mut self.has_garbage) {
-            crate::heap::trim();
-        }
         Ok(())
+    }
+
+    /// Whether a large change of policy is being written, or has held up other news.
+    pub fn is_writing_policy(&self) -> bool {
+        self.datapath.is_behind() || self.pending.is_deferred
+    }
+
+    /// Whether another sync has work to do, though no news comes.
+    pub fn is_behind(&self) -> bool {
+        self.planner.is_behind() || self.is_writing_policy()
     }
 
     fn note_oversized(&mut self, before: &[Oversize]) {

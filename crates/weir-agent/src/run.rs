@@ -17,7 +17,7 @@ use weir_model::{Key, Kind, Name, Settings};
 use weir_plan::policy::PolicyOptions;
 use weir_plan::{Datapath, ShortCut};
 
-use crate::agent::{Agent, Shared};
+use crate::agent::{Agent, BETWEEN_TURNS, Shared};
 use crate::cni::install::{Keeper, Runtime};
 use crate::control::Control;
 use crate::http::{Listeners, Site};
@@ -99,10 +99,9 @@ async fn follow(config: &Config, mut feed: Feed, datapath: Box<dyn Datapath>) ->
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
 
     loop {
-        let (mut retry, is_behind) = (false, agent.borrow().planner.is_behind());
+        let (mut retry, is_behind) = (false, agent.borrow().is_behind());
         tokio::select! {
-            // Long enough for the watches to pass on what has come meanwhile.
-            () = tokio::time::sleep(Duration::from_millis(2)), if is_behind => {}
+            () = tokio::time::sleep(BETWEEN_TURNS), if is_behind => {}
             event = feed.next() => {
                 let mut agent = agent.borrow_mut();
                 for event in std::iter::once(event).chain(std::iter::from_fn(|| feed.try_next())) {

@@ -318,6 +318,10 @@ impl Datapath for Ebpf {
         self.write(changes, false);
     }
 
+    fn is_behind(&self) -> bool {
+        self.policy.is_behind()
+    }
+
     fn serve(
         &mut self,
         devices: &[Device],

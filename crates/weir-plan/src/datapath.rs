@@ -42,6 +42,12 @@ pub trait Datapath {
     /// and replaces whatever an earlier process left; until then the datapath changes nothing.
     fn apply(&mut self, changes: Changes);
 
+    /// Whether it has left part of a large change of policy for the next `apply`, which should follow
+    /// at once. Until it has caught up, only Services should change, and no device be served.
+    fn is_behind(&self) -> bool {
+        false
+    }
+
     /// Serves exactly these devices from now on. The first call must follow the first `apply`.
     /// An error means that a first installation failed and was undone.
     fn serve(&mut self, devices: &[Device])

@@ -33,6 +33,8 @@ pub struct Planner {
     /// `None` when they must be settled again.
     tenancies: Option<BTreeMap<u32, Tenancy>>,
     devices: Vec<Device>,
+    /// The plan of the node has changed since the last whole update.
+    node_has_changed: bool,
     resolution: Resolution,
     redirects: Vec<RedirectPlan>,
     /// Other nodes' pods have been awaited for too long, so no pod keeps its old rules for their sake.
@@ -62,6 +64,7 @@ impl Planner {
             veths: Veths::new(veth_addresses),
             tenancies: None,
             devices: Vec::new(),
+            node_has_changed: false,
             node_name,
         }
     }
@@ -106,6 +109,13 @@ impl Planner {
         self.policy.as_ref().map_or(&[], |policy| &policy.oversized)
     }
 
+    /// Plans the Services alone, and leaves the rest of `touched` for the next [`update`](Self::update).
+    pub fn update_services(&mut self, cluster: &Cluster, touched: &mut Touched) -> Changes {
+        let changes = self.services.update(cluster, touched, &self.facts, false);
+        self.node_has_changed |= changes.node.is_some();
+        changes
+    }
+
     /// Plans again what `touched` names, which at the first call must be the whole cluster. Unless
     /// it has `all_pods`, and not only this node's, policy fails closed.
     pub fn update(
@@ -119,7 +129,8 @@ impl Planner {
         let facts_changed = *facts != self.facts;
         let mut changes = self.services.update(cluster, &mut touched, facts, facts_changed);
 
-        let mut moved = self.note_local_pods(cluster, &touched) || changes.node.is_some();
+        let node_changed = std::mem::take(&mut self.node_has_changed) || changes.node.is_some();
+        let mut moved = self.note_local_pods(cluster, &touched) || node_changed;
         if touched.nodes {
             let node = cluster.node(&self.node_name);
             let pod_cidrs = node.map(|node| node.pod_cidrs.clone()).unwrap_or_default();
@@ -141,7 +152,7 @@ impl Planner {
         moved = kept.is_none();
         let tenancies = kept.unwrap_or_else(|| self.settle(cluster));
         // Most changes to a pod leave its veth as it was.
-        if facts_changed || changes.node.is_some() || (moved && !self.has_planned(&tenancies)) {
+        if facts_changed || node_changed || (moved && !self.has_planned(&tenancies)) {
             let devices = self.plan_devices(&tenancies);
             changes.devices = devices != self.devices;
             self.devices = devices;

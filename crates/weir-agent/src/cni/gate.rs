@@ -13,7 +13,7 @@ use weir_plan::{Attachment, Device, Role};
 
 use super::Progress::{self, Ready, Refused, Waiting};
 use super::Sandbox;
-use crate::agent::{Agent, Shared};
+use crate::agent::{Agent, BETWEEN_TURNS, Shared};
 use crate::{control, node};
 
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
@@ -42,6 +42,9 @@ impl Gate {
                 Err(error) => Waiting(format!("the agent cannot list the node's devices: {error}")),
             };
             let progress = if sandbox.pod.is_none() { Ready } else { progress };
+            if progress == Ready {
+                self.catch_up().await?;
+            }
             if told.as_ref() != Some(&progress) {
                 plugin.write_all(&control::line(&progress)).await?;
             }
@@ -63,6 +66,18 @@ impl Gate {
             if agent.is_running() {
                 agent.sync()?;
             }
+        }
+        self.catch_up().await
+    }
+
+    /// Returns when the datapath has all that the agent knows now. It need not have what comes later,
+    /// or a tenant that changes a large policy without end would keep every pod from starting.
+    async fn catch_up(&self) -> Result<()> {
+        let next = self.agent.borrow().plans_made + 1;
+        let is_done = |agent: &Agent| !agent.is_writing_policy() || agent.plans_applied >= next;
+        while !is_done(&self.agent.borrow()) {
+            tokio::time::sleep(BETWEEN_TURNS).await;
+            self.agent.borrow_mut().sync()?;
         }
         Ok(())
     }

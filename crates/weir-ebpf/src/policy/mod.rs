@@ -3,6 +3,8 @@
 //! Rules never change, so new ones can be written beforehand. Entries for peers, regions and veths
 //! are written with their old and their new value, and a last write of the generation switches all.
 
+mod backlog;
+
 use std::collections::BTreeMap;
 use std::hash::Hash;
 use std::net::IpAddr;
@@ -16,6 +18,7 @@ use weir_plan::policy::{
     self as plan, OPEN, PeerTable, PodPeer, PolicyChanges, Rules, Side, VethPolicy,
 };
 
+use self::backlog::{Backlog, TURN, Write};
 use crate::error::{Doing, Error};
 use crate::layout::*;
 use crate::maps::Maps;
@@ -28,8 +31,8 @@ pub struct PolicyWriter {
     regions: Table<RangeKey, Versions<Id>>,
     rules: Table<RuleKey, Rule>,
     plan: Plan,
-    /// Whether the kernel is known to hold exactly the plan. If not, the next write reads it first.
-    in_step: bool,
+    /// What the kernel lacks of the plan. If that is not known, the next write reads the maps first.
+    backlog: Option<Backlog>,
     /// Entries that `rules`, `peers` and `regions` had no room for.
     missing: [usize; 3],
     /// Those of `rules` and `regions` that the planner has left out.
@@ -57,18 +60,43 @@ impl PolicyWriter {
             regions: maps.table("regions")?,
             rules: maps.table("rules")?,
             plan: Plan::default(),
-            in_step: false,
+            backlog: None,
             missing: [0; 3],
             left_out: [0; 2],
         })
     }
 
+    /// Whether some of the last changes are left for the next `apply`.
+    pub fn is_behind(&self) -> bool {
+        self.backlog.as_ref().is_some_and(|backlog| !backlog.writes.is_empty())
+    }
+
+    /// Takes one turn. Changes that come while it is behind must wait until it has caught up.
     pub fn apply(&mut self, changes: PolicyChanges) -> Result<(), Error> {
-        if self.in_step && changes == PolicyChanges::default() {
-            return Ok(());
+        let mut backlog = self.backlog.take();
+        if changes != PolicyChanges::default() {
+            let in_step = matches!(self.work_on(backlog, usize::MAX), Ok(Some(_)));
+            backlog = self.follow(changes, in_step)?;
         }
+        self.backlog = self.work_on(backlog, TURN)?;
+        if self.backlog.is_none() {
+            // Deleting comes last, and may make the room that the first attempt lacked.
+            self.resync().or_else(|_| self.resync())?;
+            self.backlog = Some(Backlog::default());
+        }
+        Ok(())
+    }
+
+    /// What is left of `backlog` after `most` entries, unless a map is full.
+    fn work_on(&self, backlog: Option<Backlog>, most: usize) -> Result<Option<Backlog>, Error> {
+        let Some(mut backlog) = backlog else { return Ok(None) };
+        Ok(self.write_backlog(&mut backlog, most)?.then_some(backlog))
+    }
+
+    /// Changes the plan. If the kernel was `in_step` with that, gives what it now lacks.
+    fn follow(&mut self, changes: PolicyChanges, in_step: bool) -> Result<Option<Backlog>, Error> {
         self.left_out = changes.left_out.unwrap_or(self.left_out);
-        let (plan, in_step) = (&mut self.plan, std::mem::take(&mut self.in_step));
+        let plan = &mut self.plan;
         let gone: HashSet<Id> = changes.gone.into_iter().collect();
         let old_rules: Vec<_> = match gone.is_empty() {
             true => Vec::new(),
@@ -99,35 +127,21 @@ impl PolicyWriter {
             steps(veth_rows(&before, |side| side), veth_rows(&plan.veths, |side| side))
         });
 
-        if in_step {
-            let (regions, next) = (regions.unwrap_or_default(), self.now()? + 1);
-            if self.rules.write(new_rules)?.len()
-                + stage(&self.peers, peers.iter().copied(), next)?
-                + stage(&self.regions, regions.iter().copied(), next)?
-                == 0
-            {
-                let veths = veths.unwrap_or_default();
-                if peers.len() + regions.len() + veths.len() > 0
-                    && self.switch(next, &peers, &regions, &veths)? > 0
-                {
-                    return self.resync_twice();
-                }
-                self.rules.delete(
-                    old_rules
-                        .iter()
-                        .flat_map(|(ids, rules)| rule_rows(ids, rules))
-                        .map(|(key, _)| key),
-                )?;
-                self.in_step = true;
-                return Ok(());
-            }
+        if !in_step {
+            return Ok(None);
         }
-        self.resync_twice()
-    }
 
-    /// Deleting comes last, and may make the room that the first attempt lacked.
-    fn resync_twice(&mut self) -> Result<(), Error> {
-        self.resync().or_else(|_| self.resync())
+        let (regions, veths) = (regions.unwrap_or_default(), veths.unwrap_or_default());
+        let old_peers = Write::DeletePeers(emptied(&peers).collect());
+        let old_regions = Write::DeleteRegions(self.left_behind(&regions));
+        let old_rules = old_rules.iter().flat_map(|(ids, rules)| rule_rows(ids, rules));
+        let mut writes = vec![Write::AddRules(new_rules)];
+        if peers.len() + regions.len() + veths.len() > 0 {
+            writes.extend([Write::StagePeers(peers), Write::StageRegions(regions)]);
+            writes.extend([Write::Switch(veths), old_peers, old_regions]);
+        }
+        writes.push(Write::DeleteRules(old_rules.map(|(key, _)| key).collect()));
+        Ok(Some(Backlog { next: self.now()? + 1, writes: writes.into() }))
     }
 
     fn now(&self) -> Result<u64, Error> {
@@ -135,20 +149,17 @@ impl PolicyWriter {
     }
 
     /// Gives how many veths found no room.
-    fn switch(
-        &self,
-        next: u64,
-        peers: &Steps<Addr, Peer>,
-        regions: &Steps<RangeKey, Id>,
-        veths: &Steps<u32, Subjects>,
-    ) -> Result<usize, Error> {
+    fn switch(&self, next: u64, veths: &Steps<u32, Subjects>) -> Result<usize, Error> {
         let missing = stage(&self.subjects, veths.iter().copied(), next)?;
         self.generation.write([(0, next)])?;
         self.subjects.delete(emptied(veths))?;
-        self.peers.delete(emptied(peers))?;
-        let keys = regions.iter().map(|(key, ..)| *key);
-        self.regions.delete(keys.filter(|key| !self.plan.regions.contains_key(&key.prefix())))?;
         Ok(missing)
+    }
+
+    /// The regions among `steps` that the plan no longer has.
+    fn left_behind(&self, steps: &Steps<RangeKey, Id>) -> Vec<RangeKey> {
+        let keys = steps.iter().map(|(key, ..)| *key);
+        keys.filter(|key| !self.plan.regions.contains_key(&key.prefix())).collect()
     }
 
     /// Compares the whole plan with what the kernel holds, and writes the difference. A side whose
@@ -190,7 +201,9 @@ impl PolicyWriter {
             }
         };
         let veths = steps(in_force(&self.subjects, now)?, veth_rows(&plan.veths, safe));
-        let open = self.switch(now + 1, &peers, &regions, &veths)?;
+        let open = self.switch(now + 1, &veths)?;
+        self.peers.delete(emptied(&peers))?;
+        self.regions.delete(self.left_behind(&regions))?;
         self.rules.delete_gone(&old_rules, &new_rules)?;
         // Unlike the other maps, this one cannot close what it leaves out.
         if open > 0 {
@@ -199,13 +212,8 @@ impl PolicyWriter {
             return Err(cause).doing(|| format!("give {open} veths their policy"));
         }
 
-        match self.described().into_iter().find(|(report, _)| report.missing > 0) {
-            Some((report, flag)) => Err(Error::full(&report, flag)),
-            None => {
-                self.in_step = true;
-                Ok(())
-            }
-        }
+        let full = self.described().into_iter().find(|(report, _)| report.missing > 0);
+        full.map_or(Ok(()), |(report, flag)| Err(Error::full(&report, flag)))
     }
 
     /// Stages the peers that differ, and gives the steps of those that the kernel had, and how many
@@ -312,14 +320,8 @@ fn emptied<K: Copy, V: Default + PartialEq>(steps: &Steps<K, V>) -> impl Iterato
 /// An entry hides the wider ones around it, so while it does not count it must repeat what they say.
 fn region_steps(before: &BTreeMap<IpNet, Id>, after: &BTreeMap<IpNet, Id>) -> Steps<RangeKey, Id> {
     let class = |table, prefix| plan::longest_match(table, prefix).copied().unwrap_or_default();
-    let new_or_changed = after
-        .iter()
-        .filter(|(prefix, class)| before.get(prefix) != Some(class))
-        .map(|(prefix, _)| prefix);
-    let prefixes =
-        new_or_changed.chain(before.keys().filter(|prefix| !after.contains_key(prefix))).copied();
     let list = |prefix: IpNet| plan::family_class(Family::of(prefix.addr()));
-    prefixes
+    plan::differing(before, after)
         .map(|prefix| {
             (RangeKey::new(list(prefix), prefix), class(before, prefix), class(after, prefix))
         })

@@ -9,7 +9,7 @@ use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use weir_model::{Cluster, Family, Reason, Settings, Touched, Update, Verdict};
 use weir_plan::policy::PolicyOptions;
-use weir_plan::{Datapath, Device, NodeFacts, Planner, Role, ShortCutOptions};
+use weir_plan::{Changes, Datapath, Device, NodeFacts, Planner, Role, ShortCutOptions};
 pub use weir_testkit::random::node::*;
 
 use super::netfilter::{Client, Netfilter, asks_for_dnat};
@@ -194,14 +194,21 @@ impl Node {
         self.update(cluster.into_updates());
     }
 
-    pub fn update(&mut self, updates: impl IntoIterator<Item = Update>) {
+    pub fn plan(&mut self, updates: impl IntoIterator<Item = Update>) -> Changes {
         let mut touched = Touched::default();
         for update in updates {
             self.cluster.apply(update, &mut touched);
         }
-        let changes = self.planner.update(&self.cluster, touched, &self.facts, self.all_pods);
+        self.planner.update(&self.cluster, touched, &self.facts, self.all_pods)
+    }
+
+    pub fn update(&mut self, updates: impl IntoIterator<Item = Update>) {
+        let changes = self.plan(updates);
         let devices = changes.devices;
         self.datapath.apply(changes);
+        while self.datapath.is_behind() {
+            self.datapath.apply(Changes::default());
+        }
         if devices {
             self.datapath.serve(self.planner.devices()).unwrap();
         }

@@ -1,5 +1,7 @@
 //! The size of the policy tables, and what happens when they do not fit.
 
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
 use weir_model::policy::{Audited, Question, decide};
 use weir_model::*;
 use weir_plan::{Datapath, Outcome};
@@ -8,6 +10,7 @@ use super::node::{Fate, LIMITS, NAME, Node, PODS, Side, both, ip, local_pod_ip, 
 use super::packet::{Ends, Turn};
 use super::random::{Random, range};
 use super::seeds;
+use crate::layout::{Id, RangeKey, Versions};
 use crate::{Limits, Options};
 
 fn entries(node: &Node, map: &str) -> u64 {
@@ -52,6 +55,51 @@ fn wide_peers_and_port_ranges_cost_the_same_in_any_cluster() {
         assert_eq!(entries(&node, "rules"), 12);
         node.update(with_pods(1000).into_updates());
         assert_eq!((entries(&node, "rules"), entries(&node, "peers")), (12, 1002));
+    });
+}
+
+#[test]
+fn a_large_change_takes_turns_and_packets_see_it_all_at_once() {
+    const BLOCKS: u32 = 5000;
+    let address = |version: u32, at: u32| Ipv4Addr::from_bits((11 + version) << 24 | (2 * at));
+    let policy = |version| -> Object {
+        let block =
+            |at| Peer::Block { cidr: IpAddr::from(address(version, at)).into(), except: [].into() };
+        let peers = Some((0..BLOCKS).map(|at| block(at).into()).collect());
+        let egress = Some(vec![Rule { peers, ..Rule::default() }]);
+        Policy { key: Key::new("a", "large"), egress, ..Policy::default() }.into()
+    };
+    let (node, ips) = (Some(NAME.into()), both(local_pod_ip(0)));
+    let pod = Pod { key: Key::new("a", "here"), node, ips, ..Pod::default() };
+    sealed(|options| {
+        let options = Options { limits: Limits { policy_peers: 3 * BLOCKS, ..LIMITS }, ..options };
+        let cluster = Cluster::from_iter([pod.into(), policy(0)]);
+        let mut node = Node::start(options, cluster, Settings::default());
+        let (from, mut changes) =
+            (ip(Family::V4, local_pod_ip(0)), node.plan([Update::Put(policy(1))]));
+        let mut seen = Vec::new();
+        while !changes.is_empty() || node.datapath.is_behind() {
+            node.datapath.apply(std::mem::take(&mut changes));
+            let from = SocketAddr::new(from, 40_000 + seen.len() as u16);
+            let mut passes = |version, at| {
+                let ends =
+                    Ends { from, to: (address(version, at), 80).into(), protocol: Protocol::Tcp };
+                matches!(
+                    node.send(node.side_of(from.ip()), ends, Turn::Opening),
+                    Fate::Delivered(_)
+                )
+            };
+            seen.push(
+                [0, 1].map(|version| {
+                    (0..BLOCKS).step_by(100).filter(|&at| passes(version, at)).count()
+                }),
+            );
+        }
+        assert!(seen.len() > 4, "{seen:?}");
+        seen.dedup();
+        assert_eq!(seen, [[50, 0], [0, 50]]);
+        let regions = node.datapath.maps.table::<RangeKey, Versions<Id>>("regions").unwrap();
+        assert_eq!(regions.read_all().unwrap().len(), BLOCKS as usize);
     });
 }
 
@@ -195,7 +243,7 @@ fn each_new_flow_is_reported_with_what_audited_policies_would_do() {
 
 #[test]
 fn a_restart_deletes_the_peers_that_a_killed_agent_left_empty() {
-    use crate::layout::{Addr, Peer, Versions};
+    use crate::layout::{Addr, Peer};
     sealed(|options| {
         let mut node = Node::start(options, Cluster::default(), Settings::default());
         let peers = node.datapath.maps.table::<Addr, Versions<Peer>>("peers").unwrap();

@@ -7,6 +7,7 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use kube::ResourceExt;
 use kube::runtime::watcher::{self, Error, Event, watcher};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 use weir_model::Key;
 
@@ -20,6 +21,7 @@ use super::selection::Selection;
 use super::session::Session;
 use super::store::{Listing, Store};
 use crate::Problem;
+use crate::decode::KindRow;
 use crate::feed::{Note, Outbox};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -31,6 +33,8 @@ const STEADY: Duration = Duration::from_secs(10);
 const STREAM_SILENCE: Duration = Duration::from_secs(30);
 /// While a CRD changes its version, discovery may for a moment show neither.
 const CRD_SETTLING: Duration = Duration::from_secs(2);
+/// In bytes of JSON, which take a millisecond or two to decode.
+const LARGE_OBJECT: usize = 64 << 10;
 
 /// What the watchers of one feed share.
 #[derive(Clone)]
@@ -132,9 +136,8 @@ impl Watcher {
         let events = match event {
             Event::Init => return self.listing = Some(Listing::default()),
             Event::InitApply(object) => {
-                return self
-                    .store
-                    .add_to(self.listing.get_or_insert_default(), Item::of(row, &object));
+                let item = decode(row, object).await;
+                return self.store.add_to(self.listing.get_or_insert_default(), item);
             }
             Event::InitDone => {
                 // The list's own version shows only in the request for a watch.
@@ -143,7 +146,7 @@ impl Watcher {
                 let listing = self.listing.take().unwrap_or_default();
                 return self.replace(listing).await;
             }
-            Event::Apply(object) => self.store.put(Item::of(row, &object)),
+            Event::Apply(object) => self.store.put(decode(row, object).await),
             Event::Delete(object) => self.store.delete(key_of(&object)),
         };
         self.outbox.send(Note::Events(events)).await;
@@ -259,5 +262,18 @@ impl Watcher {
             }
         }
         Ok(())
+    }
+}
+
+/// A large object is decoded on another thread, so that the other kinds' changes need not wait for it.
+async fn decode(row: &'static KindRow, object: RawObject) -> Item {
+    if object.json().len() < LARGE_OBJECT {
+        return Item::of(row, &object);
+    }
+    match spawn_blocking(move || Item::of(row, &object)).await {
+        Ok(item) => item,
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        // The runtime is shutting down.
+        Err(_) => std::future::pending().await,
     }
 }

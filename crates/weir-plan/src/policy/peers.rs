@@ -1,5 +1,6 @@
 //! Keeps every address in its class, looking again only at those that a change can move.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::BuildHasher;
 use std::net::IpAddr;
@@ -151,15 +152,22 @@ impl PeerIndex {
     }
 
     fn recut(&mut self, cluster: &Cluster, dirty: &mut Vec<IpAddr>, changes: &mut PolicyChanges) {
-        let cut = regions::cut(cluster, &self.questions.peers).into_iter();
-        let regions = cut.map(|(prefix, class)| (prefix, self.classes.take(class))).collect();
-        let before = std::mem::replace(&mut self.regions, regions);
-        for (prefix, _) in before
-            .iter()
-            .chain(&self.regions)
-            .filter(|(prefix, _)| before.get(prefix) != self.regions.get(prefix))
-        {
-            dirty.extend(cluster.pod_addresses_in(*prefix));
+        let mut known = HashMap::<(Family, Rc<BTreeSet<Id>>), Id>::default();
+        let with_class = |(prefix, blocks): (IpNet, Rc<BTreeSet<Id>>)| {
+            let family = Family::of(prefix.addr());
+            let class = match known.entry((family, blocks)) {
+                Entry::Occupied(found) => self.classes.share(*found.get()),
+                Entry::Vacant(place) => {
+                    let blocks = Some((*place.key().1).clone());
+                    *place.insert(self.classes.take(Class { family, blocks, pod: None }))
+                }
+            };
+            (prefix, class)
+        };
+        let regions = regions::cut(cluster, &self.questions.peers).into_iter().map(with_class);
+        let before = std::mem::replace(&mut self.regions, regions.collect());
+        for prefix in regions::differing(&before, &self.regions) {
+            dirty.extend(cluster.pod_addresses_in(prefix));
         }
         if before != self.regions {
             changes.regions = Some(self.regions.clone());

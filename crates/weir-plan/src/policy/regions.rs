@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use ipnet::IpNet;
-use weir_model::{Cluster, Family};
+use itertools::Itertools;
+use weir_model::Cluster;
 
-use super::classes::Class;
 use super::subject::PeerSet;
 use crate::Id;
 
-/// The class of each prefix but the two of length 0, which are the families.
-pub fn cut(cluster: &Cluster, peers: &BTreeMap<Id, Rc<PeerSet>>) -> BTreeMap<IpNet, Class> {
-    // The peers that begin at a prefix, and those that end there.
-    let mut marks = BTreeMap::<IpNet, [BTreeSet<Id>; 2]>::new();
+/// Each prefix but the two of length 0, which are the families, in order and with the peers that hold it.
+pub fn cut(cluster: &Cluster, peers: &BTreeMap<Id, Rc<PeerSet>>) -> Vec<(IpNet, Rc<BTreeSet<Id>>)> {
+    // Where each peer begins, or else ends.
+    let mut marks = Vec::<(IpNet, bool, Id)>::new();
     for (&id, peer) in peers {
         let (begins, ends): (Vec<IpNet>, &[IpNet]) = match peer.as_ref() {
             PeerSet::Pods(_) => continue,
@@ -25,35 +25,38 @@ pub fn cut(cluster: &Cluster, peers: &BTreeMap<Id, Rc<PeerSet>>) -> BTreeMap<IpN
         };
         // An exception that is wider than its block takes all of it.
         let emptied = |cidr: &IpNet| ends.iter().any(|hole| hole.contains(cidr));
-        for prefix in begins.iter().filter(|cidr| !emptied(cidr)) {
-            marks.entry(*prefix).or_default()[0].insert(id);
-        }
-        for prefix in ends {
-            marks.entry(*prefix).or_default()[1].insert(id);
-        }
+        marks.extend(begins.iter().filter(|cidr| !emptied(cidr)).map(|&it| (it, false, id)));
+        marks.extend(ends.iter().map(|&it| (it, true, id)));
     }
-
     // A prefix sorts just before those within it.
-    let mut around: Vec<(IpNet, BTreeSet<Id>)> = Vec::new();
-    let mut regions = BTreeMap::new();
-    for (prefix, [begin, end]) in marks {
+    marks.sort();
+
+    let mut around: Vec<(IpNet, Rc<BTreeSet<Id>>)> = Vec::new();
+    let mut regions: Vec<(IpNet, Rc<BTreeSet<Id>>)> = Vec::new();
+    for marks in marks.chunk_by(|a, b| a.0 == b.0) {
+        let Some(&(prefix, ..)) = marks.first() else { continue };
         around.retain(|(outer, _)| outer.contains(&prefix));
-        let outer = around.last().map(|(_, blocks)| blocks).into_iter().flatten();
-        let blocks: BTreeSet<Id> =
-            outer.chain(&begin).filter(|id| !end.contains(*id)).copied().collect();
-        if prefix.prefix_len() > 0 {
-            regions.insert(
-                prefix,
-                Class {
-                    family: Family::of(prefix.addr()),
-                    blocks: Some(blocks.clone()),
-                    pod: None,
-                },
-            );
+        let mut blocks = around.last().map(|(_, blocks)| (**blocks).clone()).unwrap_or_default();
+        for (_, ends, id) in marks {
+            _ = if *ends { blocks.remove(id) } else { blocks.insert(*id) };
         }
+        // The blocks of a long list mostly have the same.
+        let last = regions.last().map(|(_, last)| last).filter(|last| ***last == blocks);
+        let blocks = last.cloned().unwrap_or_else(|| Rc::new(blocks));
+        regions.extend((prefix.prefix_len() > 0).then(|| (prefix, blocks.clone())));
         around.push((prefix, blocks));
     }
     regions
+}
+
+/// The prefixes that only one of the tables has, or that have another class in each, in order.
+pub fn differing<'a>(
+    before: &'a BTreeMap<IpNet, Id>,
+    after: &'a BTreeMap<IpNet, Id>,
+) -> impl Iterator<Item = IpNet> + use<'a> {
+    let pairs = before.iter().merge_join_by(after, |a, b| a.0.cmp(b.0));
+    let pairs = pairs.filter(|pair| pair.as_ref().both().is_none_or(|(a, b)| a != b));
+    pairs.map(|pair| *pair.into_left().0)
 }
 
 /// The value of the longest prefix in `table` that holds all of `prefix`.

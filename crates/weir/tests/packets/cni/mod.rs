@@ -2,7 +2,7 @@
 
 mod runtime;
 
-use std::net::UdpSocket;
+use std::net::{Ipv4Addr, UdpSocket};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -156,6 +156,35 @@ fn first_packets_are_judged_behind_ptp() {
 #[test]
 fn first_packets_are_judged_behind_bridge() {
     first_packets_are_judged("bridge");
+}
+
+#[test]
+fn pods_start_guarded_while_a_large_policy_changes_without_end() {
+    let (bed, names) = (bed(&[]), ["first", "second", "third"]);
+    let items = |version: u32| {
+        let block =
+            |at: u32| format!("{}/32", Ipv4Addr::from_bits((11 + version) << 24 | (2 * at)));
+        let from = Vec::from_iter((0..5000).map(|at| json!({"ipBlock": {"cidr": block(at)}})));
+        let selector = json!({"matchLabels": {"role": "guarded"}});
+        let large = policy("large", json!({"podSelector": selector, "ingress": [{"from": from}]}));
+        [base(&[]), names.map(|it| pod(it, "guarded")).into(), vec![large]].concat()
+    };
+    let versions = [0, 1].map(items);
+    publish(&bed, &versions[0]);
+    spawn_agent(&bed, &[]);
+    bed.agent(A).wait_until_ready().unwrap();
+    std::thread::scope(|scope| {
+        let starts = scope.spawn(|| {
+            for (name, host) in names.into_iter().zip(130..) {
+                let sandbox = Sandbox::wired(&bed, "ptp", name, host);
+                sandbox.add();
+                assert_guarded(&sandbox, &callers(&bed, &sandbox));
+            }
+        });
+        for items in versions.iter().cycle().skip(1).take_while(|_| !starts.is_finished()) {
+            publish(&bed, items);
+        }
+    });
 }
 
 fn a_reused_address_inherits_nothing(plugin: &str) {

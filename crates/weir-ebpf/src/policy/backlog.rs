@@ -1,0 +1,66 @@
+//! The writes that lead from one generation of policy to the next. A large change takes several turns,
+//! with Services' changes in between. Packets see none of it until the switch, and then all.
+
+use std::collections::VecDeque;
+
+use super::{PolicyWriter, Steps, stage};
+use crate::error::Error;
+use crate::layout::{Addr, Id, Peer, RangeKey, Rule, RuleKey, Subjects};
+
+/// Entries in one turn. A prefix trie takes a few microseconds for each.
+pub const TURN: usize = 2048;
+
+/// What is left to write, in order.
+#[derive(Default)]
+pub struct Backlog {
+    /// The generation that it leads to.
+    pub next: u64,
+    pub writes: VecDeque<Write>,
+}
+
+/// One part of a [`Backlog`]. The order of its entries does not matter.
+pub enum Write {
+    AddRules(Vec<(RuleKey, Rule)>),
+    StagePeers(Steps<Addr, Peer>),
+    StageRegions(Steps<RangeKey, Id>),
+    Switch(Steps<u32, Subjects>),
+    DeletePeers(Vec<Addr>),
+    DeleteRegions(Vec<RangeKey>),
+    DeleteRules(Vec<RuleKey>),
+}
+
+impl PolicyWriter {
+    /// Writes up to `most` entries of the backlog. Gives `false` if one of them found no room.
+    pub(super) fn write_backlog(
+        &self,
+        backlog: &mut Backlog,
+        mut most: usize,
+    ) -> Result<bool, Error> {
+        let next = backlog.next;
+        while let Some(write) = backlog.writes.front_mut() {
+            let missing = match write {
+                Write::AddRules(rows) => self.rules.write(take(rows, &mut most))?.len(),
+                Write::StagePeers(steps) => stage(&self.peers, take(steps, &mut most), next)?,
+                Write::StageRegions(steps) => stage(&self.regions, take(steps, &mut most), next)?,
+                Write::Switch(veths) => self.switch(next, veths)?,
+                Write::DeletePeers(keys) => self.peers.delete(take(keys, &mut most)).map(|()| 0)?,
+                Write::DeleteRegions(keys) => {
+                    self.regions.delete(take(keys, &mut most)).map(|()| 0)?
+                }
+                Write::DeleteRules(keys) => self.rules.delete(take(keys, &mut most)).map(|()| 0)?,
+            };
+            if missing > 0 || most == 0 {
+                return Ok(missing == 0);
+            }
+            backlog.writes.pop_front();
+        }
+        Ok(true)
+    }
+}
+
+/// As many of `all` as `most` allows, which they use up.
+fn take<'a, T>(all: &'a mut Vec<T>, most: &mut usize) -> impl Iterator<Item = T> + use<'a, T> {
+    let count = all.len().min(*most);
+    *most -= count;
+    all.drain(all.len() - count..)
+}
