@@ -27,12 +27,10 @@ impl Hosts {
         let service_cidrs = union(stated.iter().copied());
 
         // BGP speakers announce a whole ServiceCIDR, and single cluster IPs.
-        let is_narrower = |route: &&Route| {
-            stated.iter().any(|cidr| cidr.contains(&route.destination))
-                && !stated.contains(&route.destination)
-        };
+        let within_cidrs = stated.iter().flat_map(|&cidr| facts.routing.routes.within(cidr));
+        let narrower = within_cidrs.filter(|route| !stated.contains(&route.destination));
         let is_cluster_ip = |ip| cluster.services_at(ip).any(|it| it.cluster_ips.contains(&ip));
-        let routes = facts.routing.routes.iter().filter(is_narrower).filter(|route| {
+        let routes = narrower.filter(|route| {
             route.kind != RouteKind::Other
                 && (route.link == 0 || facts.links.contains_key(&route.link))
         });
@@ -78,9 +76,8 @@ pub(crate) fn on_link_ranges(facts: &NodeFacts) -> Vec<IpNet> {
     let of_pods = BTreeSet::from_iter(of_pods.map(|device| device.index));
     let is_link_local =
         |to: IpNet| matches!(to, IpNet::V6(to) if to.addr().is_unicast_link_local());
-    let routes = facts.routing.routes.iter().filter(|route| {
+    let routes = facts.routing.routes.without_gateway().filter(|route| {
         route.kind == RouteKind::Unicast
-            && !route.has_gateway
             && route.table != Route::LOCAL_TABLE
             && !is_link_local(route.destination)
             && !of_pods.contains(&route.link)

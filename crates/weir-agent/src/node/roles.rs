@@ -89,7 +89,7 @@ pub fn facts(state: &NodeState, node: Option<&Node>, switched: bool) -> NodeFact
 /// Those of the links, and those that are local by a route alone, as load balancers' are on GCE.
 fn addresses(state: &NodeState) -> BTreeSet<IpAddr> {
     let links = &state.snapshot.links;
-    let by_route = state.routing.routes.iter().filter(|route| {
+    let by_route = state.routing.routes.without_gateway().filter(|route| {
         (route.table, route.kind) == (Route::LOCAL_TABLE, RouteKind::Local)
             && !route.is_automatic
             && links.contains_key(&route.link)
