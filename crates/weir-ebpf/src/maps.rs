@@ -55,14 +55,14 @@ fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 28] {
 
 /// The object, with maps of these sizes.
 pub fn sized_object(limits: &Limits) -> Result<aya_obj::Object, Error> {
-    let sizes = pinned(limits).into_iter().filter_map(|(name, size)| Some((name, size?)));
-    let fragments = ("fragments", fragment_entries(aya::util::nr_cpus().unwrap_or(1) as u32));
-    object::parse(&sizes.chain([fragments]).collect()).map_err(Error::Load)
+    sized_for(limits, aya::util::nr_cpus().unwrap_or(1) as u32)
 }
 
-/// Each CPU keeps up to 128 free entries of an LRU map to itself, and gets them by evicting others'.
-fn fragment_entries(cpus: u32) -> u32 {
-    8192 + 128 * cpus
+fn sized_for(limits: &Limits, cpus: u32) -> Result<aya_obj::Object, Error> {
+    let sizes = pinned(limits).into_iter().filter_map(|(name, size)| Some((name, size?)));
+    // Each CPU keeps up to 128 free entries of an LRU map to itself, and gets them by evicting others'.
+    let fragments = ("fragments", 8192 + 128 * cpus);
+    object::parse(&sizes.chain([fragments]).collect()).map_err(Error::Load)
 }
 
 /// Maps whose entries name each other's. If one of a group is made anew then all are, so that the old
@@ -256,5 +256,18 @@ impl Maps {
             fs::remove_dir_all(&folder).doing(|| format!("remove {}", folder.display()))?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_the_cpus_hoard_of_the_fragments_map_comes_on_top() {
+        for (cpus, entries) in [(2, 8448), (384, 57_344)] {
+            let object = sized_for(&Limits::for_memory(4 << 30), cpus).unwrap();
+            assert_eq!(object.maps["fragments"].max_entries(), entries);
+        }
     }
 }

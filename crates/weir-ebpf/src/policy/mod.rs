@@ -15,7 +15,7 @@ use ipnet::IpNet;
 use weir_model::Family;
 use weir_plan::TableReport;
 use weir_plan::policy::{
-    self as plan, OPEN, PeerTable, PodPeer, PolicyChanges, Rules, Side, VethPolicy,
+    self as plan, Difference, OPEN, PeerTable, PodPeer, PolicyChanges, Rules, Side, VethPolicy,
 };
 
 use self::backlog::{Backlog, TURN, Write};
@@ -131,9 +131,10 @@ impl PolicyWriter {
             return Ok(None);
         }
 
-        let (regions, veths) = (regions.unwrap_or_default(), veths.unwrap_or_default());
+        let ((regions, old_regions), veths) =
+            (regions.unwrap_or_default(), veths.unwrap_or_default());
         let old_peers = Write::DeletePeers(emptied(&peers).collect());
-        let old_regions = Write::DeleteRegions(self.left_behind(&regions));
+        let old_regions = Write::DeleteRegions(old_regions);
         let old_rules = old_rules.iter().flat_map(|(ids, rules)| rule_rows(ids, rules));
         let mut writes = vec![Write::AddRules(new_rules)];
         if peers.len() + regions.len() + veths.len() > 0 {
@@ -156,12 +157,6 @@ impl PolicyWriter {
         Ok(missing)
     }
 
-    /// The regions among `steps` that the plan no longer has.
-    fn left_behind(&self, steps: &Steps<RangeKey, Id>) -> Vec<RangeKey> {
-        let keys = steps.iter().map(|(key, ..)| *key);
-        keys.filter(|key| !self.plan.regions.contains_key(&key.prefix())).collect()
-    }
-
     /// Compares the whole plan with what the kernel holds, and writes the difference. A side whose
     /// answer could be changed by what does not fit is closed.
     fn resync(&mut self) -> Result<(), Error> {
@@ -176,7 +171,7 @@ impl PolicyWriter {
             .into_iter()
             .map(|(key, class)| (key.prefix(), class))
             .collect();
-        let regions = region_steps(&before, &plan.regions);
+        let (regions, old_regions) = region_steps(&before, &plan.regions);
         self.missing = [
             left_out.len(),
             peers_left_out,
@@ -203,7 +198,7 @@ impl PolicyWriter {
         let veths = steps(in_force(&self.subjects, now)?, veth_rows(&plan.veths, safe));
         let open = self.switch(now + 1, &veths)?;
         self.peers.delete(emptied(&peers))?;
-        self.regions.delete(self.left_behind(&regions))?;
+        self.regions.delete(old_regions)?;
         self.rules.delete_gone(&old_rules, &new_rules)?;
         // Unlike the other maps, this one cannot close what it leaves out.
         if open > 0 {
@@ -318,14 +313,19 @@ fn emptied<K: Copy, V: Default + PartialEq>(steps: &Steps<K, V>) -> impl Iterato
 }
 
 /// An entry hides the wider ones around it, so while it does not count it must repeat what they say.
-fn region_steps(before: &BTreeMap<IpNet, Id>, after: &BTreeMap<IpNet, Id>) -> Steps<RangeKey, Id> {
-    let class = |table, prefix| plan::longest_match(table, prefix).copied().unwrap_or_default();
-    let list = |prefix: IpNet| plan::family_class(Family::of(prefix.addr()));
-    plan::differing(before, after)
-        .map(|prefix| {
-            (RangeKey::new(list(prefix), prefix), class(before, prefix), class(after, prefix))
-        })
-        .collect()
+/// Also gives the entries to delete after the switch.
+fn region_steps(
+    before: &BTreeMap<IpNet, Id>,
+    after: &BTreeMap<IpNet, Id>,
+) -> (Steps<RangeKey, Id>, Vec<RangeKey>) {
+    let (mut steps, mut gone) = (Vec::new(), Vec::new());
+    for Difference { prefix, classes, is_gone } in plan::differences(before, after) {
+        let key = RangeKey::new(plan::family_class(Family::of(prefix.addr())), prefix);
+        let [before, after] = classes.map(Option::unwrap_or_default);
+        steps.push((key, before, after));
+        gone.extend(is_gone.then_some(key));
+    }
+    (steps, gone)
 }
 
 fn peer_row(peer: Option<PodPeer>) -> Peer {

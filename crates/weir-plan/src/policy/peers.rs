@@ -166,8 +166,8 @@ impl PeerIndex {
         };
         let regions = regions::cut(cluster, &self.questions.peers).into_iter().map(with_class);
         let before = std::mem::replace(&mut self.regions, regions.collect());
-        for prefix in regions::differing(&before, &self.regions) {
-            dirty.extend(cluster.pod_addresses_in(prefix));
+        for difference in regions::differences(&before, &self.regions) {
+            dirty.extend(cluster.pod_addresses_in(difference.prefix));
         }
         if before != self.regions {
             changes.regions = Some(self.regions.clone());

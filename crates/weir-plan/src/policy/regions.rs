@@ -49,14 +49,31 @@ pub fn cut(cluster: &Cluster, peers: &BTreeMap<Id, Rc<PeerSet>>) -> Vec<(IpNet, 
     regions
 }
 
-/// The prefixes that only one of the tables has, or that have another class in each, in order.
-pub fn differing<'a>(
+/// A prefix that only one of two tables has, or that has another class in each.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Difference {
+    pub prefix: IpNet,
+    /// Its [`longest_match`] in each.
+    pub classes: [Option<Id>; 2],
+    /// The second table lacks it.
+    pub is_gone: bool,
+}
+
+/// In one walk through both, since a look-up for each would hold the agent up.
+pub fn differences<'a>(
     before: &'a BTreeMap<IpNet, Id>,
     after: &'a BTreeMap<IpNet, Id>,
-) -> impl Iterator<Item = IpNet> + use<'a> {
-    let pairs = before.iter().merge_join_by(after, |a, b| a.0.cmp(b.0));
-    let pairs = pairs.filter(|pair| pair.as_ref().both().is_none_or(|(a, b)| a != b));
-    pairs.map(|pair| *pair.into_left().0)
+) -> impl Iterator<Item = Difference> + use<'a> {
+    let mut around: Vec<(IpNet, [Option<Id>; 2])> = Vec::new();
+    before.iter().merge_join_by(after, |a, b| a.0.cmp(b.0)).filter_map(move |pair| {
+        let own = [pair.as_ref().left(), pair.as_ref().right()].map(|it| it.map(|it| *it.1));
+        let prefix = *pair.into_left().0;
+        while around.pop_if(|(outer, _)| !outer.contains(&prefix)).is_some() {}
+        let outer = around.last().map(|it| it.1).unwrap_or_default();
+        let classes = [own[0].or(outer[0]), own[1].or(outer[1])];
+        around.push((prefix, classes));
+        (own[0] != own[1]).then_some(Difference { prefix, classes, is_gone: own[1].is_none() })
+    })
 }
 
 /// The value of the longest prefix in `table` that holds all of `prefix`.
@@ -72,6 +89,30 @@ pub fn longest_match<T>(table: &BTreeMap<IpNet, T>, mut prefix: IpNet) -> Option
         }
         while !prefix.contains(found) {
             prefix = prefix.supernet()?;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_walk_finds_what_a_look_up_for_each_prefix_does() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..200 {
+            let mut entry = |_| {
+                let address = std::net::Ipv4Addr::new(10, random.u8(..), 0, 0).into();
+                (IpNet::new(address, random.u8(8..14)).unwrap().trunc(), [random.u8(..2); 16])
+            };
+            let [before, after] = [(); 2].map(|()| BTreeMap::from_iter((0..12).map(&mut entry)));
+            let all = BTreeSet::from_iter(before.keys().chain(after.keys()).copied());
+            let wanted =
+                all.into_iter().filter(|it| before.get(it) != after.get(it)).map(|prefix| {
+                    let classes = [&before, &after].map(|it| longest_match(it, prefix).copied());
+                    Difference { prefix, classes, is_gone: !after.contains_key(&prefix) }
+                });
+            assert_eq!(Vec::from_iter(differences(&before, &after)), Vec::from_iter(wanted));
         }
     }
 }
