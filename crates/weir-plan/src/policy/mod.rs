@@ -23,7 +23,7 @@ use self::compiler::Compiler;
 pub(crate) use self::compiler::OtherPods;
 pub use self::peer_table::PeerTable;
 use self::peers::{PeerIndex, Questions};
-pub use self::regions::{Difference, differences, longest_match};
+pub use self::regions::{Difference, differences};
 use self::rulebook::Rulebook;
 pub use self::rules::{ClassRule, Origin, PortRange, RuleView};
 use self::subject::Subject;

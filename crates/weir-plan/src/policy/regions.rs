@@ -53,7 +53,7 @@ pub fn cut(cluster: &Cluster, peers: &BTreeMap<Id, Rc<PeerSet>>) -> Vec<(IpNet, 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Difference {
     pub prefix: IpNet,
-    /// Its [`longest_match`] in each.
+    /// The class of its longest match in each.
     pub classes: [Option<Id>; 2],
     /// The second table lacks it.
     pub is_gone: bool,
