@@ -1,4 +1,4 @@
-//! Weir's accept rules in other programs' forward and input chains.
+//! Weir's accept rules in other programs' prerouting, forward and input chains.
 //!
 //! An accept in one table does not undo a drop in another, so these cannot live in Weir's own.
 
@@ -9,7 +9,8 @@ use crate::{legacy, nftables};
 
 /// Adds the rules that are missing, and removes those that are no longer needed.
 ///
-/// Every forward chain that could drop accepts what comes from the device or goes to it. Where
+/// Every forward chain that could drop accepts what comes from the device or goes to it, and such a
+/// prerouting chain what comes from it. Where
 /// iptables' FORWARD and INPUT chains drop by default, they also accept what kube-proxy would have
 /// them accept.
 pub fn ensure(wanted: Wanted) -> io::Result<()> {

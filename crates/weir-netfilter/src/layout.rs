@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use weir_plan::netfilter::{Action, Hook, Rule, Table};
+use weir_plan::netfilter::{Action, Chain, Hook, Rule, Table};
 
 use crate::line::{Line, OWN};
 use crate::reach::Base;
 
 /// The hooks whose chains may have some.
-pub const HOOKS: [Hook; 2] = [Hook::Input, Hook::Forward];
+pub const HOOKS: [Hook; 3] = [Hook::Prerouting, Hook::Input, Hook::Forward];
 
 /// What must get past the node's firewall.
 #[derive(Clone, Copy, Debug)]
@@ -58,15 +58,20 @@ pub fn arrange<'a>(
     wanted: Option<Wanted<'a>>,
 ) -> Option<Vec<Slot<'a>>> {
     let may_drop = |line: &Line| table.may_drop(&line.rules);
-    let end = lines.iter().position(|line| line.rules.iter().any(|rule| always_drops(table, rule)));
+    let end =
+        lines.iter().position(|line| line.rules.iter().any(|rule| always_drops(table, rule, 2)));
     let has_default = end.is_some() || base.policy_drops;
     let end = end.unwrap_or(lines.len());
 
     let (mut head, mut tail) = (Vec::new(), Vec::new());
     if let Some(Wanted { device, health_ports }) = wanted {
-        if base.hook == Hook::Forward && (base.policy_drops || lines.iter().any(may_drop)) {
-            head = vec![Accept::From(device), Accept::To(device)];
-        }
+        // Under kube-proxy the node's own packets meet neither hook.
+        head = match base.hook {
+            _ if !base.policy_drops && !lines.iter().any(may_drop) => Vec::new(),
+            Hook::Prerouting => vec![Accept::From(device)],
+            Hook::Forward => vec![Accept::From(device), Accept::To(device)],
+            _ => Vec::new(),
+        };
         let is_iptables = table.family.only().is_some() && table.name.as_str() == "filter";
         tail = match name.as_str() {
             _ if !is_iptables || !has_default => Vec::new(),
@@ -103,11 +108,16 @@ pub fn arrange<'a>(
     (!slots.iter().copied().eq((0..lines.len()).map(Slot::Keep))).then_some(slots)
 }
 
-/// ufw keeps such a rule in a chain of its own.
-fn always_drops(table: &Table, rule: &Rule) -> bool {
-    let drops = |rule: &Rule| {
-        rule.matches.is_empty() && matches!(rule.action, Action::Drop | Action::Reject)
+/// Whether no packet gets past the rule, and those that nothing accepts are dropped. Many firewalls
+/// keep their default in a chain of its own, and log there first.
+fn always_drops(table: &Table, rule: &Rule, depth: usize) -> bool {
+    let ends_in_drop = |chain: &Chain| {
+        let may_return = |rule: &&Rule| matches!(rule.action, Action::Return | Action::Goto(_));
+        let mut live = chain.rules.iter().take_while(|rule| !may_return(rule));
+        live.any(|rule| always_drops(table, rule, depth - 1))
     };
-    let first = || table.chains.get(rule.action.target()?)?.rules.first();
-    drops(rule) || rule.matches.is_empty() && first().is_some_and(drops)
+    let target = rule.action.target().and_then(|name| table.chains.get(name));
+    rule.matches.is_empty()
+        && (matches!(rule.action, Action::Drop | Action::Reject)
+            || depth > 0 && target.is_some_and(ends_in_drop))
 }

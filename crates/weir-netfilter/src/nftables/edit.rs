@@ -47,7 +47,8 @@ fn table_changes(
     listing: &Listing,
     wanted: Option<Wanted>,
 ) -> io::Result<Vec<Change>> {
-    let contents = nftables.read(listing, |hook| layout::HOOKS.contains(&hook))?;
+    // NAT chains are no firewall, and may be very large.
+    let contents = nftables.read(listing, |it| !it.is_nat && layout::HOOKS.contains(&it.hook))?;
     let mut changes = Vec::new();
     for (base, handles) in &contents.bases {
         let Some(slots) = layout::arrange(&contents.table, base, wanted) else { continue };

@@ -105,14 +105,14 @@ impl Nftables {
     pub fn read(
         &mut self,
         listing: &Listing,
-        wanted: impl Fn(Hook) -> bool,
+        wanted: impl Fn(&BaseChain) -> bool,
     ) -> io::Result<Contents> {
         let (family, name) = (listing.family, Name::new(&listing.name));
         let mut table =
             Table { backend: Backend::Nftables, family, name, chains: Default::default() };
         let (mut bases, mut handles, mut sets) = (Vec::new(), Vec::new(), HashMap::new());
         for (name, base) in &listing.bases {
-            if let Some(base) = base.as_ref().filter(|base| wanted(base.hook)) {
+            if let Some(base) = base.as_ref().filter(|base| wanted(base)) {
                 let rules = self.rules(listing, name, usize::MAX)?.unwrap_or_default();
                 let handle = |it: &Message| {
                     it.attributes().bytes(NFTA_RULE_HANDLE).unwrap_or_default().to_vec()

@@ -22,7 +22,7 @@ pub fn read(wanted: impl Fn(TableFamily, Hook) -> bool) -> io::Result<Ruleset> {
         let generation = nftables.generation()?;
         ruleset = Ruleset::default();
         for listing in nftables.tables()?.iter().filter(|table| !table.is_dormant) {
-            let table = nftables.read(listing, |hook| wanted(listing.family, hook))?.table;
+            let table = nftables.read(listing, |base| wanted(listing.family, base.hook))?.table;
             let unknown = listing.bases.iter().filter(|(_, base)| base.is_none());
             ruleset.unreadable.extend(unknown.map(|(name, _)| table.describe(name)));
             ruleset.tables.push(table);

@@ -62,6 +62,16 @@ fn chains_get_the_rules_that_they_need_and_are_left_as_they_were() {
             "from to marked established DROP ACCEPT",
         ),
         ("ufw's reject", "-N R\n-A R -j REJECT\n-A FORWARD -j R", "from to marked established R"),
+        (
+            "a chain that logs and then drops",
+            "-N D\n-A D -j LOG\n-A D -j DROP\n-N F\n-A F -s $POD -j ACCEPT\n-A F -j D\n-A FORWARD -j F",
+            "from to marked established F",
+        ),
+        (
+            "one that may return",
+            "-N D\n-A D -s $POD -j RETURN\n-A D -j DROP\n-A FORWARD -j D",
+            "from to D",
+        ),
         ("another table", "*mangle\n-P FORWARD DROP", "from to"),
     ] {
         for tool in IPTABLES {

@@ -61,6 +61,16 @@ fn iptables_rules_that_could_touch_a_flow_are_obstacles() {
             "*mangle\n-A PREROUTING -m addrtype --dst-type LOCAL -j CONNMARK --set-mark 1",
             alters,
         ),
+        (
+            "a frontend on the node",
+            "*raw\n-A PREROUTING -d $NODE -p tcp --dport 443 -j DROP",
+            drops,
+        ),
+        (
+            "no tracking for some of its clients",
+            "*raw\n-A PREROUTING -s $POD -d $NODE -p tcp --dport 443 -j NOTRACK",
+            "can turn connection tracking off",
+        ),
         ("a queue", "-A FORWARD -j NFQUEUE --queue-bypass", "can queue packets"),
         ("a log", "-A FORWARD -j LOG", "can log packets"),
         ("a reject", "-A FORWARD -p udp --dport 53 -j REJECT", "can reject packets"),

@@ -1,10 +1,10 @@
 //! The proof that skipping netfilter changes nothing for the flows that take the short cut.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
-use weir_model::Family;
+use weir_model::{Family, Protocol};
 
 use super::model::{Action, Backend, BaseChain, Field, Hook, Name, Ruleset, Table, TableFamily};
 use super::packets::{self, Mark, Packets, RTN_LOCAL};
@@ -32,7 +32,7 @@ pub struct Traffic {
     pub pod_ranges: Vec<IpNet>,
     /// Those of this node's pods.
     pub local_pods: Vec<IpNet>,
-    /// The node's own, to and from which no flow takes the short cut.
+    /// The node's own. Only flows that Weir translates take the short cut to them or from them.
     pub local_addresses: Vec<IpAddr>,
 }
 
@@ -58,6 +58,8 @@ struct Flows {
     masqueraded: Packets,
     replies: Packets,
     local: Ranges,
+    /// The addresses and ports that are [not translated](Ruleset::untracked), and so take no short cut.
+    untracked: Vec<(Ranges, u16, Protocol)>,
 }
 
 impl Ruleset {
@@ -71,7 +73,8 @@ impl Ruleset {
         if let Some(what) = self.unreadable.first() {
             return vec![Obstacle { reason: format!("cannot read {what}"), devices: Vec::new() }];
         }
-        let [v4, v6] = [Family::V4, Family::V6].map(|family| Flows::new(family, traffic));
+        let untracked = self.untracked();
+        let [v4, v6] = Family::ALL.map(|family| Flows::new(family, traffic, &untracked));
         let mut bound = Vec::new();
         for (table, name, base) in self.base_chains() {
             let mut flows = table.family.sees().map(|it| if it == Family::V4 { &v4 } else { &v6 });
@@ -85,7 +88,7 @@ impl Ruleset {
 }
 
 impl Flows {
-    fn new(family: Family, traffic: &Traffic) -> Self {
+    fn new(family: Family, traffic: &Traffic, untracked: &[(SocketAddr, Protocol)]) -> Self {
         let local = packets::addresses(family, &traffic.local_addresses);
         let others = packets::routable(family).without(&local);
         let [pods, local_pods] = [&traffic.pod_ranges, &traffic.local_pods]
@@ -93,7 +96,9 @@ impl Flows {
         let link_local = packets::networks(family, &["169.254.0.0/16", "fe80::/10"]);
         let backends = others.without(&link_local).union(&pods).union(&local_pods);
         let mark = Mark::exactly(0).or(Mark::exactly(MASQUERADE_MARK));
+        let address = |to: &SocketAddr| packets::addresses(family, &[to.ip()]).intersection(&local);
         Self {
+            untracked: untracked.iter().map(|(to, it)| (address(to), to.port(), *it)).collect(),
             plain: vec![
                 Packets::new(family, &local_pods, &pods),
                 Packets::new(family, &others, &local_pods),
@@ -107,7 +112,11 @@ impl Flows {
     fn obstacle(&self, table: &Table, name: &Name, base: &BaseChain) -> Option<Obstacle> {
         let search = |packets, harmless: fn(&Event) -> bool| {
             walk::find(table, name, packets, |event| {
-                if harmless(&event) { None } else { objection(table, base, &event) }
+                if harmless(&event) || self.is_untracked(&event) {
+                    None
+                } else {
+                    objection(table, base, &event)
+                }
             })
         };
         // A bridge's input and output are the ways to and from the router above it.
@@ -130,7 +139,19 @@ impl Flows {
         }
     }
 
-    /// Outside the NAT hooks, the packets of a masqueraded flow have the node's address.
+    /// Whether it is about a server of the node's own that goes before any Service, such as a DNS cache.
+    fn is_untracked(&self, event: &Event) -> bool {
+        let [to, port, protocol] = [Field::Destination, Field::DestinationPort, Field::Protocol]
+            .map(|field| event.packets.get(field));
+        self.untracked.iter().any(|it| {
+            it.0 == *to
+                && port.single() == Some(it.1.into())
+                && protocol.single() == Some(it.2.number().into())
+        })
+    }
+
+    /// Outside the NAT hooks, the packets of a masqueraded flow have the node's address. So do calls to
+    /// a frontend there, which may have any port.
     fn all_packets(&self, base: &BaseChain, is_bridge: bool) -> Vec<Packets> {
         let (before_nat, after_nat) = match base.hook {
             _ if is_bridge => (true, true),
@@ -140,21 +161,18 @@ impl Flows {
             Hook::Egress => (false, true),
             Hook::Input | Hook::Forward | Hook::Output => (false, false),
         };
-        let at_node = |packets: &Packets, [address, kind, port]: [Field; 3]| {
-            (packets.clone().with(address, self.local.clone()))
-                .with(kind, Ranges::of([RTN_LOCAL]))
-                .with(port, Ranges::between(1024u16, u16::MAX))
+        let at_node = |packets: &Packets, address, kind| {
+            packets.clone().with(address, self.local.clone()).with(kind, Ranges::of([RTN_LOCAL]))
         };
         let mut sets = vec![self.masqueraded.clone(), self.replies.clone()];
         if before_nat {
-            let fields = [Field::Destination, Field::DestinationType, Field::DestinationPort];
-            sets.push(at_node(&self.replies, fields));
+            sets.push(
+                at_node(&self.masqueraded, Field::Destination, Field::DestinationType)
+                    .marked(Mark::exactly(0)),
+            );
         }
         if after_nat {
-            sets.push(at_node(
-                &self.masqueraded,
-                [Field::Source, Field::SourceType, Field::SourcePort],
-            ));
+            sets.push(at_node(&self.masqueraded, Field::Source, Field::SourceType));
         }
         sets
     }

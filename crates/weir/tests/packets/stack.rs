@@ -49,6 +49,10 @@ fn rules_see_the_address_that_an_outside_client_dialled_as_they_do_under_kube_pr
     nft("add chain inet t forward { type filter hook forward priority 10 ; policy drop ; }");
     nft("add rule inet t forward ct state established,related accept");
     nft("add rule inet t forward ct status dnat accept");
+    // Many firewalls drop such sources as bogons.
+    nft(
+        "add rule inet t raw ip saddr 169.254.0.0/16 drop ; add rule inet t raw ip6 saddr fd77::/16 drop",
+    );
     let mut rows = Vec::new();
     for family in Family::ALL {
         let (balancer, port) = (shut.balancer(family), shut.node_port(A, family));
@@ -199,4 +203,6 @@ fn with_the_table_gone_and_no_agent_nothing_leaves_untranslated() {
     let sent = |packet: &[u8]| craft::holds(packet, b"from the node");
     assert!(tap.find(MOMENT, sent).unwrap().is_some());
     assert!(beyond.find(MOMENT, sent).unwrap().is_none());
+    bed.agent(A).start().unwrap();
+    assert_ne!(crate::policy::counted(&bed, A, "dropped", "no-nat-rules"), 0);
 }
