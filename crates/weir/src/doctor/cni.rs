@@ -6,7 +6,7 @@ use weir_agent::cni::install::{self, PLUGIN};
 
 use super::{Finding, error, ok, warning};
 
-const WITH_VETHS: [&str; 3] = ["ptp", "bridge", "flannel"];
+const WITH_VETHS: [&str; 6] = ["ptp", "bridge", "flannel", "calico", "aws-cni", "azure-vnet"];
 const WITHOUT_VETHS: [&str; 6] = ["macvlan", "ipvlan", "host-device", "vlan", "sriov", "tap"];
 const WITH_OWN_DATAPATH: [&str; 4] = ["cilium-cni", "antrea", "kube-ovn", "ovn-k8s-cni-overlay"];
 

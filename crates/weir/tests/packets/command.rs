@@ -63,6 +63,17 @@ fn every_example_holds_with_real_packets() {
 }
 
 #[test]
+fn both_commands_build_a_real_network_by_its_name() {
+    let file = example("source-ranges.yaml");
+    let mut weir = Command::new(WEIR);
+    weir.args(["test", "--packets", "--network", "calico-vxlan", "-f"]).arg(&file);
+    assert_says(&weir.output().unwrap(), 0, "ok");
+    let links = |network| lab(&file, &["--network", network, "--", "ip", "link"]).output().unwrap();
+    assert_says(&links("flannel-vxlan"), 0, "flannel.1");
+    assert_says(&links("flanel"), 2, "flannel-vxlan");
+}
+
+#[test]
 fn curl_reaches_a_service_as_a_pod_a_node_and_an_outside_address() {
     for (source, url, answer) in [
         ("default/client", "web", "from 10.244.1.11:"),

@@ -42,7 +42,7 @@ fn a_fit_node_passes_and_each_fault_is_named() {
     let bed = Bed::without_agents(&Options::default(), &list(&PODS, &[]));
     let (node, cni) = (bed.node(A), bed.lab.dir().join("cni"));
     fs::create_dir(&cni).unwrap();
-    for plugin in ["ptp", "calico"] {
+    for plugin in ["ptp", "weave-net"] {
         fs::write(cni.join(plugin), "").unwrap();
     }
     chain(&bed, "1.0.0", &["ptp", "portmap"]);
@@ -82,7 +82,7 @@ fn a_fit_node_passes_and_each_fault_is_named() {
         ("1.0.0", &[], "error", "lists no plugin"),
         ("0.2.0", &["ptp"], "warning", "cniVersion"),
         ("1.0.0", &["bridge"], "warning", "cni.binDir"),
-        ("1.0.0", &["calico"], "warning", "not tested with calico"),
+        ("1.0.0", &["weave-net"], "warning", "not tested with weave-net"),
     ] {
         chain(&bed, version, types);
         says(&doctor(&bed, weak, &[])["cni"], status, words);

@@ -1,6 +1,7 @@
 //! The networks that need IPIP, ESP, WireGuard, bonds or VLANs. This is a test target of its own, which
 //! `./dev kernel` runs in a guest and `./dev test` does not.
 
+mod late_ipsec;
 mod suite;
 mod tunnel_guard;
 

@@ -33,6 +33,9 @@ pub(crate) use networks;
 const KEEP_THE_SHORT_CUT: [&str; 6] =
     ["kindnet", "flannel-vxlan", "flannel-ipip", "flannel-wireguard", "gke", "bond-vlan"];
 
+/// They have no firewall for `--short-cut always` to skip, but a tunnel to break or packets to expose.
+const WITH_ALWAYS_TOO: [&str; 3] = ["encap-route", "flannel-ipip", "ipsec-tunnel"];
+
 pub fn weir_holds_what_kube_proxy_holds(network: &str) {
     let cluster = Cluster::of(Preset::named(network).unwrap());
     let probes = probes::all(&cluster);
@@ -45,14 +48,17 @@ pub fn weir_holds_what_kube_proxy_holds(network: &str) {
     });
     report(failures.collect(), probes.len(), &format!("the control, kube-proxy, in {network}"), "");
 
-    let (weir, logs) = observe(&cluster, &probes, Proxy::Weir);
-    let failures =
-        probes.iter().zip(weir.iter().zip(&control)).filter_map(|(probe, (seen, control))| {
-            let failure = misses(probe, seen, Proxy::Weir)
-                .or_else(|| differs(network, probe, seen, control))?;
-            Some(format!("{probe}: {failure}"))
-        });
-    report(failures.collect(), probes.len(), &format!("Weir in {network}"), &logs);
+    let always = WITH_ALWAYS_TOO.contains(&network).then_some(Proxy::WeirAlways);
+    for proxy in [Proxy::Weir].into_iter().chain(always) {
+        let (weir, logs) = observe(&cluster, &probes, proxy);
+        let failures =
+            probes.iter().zip(weir.iter().zip(&control)).filter_map(|(probe, (seen, control))| {
+                let failure = misses(probe, seen, proxy)
+                    .or_else(|| differs(network, probe, seen, control))?;
+                Some(format!("{probe}: {failure}"))
+            });
+        report(failures.collect(), probes.len(), &format!("{proxy:?} in {network}"), &logs);
+    }
 }
 
 fn report(failures: Vec<String>, all: usize, who: &str, logs: &str) {
@@ -97,7 +103,7 @@ fn observe(cluster: &Cluster, probes: &[Probe], proxy: Proxy) -> (Vec<Seen>, Str
 
 fn want(probe: &Probe, proxy: Proxy) -> Want {
     match (probe.want, proxy) {
-        (Want::Denied(_), Proxy::Weir) => Want::Silence,
+        (Want::Denied(_), Proxy::Weir | Proxy::WeirAlways) => Want::Silence,
         (Want::Denied(backend), Proxy::KubeProxy) => Want::Answer(backend),
         (want, _) => want,
     }

@@ -21,6 +21,8 @@ const STARTUP: Duration = Duration::from_secs(120);
 pub enum Proxy {
     KubeProxy,
     Weir,
+    /// With `--short-cut always`.
+    WeirAlways,
 }
 
 pub struct Running {
@@ -50,10 +52,12 @@ impl Running {
         let mut kube_proxies = Vec::new();
         for agent in lab.agents() {
             match proxy {
-                Proxy::Weir => {
+                Proxy::Weir | Proxy::WeirAlways => {
                     let program = std::env::var_os("WEIR_UNDER_TEST");
                     let program = program.map_or(env!("CARGO_BIN_EXE_weir").into(), PathBuf::from);
-                    let arguments = vec!["--kubeconfig".into(), kubeconfig(agent).into()];
+                    let mut arguments = vec!["--kubeconfig".into(), kubeconfig(agent).into()];
+                    arguments
+                        .extend((proxy == Proxy::WeirAlways).then(|| "--short-cut=always".into()));
                     agent.spawn(&AgentCommand { program, arguments }).unwrap();
                 }
                 Proxy::KubeProxy => {
@@ -64,7 +68,7 @@ impl Running {
         let running = Self { lab, kube_proxies, _servers };
         for agent in running.lab.agents() {
             match proxy {
-                Proxy::Weir => agent.wait_until_ready().unwrap(),
+                Proxy::Weir | Proxy::WeirAlways => agent.wait_until_ready().unwrap(),
                 Proxy::KubeProxy => wait_for_kube_proxy(cluster, agent),
             }
         }
