@@ -155,6 +155,10 @@ VERIFIED_ONCE int eviction_score(__u32 index, __u64 now, __u32 least)
 	if (rank < RANK_SPENT && idle < FRESH_MS && !holds_many(holds) &&
 	    (least > RANK_STREAM || rank == RANK_STREAM))
 		return 0;
+	/* Streams are not rationed, and one client's must not push out the others' new flows. */
+	if (rank == RANK_STREAM && holds > (__s32)(max_flows / 2) &&
+	    flow->client.protocol != IPPROTO_TCP)
+		rank = RANK_OPENING;
 	/* Large weights lose their last bits, and keep their order. */
 	if (weight >> 25)
 		weight = (1 << 25) + (weight >> 24);
@@ -198,13 +202,13 @@ static __always_inline bool is_own_query(const struct flow *flow, const struct f
 }
 
 /* False if `newcomer` is to be refused instead. */
-VERIFIED_ONCE int evict_one(const struct flow *newcomer, __u64 now, __u32 least)
+static __always_inline bool evict_one(const struct flow *newcomer, __u64 now, __u32 least)
 {
 	struct scratch *s = lookup_number(&scratch, 0);
 	__u32 chosen = choose_victim(now, least);
 	struct tuple *slot = chosen ? lookup_number(&eviction_slots, chosen - 1) : NULL;
 
-	if (!newcomer || !s || !slot)
+	if (!s || !slot)
 		return true;
 	/* Another CPU may have taken the slot since. */
 	s->victim = *slot;
@@ -222,11 +226,14 @@ VERIFIED_ONCE int evict_one(const struct flow *newcomer, __u64 now, __u32 least)
 		if (least > RANK_STREAM && !holds_many(holds) &&
 		    holds_many(held(newcomer->holder, false)))
 			return true;
-		if (holds > (__s32)(max_flows / 4))
+
+		bool is_refused = rank == RANK_OPENING && is_own_query(flow, newcomer, now);
+
+		if (is_refused ? holds_many(holds) : holds > (__s32)(max_flows / 4))
 			note_pressure(flow, RESOURCE_CONNECTIONS, holds);
+		if (is_refused)
+			return false;
 	}
-	if (rank == RANK_OPENING && is_own_query(flow, newcomer, now))
-		return false;
 	if (rank < RANK_SPENT)
 		count(FLOW_EVICTED);
 	s->freed_slot = chosen;
@@ -241,7 +248,7 @@ VERIFIED_ONCE int make_room(const struct flow *newcomer, __u64 now)
 	struct holding *total = lookup_number(&holdings, HOLDINGS_TOTAL);
 
 #pragma nounroll
-	for (int i = 0; total && i < 2; i++) {
+	for (int i = 0; newcomer && total && i < 2; i++) {
 		__s32 room = max_flows - total->flows;
 
 		if (room > (__s32)(max_flows / 8))

@@ -11,7 +11,7 @@ use crate::craft;
 use crate::faults::{kernel, sized};
 use crate::kube_proxy::beside_kube_proxy;
 use crate::policy::scene::{Scene, no_egress, no_ingress};
-use crate::policy::{counted, never_arrives, start_with};
+use crate::policy::{counted, never_arrives, problems, start_with};
 
 const SLOW_PORT: u16 = 9000;
 
@@ -104,11 +104,35 @@ fn slow_queries_keep_their_flows_beside_a_pod_that_asks_far_more_than_the_table_
                 bed.pod(server).send_packets(&Vec::from_iter(answers)).unwrap();
             }
         }
-        let flows = kernel::read(bed.agent(A), "flows").into_iter();
-        // See `struct flow`.
-        let own = flows.map(|(_, it)| [32, 34].map(|at| u16::from_be_bytes([it[at], it[at + 1]])));
-        let own = own.filter(|&[from, to]| (2000..2020).contains(&from) && to == SLOW_PORT);
-        assert_eq!(own.count(), waiting.len());
+        assert_eq!(slow_flows(&bed), waiting.len());
+    }
+}
+
+/// How many flows node A has from the ports 2000 to 2019 to [`SLOW_PORT`].
+fn slow_flows(bed: &Bed) -> usize {
+    let flows = kernel::read(bed.agent(A), "flows").into_iter();
+    // See `struct flow`.
+    let ports = flows.map(|(_, it)| [32, 34].map(|at| u16::from_be_bytes([it[at], it[at + 1]])));
+    ports.filter(|&[from, to]| (2000..2020).contains(&from) && to == SLOW_PORT).count()
+}
+
+#[test]
+fn they_do_beside_a_pod_whose_streams_fill_the_table() {
+    let web = Service::new(1, &[WEB_A]);
+    for family in Family::ALL {
+        let bed = start_with(&Options::default(), &["--max-flows=1024"], &Scene::new(&[&web]));
+        let open_streams = |ports| {
+            for stream in sockets(&bed.pod(CLIENT_A), web.cluster_ip(family), ports) {
+                (0..5).for_each(|_| drop(stream.ask().unwrap()));
+            }
+        };
+        open_streams(3000..4100);
+        ignore(&bed.pod(WEB_A), &format!("udp dport {SLOW_PORT}"));
+        let waiting = sockets(&bed.pod(WEB_A2), WEB_A.ips().at(family, SLOW_PORT), 2000..2020);
+        waiting.iter().for_each(|it| _ = it.socket.send(b"slow").unwrap());
+        open_streams(5000..5500);
+        assert_eq!(slow_flows(&bed), waiting.len());
+        eventually("its name", || problems(&bed, A).contains("pod default/client-a holds"));
     }
 }
 
