@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use aya::maps::MapData;
 
+use crate::conntrack::uninstall::leave_to_conntrack;
 use crate::error::{Doing, Error};
 use crate::layout::{LAYOUT_VERSION, Settings};
 use crate::sys::RawMap;
@@ -134,6 +135,13 @@ pub fn cleanup(pin_dir: &Path) -> Result<Removed, Error> {
     let pins = pin_dir.exists().then(|| PinDir::open(pin_dir)).transpose()?;
     let here = sys::netns_cookie().doing(|| "identify the network namespace".into())?;
     let is_here = namespace_of(pin_dir).is_none_or(|namespace| namespace == here);
+    let flows =
+        MapData::from_pin(maps(pin_dir).join("flows")).ok().and_then(|it| RawMap::new(it).ok());
+    if let Some(flows) = flows.filter(|_| is_here)
+        && let Err(error) = Table::new("flows", flows).and_then(|it| leave_to_conntrack(&it))
+    {
+        tracing::warn!("some open connections will break: {error}");
+    }
     let was_pinned = pins.map_or(Ok(false), |pins| pins.clear())?;
     if is_here {
         stack::remove()?;

@@ -6,6 +6,7 @@ mod netlink;
 pub mod reserved;
 mod stale;
 pub mod sweep;
+pub mod uninstall;
 
 use std::time::Duration;
 

@@ -61,6 +61,15 @@ impl Move {
         }
     }
 
+    fn uninstall(&self) {
+        for agent in self.live.bed.lab.agents() {
+            agent.stop().unwrap();
+            let cleanup =
+                agent.weir("cleanup").unwrap().arg("--pin-dir").arg(&agent.pin_dir).output();
+            assert!(cleanup.unwrap().status.success());
+        }
+    }
+
     fn paths(&self) -> Vec<(String, Client, std::net::SocketAddr)> {
         let (web, outside) = (&self.web, Client::Outside(office(1), A));
         let of = |family| {
@@ -158,17 +167,8 @@ fn there_and_back(mode: &'static str, masquerade: bool) {
     it.pods_take(42_000..=60_999);
     it.all_is_well(&[&first, &second, &third, &fourth, &unlucky], &streams);
 
-    for agent in bed.lab.agents() {
-        agent.stop().unwrap();
-        let cleanup = agent.weir("cleanup").unwrap().arg("--pin-dir").arg(&agent.pin_dir).output();
-        assert!(cleanup.unwrap().status.success());
-    }
-    it.all_is_well(&[&first, &second, &third, &fourth], &streams);
-    // Only weir knew how it had rewritten their packets.
-    for (_, connection) in &unlucky.0 {
-        connection.stream.set_read_timeout(Some(std::time::Duration::from_secs(2))).unwrap();
-    }
-    assert_eq!(unlucky.broken(), ["pod IPv4", "pod IPv6"]);
+    it.uninstall();
+    it.all_is_well(&[&first, &second, &third, &fourth, &unlucky], &streams);
 }
 
 #[test]
@@ -179,4 +179,21 @@ fn from_kube_proxy_in_nftables_mode_and_back() {
 #[test]
 fn from_kube_proxy_in_iptables_mode_and_back_under_a_cni_that_masquerades() {
     there_and_back("iptables", true);
+}
+
+/// No socket is translated for a Service with affinity.
+#[test]
+fn connections_that_are_translated_packet_by_packet_outlive_the_uninstall() {
+    let web = Service::new(2, &[WEB_B]).affinity(600);
+    let live = Live::on(&Options { masquerade: true, ..Options::default() }, &[&web]);
+    for object in objects(&web).into_iter().chain(PODS.map(pod)) {
+        live.server.apply(&object).unwrap();
+    }
+    let it = Move { live, web, mode: "iptables" };
+    it.agents("all", "enforce");
+    let first = it.hold();
+    let _proxies = it.start_kube_proxies();
+    let (second, streams) = (it.hold(), it.streams());
+    it.uninstall();
+    it.all_is_well(&[&first, &second], &streams);
 }
