@@ -19,6 +19,9 @@ use crate::pins;
 use crate::sys::{self, Hook, RawMap};
 use crate::table::Table;
 
+/// Policy's old entries stay until the new ones are all written, so their tries have room for both.
+pub const PLANS_AT_ONCE: u32 = 2;
+
 /// The maps that outlive the agent, and the size of each whose size can be chosen.
 fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 28] {
     [
@@ -35,8 +38,8 @@ fn pinned(limits: &Limits) -> [(&'static str, Option<u32>); 28] {
         ("generation", None),
         ("subjects", None),
         ("peers", Some(limits.policy_peers)),
-        ("regions", Some(limits.policy_peers)),
-        ("rules", Some(limits.policy_rules)),
+        ("regions", Some(limits.policy_peers.saturating_mul(PLANS_AT_ONCE))),
+        ("rules", Some(limits.policy_rules.saturating_mul(PLANS_AT_ONCE))),
         ("backend_numbers", Some(limits.frontends)),
         ("stand_ins", None),
         ("node_device", None),

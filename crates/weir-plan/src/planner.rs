@@ -105,6 +105,11 @@ impl Planner {
         self.policy.as_ref().is_some_and(PolicyPlanner::is_behind)
     }
 
+    /// Has the next update compile the policy of `pod`, and says whether that was waiting its turn.
+    pub fn hurry(&mut self, pod: &Key) -> bool {
+        self.policy.as_mut().is_some_and(|policy| policy.hurry(pod))
+    }
+
     pub fn oversized_policies(&self) -> &[Oversize] {
         self.policy.as_ref().map_or(&[], |policy| &policy.oversized)
     }

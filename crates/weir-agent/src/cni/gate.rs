@@ -38,13 +38,10 @@ impl Gate {
         let (asked, mut told) = (Instant::now(), None);
         loop {
             let progress = match self.scan_since(asked).await {
-                Ok(()) => advance(&mut self.agent.borrow_mut(), sandbox)?,
+                Ok(()) => self.look(sandbox).await?,
                 Err(error) => Waiting(format!("the agent cannot list the node's devices: {error}")),
             };
             let progress = if sandbox.pod.is_none() { Ready } else { progress };
-            if progress == Ready {
-                self.catch_up().await?;
-            }
             if told.as_ref() != Some(&progress) {
                 plugin.write_all(&control::line(&progress)).await?;
             }
@@ -67,14 +64,29 @@ impl Gate {
                 agent.sync()?;
             }
         }
-        self.catch_up().await
+        Ok(())
+    }
+
+    async fn look(&self, sandbox: &Sandbox) -> Result<Progress> {
+        self.catch_up(false).await?;
+        let progress = advance(&mut self.agent.borrow_mut(), sandbox)?;
+        let Some(pod) = sandbox.pod.as_ref().filter(|_| progress == Ready) else {
+            return Ok(progress);
+        };
+        let was_waiting =
+            self.agent.borrow_mut().planner.hurry(&Key::new(&pod.namespace, &pod.name));
+        self.catch_up(was_waiting).await?;
+        // Those writes may have failed.
+        advance(&mut self.agent.borrow_mut(), sandbox)
     }
 
     /// Returns when the datapath has all that the agent knows now. It need not have what comes later,
     /// or a tenant that changes a large policy without end would keep every pod from starting.
-    async fn catch_up(&self) -> Result<()> {
+    async fn catch_up(&self, needs_plan: bool) -> Result<()> {
         let next = self.agent.borrow().plans_made + 1;
-        let is_done = |agent: &Agent| !agent.is_writing_policy() || agent.plans_applied >= next;
+        let is_done = |agent: &Agent| {
+            agent.plans_applied >= next || !(needs_plan || agent.is_writing_policy())
+        };
         while !is_done(&self.agent.borrow()) {
             tokio::time::sleep(BETWEEN_TURNS).await;
             self.agent.borrow_mut().sync()?;
@@ -163,9 +175,6 @@ fn obstacle(agent: &Agent, veth: u32, attachment: &Attachment) -> Option<String>
     }
     if agent.is_catching_up(pod) {
         return Some("the agent is still listing other nodes' pods, which its policy needs".into());
-    }
-    if agent.planner.is_behind() {
-        return Some("the agent is still compiling a large change of policy".into());
     }
     agent.datapath.faults().into_iter().find(|fault| fault.may_leave_open).map(|it| it.message)
 }

@@ -21,7 +21,7 @@ use weir_plan::policy::{
 use self::backlog::{Backlog, TURN, Write};
 use crate::error::{Doing, Error};
 use crate::layout::*;
-use crate::maps::Maps;
+use crate::maps::{Maps, PLANS_AT_ONCE};
 use crate::table::Table;
 
 pub struct PolicyWriter {
@@ -232,10 +232,13 @@ impl PolicyWriter {
 
     fn described(&self) -> [(TableReport, &'static str); 3] {
         let rules = self.plan.rules.values().map(Rules::entries).sum();
+        let of_one_plan =
+            |it: TableReport| TableReport { limit: it.limit / u64::from(PLANS_AT_ONCE), ..it };
+        let regions = self.regions.report(self.plan.regions.len(), self.missing[2]);
         [
-            (self.rules.report(rules, self.missing[0]), "--max-policy-rules"),
+            (of_one_plan(self.rules.report(rules, self.missing[0])), "--max-policy-rules"),
             (self.peers.report(self.plan.peers.len(), self.missing[1]), "--max-policy-peers"),
-            (self.regions.report(self.plan.regions.len(), self.missing[2]), "--max-policy-peers"),
+            (of_one_plan(regions), "--max-policy-peers"),
         ]
     }
 

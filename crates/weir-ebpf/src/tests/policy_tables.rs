@@ -72,7 +72,8 @@ fn a_large_change_takes_turns_and_packets_see_it_all_at_once() {
     let (node, ips) = (Some(NAME.into()), both(local_pod_ip(0)));
     let pod = Pod { key: Key::new("a", "here"), node, ips, ..Pod::default() };
     sealed(|options| {
-        let options = Options { limits: Limits { policy_peers: 3 * BLOCKS, ..LIMITS }, ..options };
+        // Each version takes all the room that a plan may.
+        let options = Options { limits: Limits { policy_peers: BLOCKS, ..LIMITS }, ..options };
         let cluster = Cluster::from_iter([pod.into(), policy(0)]);
         let mut node = Node::start(options, cluster, Settings::default());
         let (from, mut changes) =
@@ -163,7 +164,7 @@ fn denials_hold(node: &mut Node, mut show: impl FnMut(&mut Node, Cluster)) -> (u
 
 #[test]
 fn full_maps_never_let_pass_what_policy_denies_and_recover() {
-    for limits in [Limits { policy_rules: 60, ..LIMITS }, Limits { policy_peers: 9, ..LIMITS }] {
+    for limits in [Limits { policy_rules: 30, ..LIMITS }, Limits { policy_peers: 9, ..LIMITS }] {
         sealed(|options| {
             let mut node =
                 Node::start(Options { limits, ..options }, Cluster::default(), Settings::default());

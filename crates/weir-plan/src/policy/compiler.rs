@@ -33,8 +33,11 @@ pub type Subjects = [Option<Rc<Subject>>; 2];
 #[derive(Debug, Default)]
 pub struct Compiler {
     compiled: BTreeMap<Key, (Option<Uid>, Subjects)>,
-    /// The pods whose policies may have changed since.
-    stale: BTreeSet<Key>,
+    /// The pods whose policies may have changed since, each with the turn in which that first happened.
+    stale: BTreeMap<Key, u64>,
+    turn: u64,
+    /// Those of them that may not wait.
+    urgent: BTreeSet<Key>,
     other_pods: OtherPods,
     /// Some of those wait only for their turn.
     pub is_behind: bool,
@@ -43,6 +46,13 @@ pub struct Compiler {
 impl Compiler {
     pub fn get(&self, pod: &Key) -> Option<&Subjects> {
         self.compiled.get(pod).map(|(_, subjects)| subjects)
+    }
+
+    /// Has the next update compile `pod`, and says whether it was waiting.
+    pub fn hurry(&mut self, pod: &Key) -> bool {
+        let waits = self.is_behind && self.stale.contains_key(pod);
+        self.urgent.extend(waits.then(|| pod.clone()));
+        waits
     }
 
     pub fn subjects(&self) -> impl Iterator<Item = &Rc<Subject>> {
@@ -71,20 +81,27 @@ impl Compiler {
         let newly_stale = Vec::from_iter(local.iter().filter(is_touched).cloned());
         let before = self.compiled.len();
         self.compiled.retain(|key, _| local.contains(key));
-        self.stale.retain(|key| local.contains(key));
+        self.stale.retain(|key, _| local.contains(key));
         let any_gone = self.compiled.len() != before;
         if newly_stale.is_empty() && !self.is_behind {
             return any_gone;
         }
-        self.stale.extend(newly_stale);
+        self.turn += 1;
+        for key in newly_stale {
+            self.stale.entry(key).or_insert(self.turn);
+        }
         self.compile_stale(cluster) || any_gone
     }
 
     fn compile_stale(&mut self, cluster: &Cluster) -> bool {
-        let pods = self.stale.iter().filter_map(|key| cluster.pod(key));
+        let pods = self.stale.keys().filter_map(|key| cluster.pod(key));
         let pods = pods.map(|pod| (pod, cluster.policies_of(pod)));
         let mut pods = Vec::from_iter(pods.map(|(pod, all)| (cost(&all), pod, all)));
-        pods.sort_by_key(|&(cost, ..)| cost);
+        // Small changes go first. But every other turn is for those that have waited longest, or endless
+        // edits would keep the costliest pods on their old rules.
+        let since = |pod: &Pod| self.stale.get(&pod.key).copied().filter(|_| self.turn % 2 == 1);
+        let urgent = std::mem::take(&mut self.urgent);
+        pods.sort_by_cached_key(|&(cost, pod, _)| (!urgent.contains(&pod.key), since(pod), cost));
 
         // Pods with the same policies and named ports have the same subjects.
         let mut known = HashMap::<(Vec<*const Policy>, &[ContainerPort]), Subjects>::default();
@@ -94,7 +111,8 @@ impl Compiler {
             let before = self.compiled.get(&pod.key).filter(|(uid, _)| *uid == pod.uid);
             let key = (policies.iter().map(|&it| std::ptr::from_ref(it)).collect(), &pod.ports[..]);
             if !known.contains_key(&key) {
-                if before.is_some() && spent > 0 && spent + cost > TURN {
+                let can_wait = before.is_some() && !urgent.contains(&pod.key);
+                if can_wait && spent > 0 && spent + cost > TURN {
                     self.is_behind = true;
                     continue;
                 }
@@ -133,4 +151,48 @@ fn cost(policies: &[&Policy]) -> usize {
 
 fn subjects_of(cluster: &Cluster, pod: &Pod, policies: &[&Policy], all_pods: bool) -> Subjects {
     Direction::ALL.map(|side| Subject::of(cluster, pod, policies, side, all_pods).map(Rc::new))
+}
+
+#[cfg(test)]
+mod tests {
+    use weir_model::{Object, PortMatch, Protocol, Rule, Update};
+
+    use super::*;
+
+    /// Each pod is a turn's work, and each step edits the policy that all have.
+    #[test]
+    fn endless_edits_keep_no_pod_waiting_for_ever_and_none_that_is_starting() {
+        let keys = Vec::from_iter((0..5).map(|at| Key::new("a", format!("pod-{at}"))));
+        let pod = |(key, port): (&Key, u16)| {
+            let ports = [ContainerPort {
+                name: "p".into(),
+                protocol: Protocol::Tcp,
+                number: port,
+                host_port: None,
+            }]
+            .into();
+            Object::from(Pod { key: key.clone(), ports, ..Pod::default() })
+        };
+        let policy = |version: u16| {
+            let port =
+                |_| PortMatch::Range { protocol: Protocol::Tcp, first: version, last: version };
+            let ports = Some((0..TURN * 2 / 3).map(port).map(Into::into).collect());
+            let ingress = Some(vec![Rule { ports, ..Rule::default() }]);
+            Object::from(Policy { key: Key::new("a", "large"), ingress, ..Policy::default() })
+        };
+        let mut cluster = Cluster::from_iter(keys.iter().zip(1..).map(pod));
+        let (mut compiler, local) = (Compiler::default(), BTreeSet::from_iter(keys.clone()));
+        let mut edit = |compiler: &mut Compiler, version| {
+            let mut touched = Touched::default();
+            cluster.apply(Update::Put(policy(version)), &mut touched);
+            compiler.update(&cluster, &touched, &local, OtherPods::Known);
+            let id = |key| compiler.get(key).unwrap().iter().flatten().next().unwrap().id;
+            Vec::from_iter(keys.iter().map(id))
+        };
+        let first = edit(&mut compiler, 1);
+        assert!(edit(&mut compiler, 2)[4] == first[4] && compiler.hurry(&keys[4]));
+        assert_ne!(edit(&mut compiler, 3)[4], first[4]);
+        let last = (4..12).map(|version| edit(&mut compiler, version)).last().unwrap();
+        assert!(last.iter().all(|it| !first.contains(it)));
+    }
 }

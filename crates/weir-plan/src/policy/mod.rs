@@ -131,6 +131,10 @@ impl PolicyPlanner {
         self.compiler.is_behind
     }
 
+    pub fn hurry(&mut self, pod: &Key) -> bool {
+        self.compiler.hurry(pod)
+    }
+
     /// Says whether the pods' subjects are others than before.
     fn choose_subjects(&mut self) -> bool {
         let all = self.compiler.subjects().map(|subject| (subject.id, subject.clone()));
