@@ -13,6 +13,8 @@ use anyhow::{Context, Result, bail, ensure};
 use kube::Client;
 use kube::config::Kubeconfig;
 use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -89,6 +91,13 @@ impl ApiServer {
     /// Kills the API server. etcd keeps the objects.
     pub fn stop(&mut self) {
         self.server = None;
+    }
+
+    /// A frozen server's connections stay open, and it says nothing.
+    pub fn freeze(&self, is_frozen: bool) -> Result<()> {
+        let pid = self.server.as_ref().context("the API server does not run")?.child.id();
+        let signal = if is_frozen { Signal::SIGSTOP } else { Signal::SIGCONT };
+        Ok(kill(Pid::from_raw(pid.try_into()?), signal)?)
     }
 
     /// Stops the API server if it runs, starts it, and waits until it is ready.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use http::header::{CONTENT_TYPE, HeaderValue, USER_AGENT};
+use http::header::{CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER, USER_AGENT};
 use http::{Request, Response, StatusCode, request};
 use http_body_util::BodyExt;
 use http_body_util::combinators::UnsyncBoxBody;
@@ -14,7 +14,7 @@ use kube::api::ListParams;
 use kube::client::Body;
 use kube::{Client, Config};
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::time::{sleep_until, timeout};
 use tower::{BoxError, ServiceExt, service_fn};
 use tower_http::decompression::Decompression;
 use tower_http::timeout::TimeoutBody;
@@ -31,6 +31,7 @@ use crate::Problem;
 const SILENCE: Duration = Duration::from_secs(75);
 /// All watches meet a refusal of the credentials together, and one new connection serves them all.
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(5);
+pub const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(120);
 pub const PAGE_SIZE: u32 = 500;
 
 pub type Answer = Response<UnsyncBoxBody<Bytes, BoxError>>;
@@ -41,6 +42,8 @@ pub struct Api {
     config: Arc<Config>,
     /// With the time when it was made.
     transport: Arc<Mutex<(Client, Instant)>>,
+    /// The server has asked not to be called before this.
+    quiet_until: Arc<Mutex<Instant>>,
     meter: Meter,
 }
 
@@ -49,14 +52,16 @@ impl Api {
     pub fn new(connection: &Connection) -> Result<Self, Problem> {
         let config = Arc::new(connection.config()?);
         let transport = Arc::new(Mutex::new((transport::client(&config)?, Instant::now())));
-        Ok(Self { config, transport, meter: Meter::default() })
+        let quiet_until = Arc::new(Mutex::new(Instant::now()));
+        Ok(Self { config, transport, quiet_until, meter: Meter::default() })
     }
 
     pub fn meter(&self) -> &Meter {
         &self.meter
     }
 
-    /// Every request goes this way. The answer is uncompressed, and ends if the server falls silent.
+    /// Every request goes this way, and waits out any `Retry-After` that an earlier one was given. The answer
+    /// is uncompressed, and ends if the server falls silent.
     pub fn send(&self, mut request: Request<Body>) -> BoxFuture<'static, Result<Answer, BoxError>> {
         let name = HeaderValue::from_static(concat!("weir/", env!("CARGO_PKG_VERSION")));
         request.headers_mut().insert(USER_AGENT, name);
@@ -68,12 +73,19 @@ impl Api {
 
     async fn exchange(self, request: Request<Body>) -> Result<Answer, BoxError> {
         let method = request.method().to_string();
+        self.wait_as_asked().await;
         let client = self.transport.lock().unwrap_or_else(PoisonError::into_inner).0.clone();
         let answer = timeout(SILENCE, client.send(request)).await;
         let status = answer.as_ref().ok().and_then(|it| Some(it.as_ref().ok()?.status()));
         self.meter.count_request(method, status.map(|it| it.as_u16()));
         if status == Some(StatusCode::UNAUTHORIZED) {
             self.renew();
+        }
+        if let Some(pause) =
+            answer.as_ref().ok().and_then(|it| retry_after(it.as_ref().ok()?.headers()))
+        {
+            let mut until = self.quiet_until.lock().unwrap_or_else(PoisonError::into_inner);
+            *until = (*until).max(Instant::now() + pause);
         }
         // A load balancer's error says nothing of the server behind it.
         let meter = status.is_some_and(|it| it.is_success()).then_some(self.meter);
@@ -85,6 +97,14 @@ impl Api {
             });
             TimeoutBody::new(SILENCE, counted).boxed_unsync()
         }))
+    }
+
+    /// Waits until the last `Retry-After` is over.
+    pub async fn wait_as_asked(&self) {
+        let until = *self.quiet_until.lock().unwrap_or_else(PoisonError::into_inner);
+        if until > Instant::now() {
+            sleep_until(until.into()).await;
+        }
     }
 
     /// Loads the credentials again, in case a certificate has been rotated.
@@ -173,6 +193,11 @@ impl Api {
         let host = self.config.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
         std::env::var("KUBERNETES_PORT_443_TCP_ADDR").is_ok_and(|address| address == host)
     }
+}
+
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let seconds = headers.get(RETRY_AFTER)?.to_str().ok()?.parse().ok()?;
+    Some(Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER))
 }
 
 pub fn going_without(selection: &Selection) -> Problem {

@@ -8,20 +8,22 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures::FutureExt;
-use http::Request;
-use http::header::RETRY_AFTER;
+use http::{Request, StatusCode};
 use kube::Client;
 use kube::client::Body;
 use kube::core::Status;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 use tower::{BoxError, service_fn};
 
 use super::api::{Answer, Api};
+use super::backoff::Backoff;
 use super::failure::Failure;
 use crate::feed::{Note, Outbox};
 
 /// The watcher starts a watch again as soon as one ends, however quickly that was.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+/// Then the failure is reported. The server keeps a list's next page for only some minutes.
+const PAGE_RETRIES: usize = 6;
 const VERSION: &str = "resourceVersion";
 
 /// The requests of one watcher.
@@ -40,7 +42,6 @@ pub struct State {
     pub oldest: Option<String>,
     /// The server has been away, so its etcd may have been restored from a backup.
     pub may_be_restored: bool,
-    pub retry_after: Option<Duration>,
     /// When the server last accepted a watch.
     pub watching_since: Option<Instant>,
 }
@@ -62,14 +63,15 @@ impl Session {
     async fn send(self, mut request: Request<Body>) -> Result<Answer, BoxError> {
         let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
         let mut query = BTreeMap::from_iter(form_urlencoded::parse(query.as_bytes()).into_owned());
-        let is_watch = query.contains_key("watch");
+        let (is_watch, is_later_page) =
+            (query.contains_key("watch"), query.contains_key("continue"));
         if query.contains_key("sendInitialEvents") {
             // A streaming list always comes from the cache, which then first catches up.
             query.remove(VERSION);
         } else if let Some(version) = query.get(VERSION) {
             self.before_resuming(path, version).await?;
         } else if let Some(oldest) = self.state().oldest.clone()
-            && !query.contains_key("continue")
+            && !is_later_page
         {
             query.insert(VERSION.into(), oldest);
             query.insert("resourceVersionMatch".into(), "NotOlderThan".into());
@@ -81,15 +83,37 @@ impl Session {
         if let Some(since) = since {
             sleep_until(since + WATCH_INTERVAL).await;
         }
-        let answer = self.api.send(request).await?;
-        let seconds =
-            answer.headers().get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
-        self.state().retry_after = seconds.map(Duration::from_secs);
+        let answer = match is_later_page {
+            true => self.send_again_while_refused(request).await?,
+            false => self.api.send(request).await?,
+        };
         if is_watch && answer.status().is_success() {
             self.state().watching_since = Some(Instant::now());
             self.outbox.send(Note::Working).await;
         }
         Ok(answer)
+    }
+
+    /// The watcher would begin the list again, and so press harder on a server that is overloaded.
+    async fn send_again_while_refused(&self, page: Request<Body>) -> Result<Answer, BoxError> {
+        let (head, _) = page.into_parts();
+        let send = || self.api.send(Request::from_parts(head.clone(), Body::empty()));
+        let mut pauses = Backoff::new(Duration::from_millis(250), Duration::from_secs(30));
+        for _ in 0..PAGE_RETRIES {
+            let answer = send().await?;
+            if ![
+                StatusCode::TOO_MANY_REQUESTS,
+                StatusCode::SERVICE_UNAVAILABLE,
+                StatusCode::GATEWAY_TIMEOUT,
+            ]
+            .contains(&answer.status())
+            {
+                return Ok(answer);
+            }
+            self.api.wait_as_asked().await;
+            sleep(pauses.next()).await;
+        }
+        send().await
     }
 
     /// A server accepts a watch from a version that it has yet to reach, and then says nothing.

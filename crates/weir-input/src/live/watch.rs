@@ -11,7 +11,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 use weir_model::Key;
 
-use super::api::{Api, PAGE_SIZE, going_without};
+use super::api::{Api, LONGEST_RETRY_AFTER, PAGE_SIZE, going_without};
 use super::backoff::Backoff;
 use super::discovery::{Discovery, Served};
 use super::failure::Failure;
@@ -26,7 +26,6 @@ use crate::feed::{Note, Outbox};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(120);
 /// A watch that has lasted this long ends the back-off.
 const STEADY: Duration = Duration::from_secs(10);
 /// A proxy that knows no streaming lists takes one for a plain watch, and never marks its end.
@@ -161,6 +160,7 @@ impl Watcher {
     async fn recover(&mut self, error: Error, is_listed: bool) -> Next {
         let has_started =
             !matches!(error, Error::WatchStartFailed(_) | Error::InitialListFailed(_));
+        let mut asked = Duration::ZERO;
         let failure = match error {
             // The connection was cut. The next request shows whether anything is wrong.
             Error::WatchFailed(kube::Error::ReadEvents(_)) if is_listed => return Next::Resume,
@@ -172,8 +172,8 @@ impl Watcher {
                 Failure::from(it)
             }
             Error::WatchError(status) => {
-                let seconds = status.details.as_ref().map(|it| it.retry_after_seconds.into());
-                self.session.state().retry_after = seconds.map(Duration::from_secs);
+                let seconds = status.details.as_ref().map_or(0, |it| it.retry_after_seconds);
+                asked = Duration::from_secs(seconds.into());
                 Failure::Refused(status.code, status.message)
             }
             error @ Error::NoResourceVersion => Failure::Broken(error.to_string()),
@@ -213,7 +213,7 @@ impl Watcher {
                 }
             }
         }
-        let asked = self.session.state().retry_after.take().unwrap_or_default();
+        self.source.api.wait_as_asked().await;
         sleep(asked.min(LONGEST_RETRY_AFTER) + self.backoff.next()).await;
         next
     }

@@ -76,6 +76,51 @@ async fn an_overloaded_server_gets_the_pause_that_it_asks_for_and_no_costlier_li
 }
 
 #[tokio::test]
+async fn a_refused_page_is_asked_for_again_and_the_earlier_ones_are_not() {
+    let (server, proxy, connection) = proxied();
+    server.create_all((0..600).map(|n| slice(&format!("web-{n}"), 80))).unwrap();
+    let mut refusals = vec![(504, ""), (429, "Retry-After: 2\r\n")];
+    proxy.answer_by(move |url| {
+        no_streaming(url).or_else(|| {
+            let (code, headers) = refusals.pop_if(|_| url.contains("continue="))?;
+            Some(HttpProxy::refusal(code, headers))
+        })
+    });
+    let receiver = synced(&connection).await;
+    let pages = lists(&proxy, "endpointslices");
+    let are_later = Vec::from_iter(pages.iter().map(|(_, url)| url.contains("continue=")));
+    assert_eq!(are_later, [false, true, true, true], "{pages:?}");
+    assert!(pages[2].0 - pages[1].0 >= Duration::from_secs(2), "{pages:?}");
+    assert!(receiver.cluster.slice(&weir_model::Key::new("default", "web-599")).is_some());
+}
+
+#[tokio::test]
+async fn discovery_too_gets_the_pause_that_the_server_asks_for() {
+    let (_server, proxy, connection) = proxied();
+    let mut refusal = Some(HttpProxy::refusal(429, "Retry-After: 3\r\n"));
+    proxy.answer_by(move |url| no_streaming(url).or_else(|| refusal.take_if(|_| url == "/apis")));
+    let options = LiveOptions { node: Some("a".into()), policy: true, ..LiveOptions::default() };
+    Receiver::synced(Feed::live(connection, options).unwrap()).await;
+    let looks = proxy.take_requests().into_iter().filter(|(_, url)| url == "/apis");
+    let times = Vec::from_iter(looks.map(|(time, _)| time));
+    assert!(times[1] - times[0] >= Duration::from_secs(3), "{times:?}");
+}
+
+#[tokio::test]
+async fn a_failure_that_was_slow_to_come_is_followed_by_a_pause_too() {
+    let (_server, proxy, connection) = proxied();
+    let (delay, mut refusal) = (Duration::from_secs(2), Some(HttpProxy::refusal(504, "")));
+    proxy.answer_by(move |url| {
+        let slowly = |_: &String| std::thread::sleep(delay);
+        no_streaming(url)
+            .or_else(|| refusal.take_if(|_| url.contains("/services?")).inspect(slowly))
+    });
+    synced(&connection).await;
+    let lists = lists(&proxy, "services");
+    assert!(lists[1].0 - lists[0].0 >= delay + Duration::from_millis(180), "{lists:?}");
+}
+
+#[tokio::test]
 async fn lists_come_in_compressed_pages_and_after_a_restart_from_no_lagging_cache() {
     let (server, proxy, connection) = proxied();
     server.create_all((0..600).map(|n| slice(&format!("web-{n}"), 80))).unwrap();

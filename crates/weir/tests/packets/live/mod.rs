@@ -5,6 +5,7 @@ pub mod cluster;
 mod redirect_reports;
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::time::SystemTime;
 
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
@@ -146,6 +147,18 @@ fn nothing_changes_while_the_api_server_is_down_and_all_catches_up() {
         at_cluster_ip(live, &late, Want::Drop);
         connection.echo(10_000).unwrap();
     };
+
+    let heard = |live: &Live| live.bed.metric(A, "weir_api_last_heard_timestamp_seconds");
+    live.server.freeze(true).unwrap();
+    eventually("the metric to show the silence", || {
+        SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64() - heard(&live) > 2.0
+    });
+    let last_heard = heard(&live);
+    is_as_before(&live);
+    assert!(heard(&live) < last_heard + 1.0);
+    live.server.freeze(false).unwrap();
+    live.put(&Service::new(5, &[WEB_A]));
+    eventually("the metric to move", || heard(&live) > last_heard + 1.0);
 
     live.server.stop();
     under_traffic(&live.bed, &web, || {
