@@ -23,12 +23,14 @@ use self::config::{is_list, read_json, write_json};
 use self::merge::{COPIED_FROM, merge};
 pub use self::runtime::Runtime;
 pub use self::uninstall::{later_caller, remove_config, remove_plugin};
-use self::uninstall::{remove_copy, remove_drop_ins};
+use self::uninstall::{remove_copy, remove_drop_ins, remove_fallbacks};
 
 pub const CONFIG: &str = "00-weir.conflist";
 pub const PLUGIN: &str = "weir";
 /// Keeps `has_met_earlier_config` in the copy, for the next agent.
 const IS_CALLED: &str = "behindAnother";
+/// How the names of the later configs' copies begin. They sort just after [`CONFIG`].
+const FALLBACK: &str = "00-weir.fallback.";
 const DROP_IN: &str = "weir.conf";
 /// How long the copy outlives the CNI's file, which may only be on its way to being replaced.
 const GRACE: Duration = Duration::from_secs(10);
@@ -78,6 +80,10 @@ impl Keeper {
             None if self.orphaned.is_some_and(|since| now >= since + GRACE) => self.drop_copy()?,
             None => {}
         }
+        let has_copy = !self.copy.is_null() && runtime.skips_broken_configs;
+        self.keep_fallbacks(
+            later.iter().filter(|file| has_copy && Some(*file) > source && source.is_some()),
+        )?;
         match (earlier.first(), source) {
             (Some(first), _) => self.chain_in_earlier(first, source.map(PathBuf::as_path)),
             (None, Some(_)) => Ok(()),
@@ -119,7 +125,7 @@ impl Keeper {
     }
 
     fn follow(&mut self, source: &Path, runtime: Runtime) -> Result<()> {
-        let mut config = read_source(source)?;
+        let config = read_source(source)?;
         if lists_weir(&config) {
             remove_drop_ins(&self.dir)?;
             return self.drop_copy();
@@ -132,16 +138,38 @@ impl Keeper {
             self.write(&path, &self.entry(json!({})))?;
             return self.drop_copy();
         }
-        let [before, after] = merge(plugins(&config), plugins(&self.copy));
+        let copy = self.copy_of(source, config, &self.copy);
+        self.write(&self.dir.join(CONFIG), &copy)?;
+        self.copy = copy;
+        remove_drop_ins(&self.dir).map(drop)
+    }
+
+    /// `config` with the plugin, and with the edits that others have made in the `last` copy.
+    fn copy_of(&self, source: &Path, mut config: Value, last: &Value) -> Value {
+        let [before, after] = merge(plugins(&config), plugins(last));
         let name = source.file_name().unwrap_or_default().to_string_lossy();
         let mut entry = self.entry(json!({"file": name, "plugins": config["plugins"]}));
         if self.has_met_earlier_config {
             entry[COPIED_FROM][IS_CALLED] = true.into();
         }
         config["plugins"] = [before, vec![entry], after].concat().into();
-        self.write(&self.dir.join(CONFIG), &config)?;
-        self.copy = config;
-        remove_drop_ins(&self.dir).map(drop)
+        config
+    }
+
+    /// CRI-O also passes over a config whose plugins are not installed, and only it knows where to look for
+    /// those. So each config that it might take next has a copy too, in the same order.
+    fn keep_fallbacks<'a>(&self, sources: impl Iterator<Item = &'a PathBuf>) -> Result<()> {
+        let mut kept = Vec::new();
+        for source in sources {
+            let usable =
+                |config: &Value| !lists_weir(config) && check_version(config, source).is_ok();
+            let Some(config) = read_source(source).ok().filter(usable) else { continue };
+            let name = source.file_name().unwrap_or_default().to_string_lossy();
+            let path = self.dir.join(format!("{FALLBACK}{name}.conflist"));
+            self.write(&path, &self.copy_of(source, config, &read(&path).unwrap_or_default()))?;
+            kept.push(path);
+        }
+        remove_fallbacks(&self.dir, &kept).map(drop)
     }
 
     /// Each write makes the runtime load its config again, and a mesh make its edit again.
@@ -216,10 +244,14 @@ fn read_source(file: &Path) -> Result<Value> {
     Ok(config)
 }
 
+fn is_fallback(file: &Path) -> bool {
+    file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(FALLBACK))
+}
+
 /// The configs that sort before weir's copy, and those that sort after.
 fn around_copy(dir: &Path) -> Result<[Vec<PathBuf>; 2]> {
     let own = dir.join(CONFIG);
-    let others = configs(dir)?.into_iter().filter(|file| *file != own);
+    let others = configs(dir)?.into_iter().filter(|file| *file != own && !is_fallback(file));
     let (earlier, later) = others.partition(|file| *file < own);
     Ok([earlier, later])
 }

@@ -8,11 +8,14 @@ use serde_json::Value;
 
 use super::config::{self, configs, is_list, plugins, read, read_json, write_json};
 use super::merge::{COPIED_FROM, merge};
-use super::{CONFIG, DROP_IN, PLUGIN, around_copy, is_the_agents, lists_weir, multus, read_source};
+use super::{
+    CONFIG, DROP_IN, PLUGIN, around_copy, is_fallback, is_the_agents, lists_weir, multus,
+    read_source,
+};
 
 /// Says whether the plugin was chained.
 pub fn remove_config(dir: &Path) -> Result<bool> {
-    Ok(dir.exists() && (remove_drop_ins(dir)? | remove_copy(dir)?))
+    Ok(dir.exists() && (remove_drop_ins(dir)? | remove_fallbacks(dir, &[])? | remove_copy(dir)?))
 }
 
 /// Says whether it was there.
@@ -39,6 +42,12 @@ pub(super) fn remove_drop_ins(dir: &Path) -> Result<bool> {
         }
     }
     Ok(any)
+}
+
+pub(super) fn remove_fallbacks(dir: &Path, kept: &[PathBuf]) -> Result<bool> {
+    let mut stale =
+        configs(dir)?.into_iter().filter(|file| is_fallback(file) && !kept.contains(file));
+    stale.try_fold(false, |any, file| Ok(config::remove(dir, &file)? || any))
 }
 
 /// The copy goes last, so that the runtime never takes a config which lacks somebody's plugin.

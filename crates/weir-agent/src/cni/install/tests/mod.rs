@@ -163,6 +163,33 @@ fn a_broken_first_config_is_passed_over_where_the_runtime_does_so() {
     }
 }
 
+/// As `loadNetworks` in ocicni does, which takes the first config whose plugins are all installed.
+#[test]
+fn whichever_config_cri_o_falls_back_to_has_the_plugin() {
+    let [old, older, real] = ["gone", "ptp long-gone", "ptp portmap"].map(list);
+    let files = [("05-a.conflist", &*old), ("07-b.conflist", &older), ("10-c.conflist", &real)];
+    let mut folder = Folder::under("cri-o://1.34.1", &files);
+    let taken = |folder: &Folder| {
+        let types = |file: PathBuf| {
+            let config = read(&file).unwrap();
+            Vec::from_iter(plugins(&config).iter().map(|it| it["type"].as_str().unwrap())).join(" ")
+        };
+        configs(folder.dir.path()).unwrap().into_iter().map(types).find(|it| !it.contains("gone"))
+    };
+    for _ in 0..2 {
+        folder.keep().unwrap();
+        assert_eq!(
+            (taken(&folder).unwrap().as_str(), folder.names().len()),
+            ("ptp portmap weir", 6)
+        );
+    }
+    fs::remove_file(folder.dir.path().join("07-b.conflist")).unwrap();
+    folder.keep().unwrap();
+    assert_eq!((taken(&folder).unwrap().as_str(), folder.names().len()), ("ptp portmap weir", 4));
+    remove_config(folder.dir.path()).unwrap();
+    assert_eq!((taken(&folder).unwrap().as_str(), folder.names().len()), ("ptp portmap", 2));
+}
+
 #[test]
 fn the_binary_stays_for_those_that_tear_down_with_the_plugins_that_set_up() {
     let folder = Folder::with(&[("10-a.conflist", &list("ptp"))]);

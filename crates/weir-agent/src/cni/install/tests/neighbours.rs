@@ -170,6 +170,28 @@ fn every_order_leaves_exactly_the_installed_plugins_and_no_fight() {
 }
 
 #[test]
+fn two_meshes_and_weir_come_and_go_in_every_order() {
+    let all = [Weir, Istio, Linkerd];
+    let orders = [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]];
+    let orders = orders.map(|order| order.map(|at| all[at]));
+    for runtime in ["containerd://1.7.2", "containerd://2.1.4"] {
+        for (installs, removals) in orders.iter().flat_map(|a| orders.map(|b| (*a, b))) {
+            let folder = Folder::under(runtime, &[("10-a.conflist", &list("ptp"))]);
+            let mut node = Node { folder, running: Vec::new(), istios_file: PathBuf::new() };
+            let story = format!("{runtime}: {installs:?} come, and {removals:?} go");
+            for program in installs {
+                node.start(program, 1);
+                node.settle(&story);
+            }
+            for program in removals {
+                node.uninstall(program);
+                node.settle(&story);
+            }
+        }
+    }
+}
+
+#[test]
 fn a_mesh_stays_when_the_cni_rewrites_its_file() {
     let folder = Folder::with(&[("10-a.conflist", &list("ptp"))]);
     let mut node = Node { folder, running: Vec::new(), istios_file: PathBuf::new() };
