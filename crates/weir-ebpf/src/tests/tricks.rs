@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use etherparse::{Icmpv4Type, PacketBuilder, icmpv4::DestUnreachableHeader};
 use weir_model::*;
+use weir_plan::Datapath;
 
 use super::node::{Fate, NAME, Node, Side, both, ip, local_pod_ip, sealed};
 use super::packet::{Ends, MAC, Turn};
 use super::service::{self, CLUSTER_IP, served, web};
+use crate::layout::{Backend, SlotKey};
 use crate::{Limits, Options};
 
 const DENIED: Fate = Fate::Refused(Verdict::Drop, Some(Reason::IngressPolicy));
@@ -240,5 +242,23 @@ fn a_flood_from_many_sources_takes_no_connection_and_no_room_for_new_ones() {
             node.datapath.maps.table::<u32, [i32; 2]>("holdings").unwrap().read_all().unwrap();
         // All but the hash's key.
         assert_eq!(holdings.values().filter(|counts| **counts != [0; 2]).count(), 1);
+    });
+}
+
+/// A frontend whose backends are gone is what a packet sees that loses the race with an update each time.
+#[test]
+fn a_lost_race_with_the_agent_is_not_taken_for_a_full_table() {
+    sealed(|options| {
+        let mut node =
+            Node::start(options, served(web(), &[1]).into_iter().collect(), Settings::default());
+        let backends = node.datapath.maps.table::<SlotKey, Backend>("backends").unwrap();
+        backends.delete(backends.read_all().unwrap().into_keys()).unwrap();
+        for family in Family::ALL {
+            let call = service::call(family, service::ALLOWED, 40_000, Protocol::Tcp);
+            let fate = node.send(node.side_of(call.from.ip()), call, Turn::Opening);
+            assert!(matches!(fate, Fate::Refused(Verdict::Drop, _)), "{fate:?}");
+        }
+        let dropped = node.datapath.report().counters.dropped;
+        assert_eq!([dropped["update-race"], dropped["table-full"]], [2, 0]);
     });
 }

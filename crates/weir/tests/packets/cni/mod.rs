@@ -205,10 +205,11 @@ fn a_reused_address_inherits_nothing(plugin: &str) {
         let pick = |it: &&Service| sandbox.udp(port, it.cluster_ip(Family::V4)).ask().unwrap().host;
         Vec::from_iter(sticky.iter().map(pick))
     };
-    let vault = WEB_A2.ips().at(Family::V4, BACKEND_PORT);
     let old = Sandbox::wired(&bed, plugin, "old", 130);
     old.add();
-    old.udp(4000, vault).ask().unwrap();
+    for family in Family::ALL {
+        old.udp(4000, WEB_A2.ips().at(family, BACKEND_PORT)).ask().unwrap();
+    }
     let old_picks = picks(&old, 4001);
     assert_eq!(picks(&old, 4002), old_picks);
     old.first_plugin("DEL");
@@ -217,7 +218,10 @@ fn a_reused_address_inherits_nothing(plugin: &str) {
     new.add();
     let new_picks = picks(&new, 4001);
     assert_ne!(new_picks, old_picks);
-    let is_shut_out = |port| new.udp(port, vault).echo(8, MOMENT).is_err();
+    let is_shut_out = |port| {
+        let vaults = Family::ALL.map(|family| WEB_A2.ips().at(family, BACKEND_PORT));
+        vaults.into_iter().all(|vault| new.udp(port, vault).echo(8, MOMENT).is_err())
+    };
     assert_eq!([4000, 4003].map(is_shut_out), [true; 2]);
 
     assert_eq!(["DEL", "GC"].map(|verb| old.weir(verb)), [Ok(Value::Null), Ok(Value::Null)]);
