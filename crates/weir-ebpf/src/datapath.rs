@@ -161,7 +161,7 @@ impl Ebpf {
             | flag(self.watched, MONITORED)
             | flag(self.maps.is_moving(), MOVING)
             | flag(self.checks_delivery, CHECKS_DELIVERY)
-            | flag(self.writer.has_redirects(), HAS_REDIRECTS)
+            | flag(!self.writer.redirects().is_empty(), HAS_REDIRECTS)
             | flag(node.has_ipsec, HAS_IPSEC)
             | flag(!node.tunnels.ports.is_empty(), HAS_TUNNELS)
             | flag(self.reserved.is_complete, KNOWS_OLDER)
@@ -197,6 +197,9 @@ impl Ebpf {
         }
         if retry || self.services_error.is_none() || !changes.is_empty() {
             self.services_error = self.writer.apply(changes).err();
+        }
+        if flows_may_be_stale && let Err(error) = self.stack.renew_helped(&self.writer) {
+            self.stack_error = Some(error);
         }
         self.settings_error = self.write_settings(flows_may_be_stale).err();
         self.next_resync = self.next_resync.max(Instant::now() + 10 * started.elapsed());

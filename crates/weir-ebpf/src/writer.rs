@@ -81,8 +81,8 @@ impl Writer {
         self.ports.values().map(|port| &*port.plan)
     }
 
-    pub fn has_redirects(&self) -> bool {
-        !self.redirects.is_empty()
+    pub fn redirects(&self) -> &[RedirectPlan] {
+        &self.redirects
     }
 
     pub fn apply(&mut self, changes: Changes) -> Result<(), Error> {

@@ -19,18 +19,17 @@ mod xtables;
 use std::collections::BTreeSet;
 use std::io;
 
-use weir_plan::netfilter::{Hook, Ruleset, TableFamily};
+use weir_plan::netfilter::Ruleset;
 
 pub use watcher::Watcher;
 
 /// The rules of nftables and iptables-legacy, without Weir's own.
 ///
-/// It reads base chains and what they lead to, but not the output hook's, and only so many rules of
-/// a table. The analysis knows that the rest is unknown.
+/// It reads base chains and what they lead to, but only so many rules of a table.
+/// The analysis knows that the rest is unknown.
 pub fn read() -> io::Result<Ruleset> {
-    let wanted = |family, hook| hook != Hook::Output || family == TableFamily::Bridge;
-    let mut ruleset = nftables::read(wanted)?;
-    legacy::read(wanted, &mut ruleset)?;
+    let mut ruleset = nftables::read()?;
+    legacy::read(&mut ruleset)?;
     Ok(ruleset)
 }
 

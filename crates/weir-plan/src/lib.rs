@@ -6,6 +6,7 @@
 
 mod claims;
 mod datapath;
+pub mod helped;
 mod hosts;
 mod id;
 pub mod netfilter;

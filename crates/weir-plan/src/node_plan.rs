@@ -1,6 +1,6 @@
 //! The part of the plan that is about no one Service.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
@@ -27,8 +27,10 @@ pub struct NodePlan {
     /// The destinations of the IPsec policies for outgoing packets.
     pub ipsec_ranges: Vec<IpNet>,
     pub has_ipsec: bool,
-    /// Netfilter gives some connections a conntrack helper.
+    /// Netfilter gives some connections that come to the node a conntrack helper.
     pub has_helpers: bool,
+    /// The UDP ports for which it gives the node's own connections one.
+    pub helper_ports: BTreeSet<u16>,
     pub tunnels: Tunnels,
     pub masquerade_all: bool,
 }
@@ -78,6 +80,7 @@ impl NodePlan {
             ipsec_ranges: union(ipsec.destinations.iter().copied().chain(unknown)),
             has_ipsec: ipsec.has_policies || error.is_some(),
             has_helpers: facts.netfilter.has_helpers(),
+            helper_ports: facts.netfilter.output_helper_ports(),
             tunnels: Tunnels::find(cluster, node, facts),
             masquerade_all: settings.masquerade_all,
         };

@@ -4,7 +4,7 @@ pub mod handover;
 mod masquerade;
 mod netlink;
 pub mod reserved;
-mod stale;
+pub mod stale;
 pub mod sweep;
 pub mod uninstall;
 

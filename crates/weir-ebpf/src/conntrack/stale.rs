@@ -3,9 +3,12 @@
 //! Most such flows have a conntrack zone for each backend, and need none of this. On a node with
 //! conntrack helpers they have none, and the old entry would go on choosing the old backend.
 
-use foldhash::HashMap;
+use std::net::{Ipv6Addr, SocketAddr};
 
-use super::netlink::Conntrack;
+use foldhash::HashMap;
+use weir_plan::helped::Helped;
+
+use super::netlink::{Conntrack, Entry};
 use crate::error::{Doing, Error};
 use crate::layout::{Addr, Flow, Port, REQUEST_ZONE, Tuple};
 
@@ -40,4 +43,26 @@ impl Unzoned {
         };
         delete().doing(|| "delete conntrack's stale entries".into())
     }
+}
+
+/// The same for the node's own flows to the frontends that netfilter translates, or did `before`.
+pub fn delete_other_backends(before: &Helped, now: &Helped) -> Result<(), Error> {
+    let socket = |address: Addr, port: Port| {
+        SocketAddr::new(Ipv6Addr::from(address).to_canonical(), u16::from_be_bytes(port))
+    };
+    let delete = || {
+        let (conntrack, mut stale) = (Conntrack::open()?, Vec::new());
+        conntrack.each(|entry @ Entry { original, reply, .. }| {
+            let (frontend, backend) =
+                (socket(original.dst, original.dport), socket(reply.src, reply.sport));
+            let is_stale =
+                before.get(&frontend) == Some(&backend) && now.get(&frontend) != Some(&backend);
+            stale.extend(
+                (is_stale && original.protocol == libc::IPPROTO_UDP as u32).then_some(entry),
+            );
+        })?;
+        stale.iter().for_each(|entry| conntrack.delete(entry));
+        std::io::Result::Ok(())
+    };
+    delete().doing(|| "delete conntrack's stale entries".into())
 }

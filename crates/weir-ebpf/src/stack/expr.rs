@@ -113,6 +113,11 @@ pub fn lookup(map: &str) -> Exprs {
     expr("lookup", &[string(1, map), big_endian(2, FIRST), big_endian(3, FIRST)])
 }
 
+/// Ends the rule unless `set` has what is in the registers.
+pub fn is_in(set: &str) -> Exprs {
+    expr("lookup", &[string(1, set), big_endian(2, FIRST)])
+}
+
 /// Tracks the client's direction in a zone, other than the default one, that the register picks.
 pub fn zone_by_hash() -> Exprs {
     let registers = [big_endian(1, FIRST), big_endian(2, FIRST), big_endian(3, 4)];

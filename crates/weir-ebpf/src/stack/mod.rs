@@ -12,12 +12,14 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
 use weir_model::frontends::FrontendKind;
+use weir_plan::helped::{Helped, helped_frontends};
 use weir_plan::{Changes, NodePlan, PortPlan, Spot, TableReport};
 
 pub use self::accept::AcceptRules;
 pub use self::device::{NAME as DEVICE_NAME, reserved};
 use self::numbering::Numbering;
 use self::table::{Element, Nftables};
+use crate::conntrack::stale::delete_other_backends;
 use crate::error::{Doing, Error};
 use crate::layout::{Addr, Backend, FrontendKey, REQUEST_ZONE};
 use crate::maps::Maps;
@@ -35,6 +37,7 @@ pub struct Stack {
     backends: Numbering<Backend>,
     /// The frontends that netfilter replaces by a stand-in, since no hook would see their packets.
     stand_ins: Numbering<FrontendKey>,
+    helped: Helped,
     backend_numbers: Table<Backend, u32>,
     stand_in_ports: Table<u32, FrontendKey>,
     node_device: Table<u32, u32>,
@@ -107,6 +110,7 @@ impl Stack {
             },
             backends: Numbering::new(backend_numbers.limit(), REQUEST_ZONE - 1, backends),
             stand_ins: Numbering::new(u16::MAX.into(), u16::MAX.into(), stand_ins),
+            helped: Helped::new(),
             backend_numbers,
             stand_in_ports,
             node_device: maps.table("node_device")?,
@@ -164,8 +168,7 @@ impl Stack {
         let elements = elements(&backends, &stand_ins);
         // A table that somebody has removed is no error, as long as it can be made again.
         if whole || self.nftables.add(&elements).is_err() {
-            let all = if whole { elements } else { self.all_elements() };
-            self.nftables.install(&all).doing(|| INSTALLING.into())?;
+            self.nftables.install(&self.all_elements()).doing(|| INSTALLING.into())?;
         }
         self.backend_numbers.write(backends)?;
         self.in_step = true;
@@ -178,7 +181,21 @@ impl Stack {
     }
 
     fn all_elements(&self) -> Vec<Element> {
-        elements(&self.backends.all(), &self.stand_ins.all())
+        let mut all = elements(&self.backends.all(), &self.stand_ins.all());
+        all.extend(self.helped.iter().flat_map(Element::helped));
+        all
+    }
+
+    /// Follows what `writer` has applied. Few nodes have any such frontend, and those seldom change.
+    pub fn renew_helped(&mut self, writer: &Writer) -> Result<(), Error> {
+        let now = helped_frontends(writer.node(), writer.ports(), writer.redirects(), &self.helped);
+        if now == self.helped || !self.scope.serves_others {
+            return Ok(());
+        }
+        let before = std::mem::replace(&mut self.helped, now);
+        self.in_step = false;
+        self.add_numbers()?;
+        delete_other_backends(&before, &self.helped)
     }
 
     /// Removes the numbers that no Service needs any more, which is in no hurry. The programs keep a

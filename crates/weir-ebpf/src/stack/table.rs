@@ -5,7 +5,7 @@
 //! travels as a number in a map, and why some rules stand once for each protocol.
 
 use std::io;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use libc::{NFT_META_IIFNAME, NFT_META_MARK, NFT_META_OIFNAME, NFT_META_PRIORITY};
 use libc::{NFT_NAT_DNAT, NFT_NAT_SNAT};
@@ -28,7 +28,7 @@ const NFTA_TABLE_HANDLE: u16 = 4;
 /// The kind, flags, header and attributes of one message of a batch.
 type Change = (u16, u16, [u8; 4], Vec<u8>);
 
-/// An entry of one of the table's maps.
+/// An entry of one of the table's maps or sets.
 pub struct Element {
     map: &'static str,
     key: Vec<u8>,
@@ -55,6 +55,16 @@ fn backends(family: Family) -> &'static str {
 
 fn stand_ins(family: Family) -> &'static str {
     if family == Family::V4 { "stand-ins4" } else { "stand-ins6" }
+}
+
+/// See [`weir_plan::helped`].
+fn helped(family: Family) -> &'static str {
+    if family == Family::V4 { "helped4" } else { "helped6" }
+}
+
+/// The keys of that map, since Linux 6.1 cannot ask a map whether it has one.
+fn helped_frontends(family: Family) -> &'static str {
+    if family == Family::V4 { "helped-frontends4" } else { "helped-frontends6" }
 }
 
 fn chains() -> [Chain; 6] {
@@ -84,15 +94,23 @@ fn chains() -> [Chain; 6] {
     });
     let untracked = vec![bits_are(NFT_META_PRIORITY, u32::MAX, REQUEST_TAG), expr::notrack()];
     let zone = vec![requests(REQUEST_ZONE), expr::meta(NFT_META_PRIORITY, 0), expr::zone_by_hash()];
-    let to_stand_in = each_family(&|family| {
-        vec![
-            expr::destination(family),
-            expr::meta(libc::NFT_META_L4PROTO, words(family)),
-            expr::destination_port(words(family) + 1),
-            expr::lookup(stand_ins(family)),
-            expr::nat(NFT_NAT_DNAT, family, true),
-        ]
-    });
+    let by_frontend = |then: &dyn Fn(Family) -> [Exprs; 2]| {
+        each_family(&|family| {
+            let frontend = vec![
+                expr::destination(family),
+                expr::meta(libc::NFT_META_L4PROTO, words(family)),
+                expr::destination_port(words(family) + 1),
+            ];
+            [frontend, then(family).into()].concat()
+        })
+    };
+    let dnat = |map, family| [expr::lookup(map), expr::nat(NFT_NAT_DNAT, family, true)];
+    let to_stand_in = by_frontend(&|it| dnat(stand_ins(it), it));
+    let to_helped = [
+        by_frontend(&|it| [expr::is_in(helped_frontends(it)), mark()]),
+        by_frontend(&|it| dnat(helped(it), it)),
+    ]
+    .concat();
     let to_backend = each_protocol(&|family| {
         vec![
             expr::bits(NFT_META_PRIORITY, NUMBER_MASK),
@@ -136,7 +154,7 @@ fn chains() -> [Chain; 6] {
             [vec![zone, untracked], keeps_its_source, to_reassemble].concat(),
         ),
         ("prerouting", Some(("nat", pre, -101)), [dispatch, to_stand_in.clone()].concat()),
-        ("output", Some(("nat", libc::NF_INET_LOCAL_OUT, -101)), to_stand_in),
+        ("output", Some(("nat", libc::NF_INET_LOCAL_OUT, -101)), [to_helped, to_stand_in].concat()),
         (
             "postrouting",
             Some(("nat", post, MASQUERADE_PRIORITY)),
@@ -159,17 +177,30 @@ impl Element {
 
     pub fn stand_in(frontend: &FrontendKey, port: u32) -> Self {
         let address = Ipv6Addr::from(frontend.addr).to_canonical();
-        let (family, [high, low]) = (Family::of(address), frontend.port);
+        let family = Family::of(address);
         Self {
             map: stand_ins(family),
-            key: [octets(address), vec![frontend.protocol as u8, 0, 0, 0, high, low, 0, 0]]
-                .concat(),
+            key: frontend_key(address, frontend.protocol as u8, frontend.port),
             value: address_and_port(
                 reserved(family, RESERVED_FRONTEND),
                 (port as u16).to_be_bytes(),
             ),
         }
     }
+
+    pub fn helped((frontend, backend): (&SocketAddr, &SocketAddr)) -> [Self; 2] {
+        let (address, family) = (frontend.ip(), Family::of(frontend.ip()));
+        let key = frontend_key(address, Protocol::Udp.number(), frontend.port().to_be_bytes());
+        let value = address_and_port(backend.ip(), backend.port().to_be_bytes());
+        [
+            Self { map: helped_frontends(family), key: key.clone(), value: Vec::new() },
+            Self { map: helped(family), key, value },
+        ]
+    }
+}
+
+fn frontend_key(address: IpAddr, protocol: u8, [high, low]: Port) -> Vec<u8> {
+    [octets(address), vec![protocol, 0, 0, 0, high, low, 0, 0]].concat()
 }
 
 /// Each part of a concatenation fills whole registers.
@@ -190,12 +221,12 @@ fn change(message: i32, flags: i32, attributes: &[Vec<u8>]) -> Change {
     (kind(message), flags as u16, header(), [string(1, TABLE), attributes.concat()].concat())
 }
 
-fn new_maps(family: Family) -> [Change; 2] {
+fn new_maps(family: Family) -> [Change; 4] {
     // How `nft` numbers its types, and joins them. The kernel only keeps these for it.
     let (address, protocol, port, priority) =
         (if family == Family::V4 { 7 } else { 8 }, 12, 13, 23);
     let size = 4 * words(family);
-    let map = |name, key: u32, key_size, note: &[u8]| {
+    let map = |id, name, key: u32, key_size, note: &[u8]| {
         let attributes = [
             string(2, name),
             big_endian(3, libc::NFT_SET_MAP as u32),
@@ -203,15 +234,24 @@ fn new_maps(family: Family) -> [Change; 2] {
             big_endian(5, key_size),
             big_endian(6, address << 6 | port),
             big_endian(7, size + 4),
-            big_endian(10, key + size),
+            big_endian(10, id + size),
             attribute(13, note),
         ];
         change(libc::NFT_MSG_NEWSET, libc::NLM_F_CREATE, &attributes)
     };
+    let frontend = (address << 6 | protocol) << 6 | port;
+    let set = [
+        string(2, helped_frontends(family)),
+        big_endian(4, frontend),
+        big_endian(5, size + 8),
+        big_endian(10, 3 + size),
+    ];
     let key_in_host_order = [&[0, 4][..], &1u32.to_ne_bytes()].concat();
     [
-        map(backends(family), priority, 4, &key_in_host_order),
-        map(stand_ins(family), (address << 6 | protocol) << 6 | port, size + 8, &[]),
+        map(0, backends(family), priority, 4, &key_in_host_order),
+        map(1, stand_ins(family), frontend, size + 8, &[]),
+        map(2, helped(family), frontend, size + 8, &[]),
+        change(libc::NFT_MSG_NEWSET, libc::NLM_F_CREATE, &set),
     ]
 }
 
@@ -231,10 +271,14 @@ fn new_chain(Chain { name, hook, rules }: &Chain) -> Vec<Change> {
 fn change_elements(message: i32, elements: &[Element]) -> Vec<Change> {
     let adding = message == libc::NFT_MSG_NEWSETELEM;
     let mut changes = Vec::new();
-    for map in Family::ALL.into_iter().flat_map(|it| [backends(it), stand_ins(it)]) {
+    for map in Family::ALL
+        .into_iter()
+        .flat_map(|it| [backends(it), stand_ins(it), helped(it), helped_frontends(it)])
+    {
         let its =
             elements.iter().filter(|it| it.map == map).map(|Element { key, value, .. }| {
-                let value = if adding { expr::value(2, value) } else { Vec::new() };
+                let value =
+                    if adding && !value.is_empty() { expr::value(2, value) } else { Vec::new() };
                 nested(1, &[expr::value(1, key), value])
             });
         for chunk in Vec::from_iter(its).chunks(CHUNK) {

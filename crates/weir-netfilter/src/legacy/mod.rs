@@ -10,14 +10,16 @@ use std::io;
 use std::path::Path;
 
 use weir_model::Family;
-use weir_plan::netfilter::{Hook, Name, Ruleset, TableFamily};
+use weir_plan::netfilter::{Name, Ruleset};
 
 use socket::Tables;
 use table::Blob;
 
-pub fn read(wanted: impl Fn(TableFamily, Hook) -> bool, ruleset: &mut Ruleset) -> io::Result<()> {
+pub fn read(ruleset: &mut Ruleset) -> io::Result<()> {
     ruleset.unreadable.extend(ebtables().map(|name| format!("ebtables-legacy's {name} table")));
-    each_table(|name, blob| blob.read(name, &wanted).map(|(table, _)| ruleset.tables.push(table)))
+    each_table(|name, blob| {
+        blob.read(name, |_, _| true).map(|(table, _)| ruleset.tables.push(table))
+    })
 }
 
 pub fn names() -> io::Result<Vec<Name>> {

@@ -8,21 +8,21 @@ mod value;
 
 use std::io;
 
-use weir_plan::netfilter::{Hook, Name, Ruleset, TableFamily};
+use weir_plan::netfilter::{Name, Ruleset};
 
 use listing::Nftables;
 
 /// How often to read again while another program keeps writing.
 const ATTEMPTS: usize = 5;
 
-pub fn read(wanted: impl Fn(TableFamily, Hook) -> bool) -> io::Result<Ruleset> {
+pub fn read() -> io::Result<Ruleset> {
     let mut ruleset = Ruleset::default();
     let Some(mut nftables) = Nftables::open()? else { return Ok(ruleset) };
     for _ in 0..ATTEMPTS {
         let generation = nftables.generation()?;
         ruleset = Ruleset::default();
         for listing in nftables.tables()?.iter().filter(|table| !table.is_dormant) {
-            let table = nftables.read(listing, |base| wanted(listing.family, base.hook))?.table;
+            let table = nftables.read(listing, |_| true)?.table;
             let unknown = listing.bases.iter().filter(|(_, base)| base.is_none());
             ruleset.unreadable.extend(unknown.map(|(name, _)| table.describe(name)));
             ruleset.tables.push(table);

@@ -165,9 +165,14 @@ impl Table {
             Action::Drop | Action::Reject | Action::Queue | Action::Unknown => true,
             action => action.target().is_some_and(|name| !self.chains.contains_key(name)),
         };
+        self.leads_to(rules, drops)
+    }
+
+    /// Whether one of `rules`, or one that they lead to, is `wanted`.
+    pub(super) fn leads_to(&self, rules: &[Rule], wanted: impl Fn(&Rule) -> bool) -> bool {
         let (mut pending, mut seen) = (vec![rules], BTreeSet::new());
         while let Some(rules) = pending.pop() {
-            if rules.iter().any(drops) {
+            if rules.iter().any(&wanted) {
                 return true;
             }
             let targets = rules.iter().filter_map(|rule| rule.action.target());

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 use weir_model::{Family, Protocol};
 
-use super::model::{Action, Field, Hook, Name, Ruleset, Table, TableFamily};
+use super::model::{Action, Field, Hook, Name, Rule, Ruleset, Table, TableFamily};
 use super::obstacle::Obstacle;
 use super::packets::{self, Mark, Packets, RTN_LOCAL, RTN_UNICAST};
 use super::ranges::Ranges;
@@ -33,10 +33,38 @@ impl Ruleset {
         Vec::from_iter(found)
     }
 
-    /// Whether some rule gives connections a helper, which must then see them before they are translated.
+    /// Whether some rule gives others' connections a helper, which must then see them before they are
+    /// translated.
     pub fn has_helpers(&self) -> bool {
-        let chains = self.tables.iter().flat_map(|table| table.chains.values());
-        chains.flat_map(|chain| &chain.rules).any(|rule| rule.action == Action::Helper)
+        self.base_chains()
+            .into_iter()
+            .any(|(table, name, base)| base.hook != Hook::Output && helps(table, name))
+    }
+
+    /// The UDP ports for which a rule gives the node's own connections a helper.
+    pub fn output_helper_ports(&self) -> BTreeSet<u16> {
+        let mut ports = BTreeSet::new();
+        let outputs = self
+            .base_chains()
+            .into_iter()
+            .filter(|(table, name, base)| base.hook == Hook::Output && helps(table, name));
+        for (table, name, _) in outputs {
+            for family in table.family.sees() {
+                let anywhere = packets::routable(family);
+                let own = Packets::new(family, &anywhere, &anywhere)
+                    .with(Field::SourceType, Ranges::of([RTN_LOCAL]))
+                    .with(Field::Protocol, Ranges::of([Protocol::Udp.number()]));
+                walk::find(table, name, vec![own], |event| {
+                    let named = event.packets.get(Field::DestinationPort).values().take(FEW + 1);
+                    let named = Vec::from_iter(named.map(|port| port as u16));
+                    if event.effect == Effect::Action(&Action::Helper) && named.len() <= FEW {
+                        ports.extend(named);
+                    }
+                    None::<()>
+                });
+            }
+        }
+        ports
     }
 
     /// A rule that certainly masquerades what a local pod sends to other nodes' pods.
@@ -57,6 +85,11 @@ impl Ruleset {
             Some(Obstacle { reason, devices: Vec::new() })
         })
     }
+}
+
+fn helps(table: &Table, base: &Name) -> bool {
+    let is_helper = |rule: &Rule| rule.action == Action::Helper;
+    table.chains.get(base).is_some_and(|chain| table.leads_to(&chain.rules, is_helper))
 }
 
 fn untracked(table: &Table, base: &Name, family: Family) -> Vec<(SocketAddr, Protocol)> {

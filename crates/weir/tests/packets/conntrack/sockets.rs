@@ -74,9 +74,13 @@ fn a_pod_that_holds_a_services_address_calls_itself() {
 
 fn add_tftp_helper(bed: &Bed) {
     let helper = r#"add ct helper inet t tftp { type "tftp" protocol udp ; }"#;
-    let chain = "add chain inet t c { type filter hook prerouting priority -150 ; }";
-    let rule = format!(r#"add rule inet t c udp dport {PORT} ct helper set "tftp""#);
-    bed.node(A).run(&format!("nft add table inet t ; {helper} ; {chain} ; {rule}")).unwrap();
+    let chain = |hook| {
+        format!(
+            r#"add chain inet t {hook} {{ type filter hook {hook} priority -150 ; }} ; add rule inet t {hook} udp dport {PORT} ct helper set "tftp""#
+        )
+    };
+    let chains = ["prerouting", "output"].map(chain).join(" ; ");
+    bed.node(A).run(&format!("nft add table inet t ; {helper} ; {chains}")).unwrap();
     if bed.agent(A).pid().is_some() {
         eventually("the agent", || !bed.blockers(A, "eth0").is_empty());
     }
@@ -109,9 +113,11 @@ fn the_nodes_conntrack_helpers_work() {
         let server = bed.pod(WEB_B);
         ignore(&server, &format!("udp dport {SERVER_PORT}"));
         let outside = Client::Outside(office(1), A);
-        for (client, target) in
-            [(Client::Pod(CLIENT_A), web.cluster_ip(family)), (outside, web.balancer(family))]
-        {
+        for (client, target) in [
+            (Client::Pod(CLIENT_A), web.cluster_ip(family)),
+            (Client::Node(A), web.cluster_ip(family)),
+            (outside, web.balancer(family)),
+        ] {
             let socket =
                 UdpSocket::from(bound(&bed.host(client, target), target, Type::DGRAM, 4000));
             let (tap, data) = (server.tap().unwrap(), bind_udp(&server, family, 0));
