@@ -40,10 +40,10 @@ pub fn weir_holds_what_kube_proxy_holds(network: &str) {
     let cluster = Cluster::of(Preset::named(network).unwrap());
     let probes = probes::all(&cluster);
 
-    let (control, _) = observe(&cluster, &probes, Proxy::KubeProxy);
+    let (control, _) = observe(&cluster, &probes, Proxy::Control);
     let failures = probes.iter().zip(&control).filter_map(|(probe, seen)| {
         let failure =
-            misses(probe, seen, Proxy::KubeProxy).or_else(|| bad_control(network, probe, seen))?;
+            misses(probe, seen, Proxy::Control).or_else(|| bad_control(network, probe, seen))?;
         Some(format!("{probe}: {failure}"))
     });
     report(failures.collect(), probes.len(), &format!("the control, kube-proxy, in {network}"), "");
@@ -104,7 +104,7 @@ fn observe(cluster: &Cluster, probes: &[Probe], proxy: Proxy) -> (Vec<Seen>, Str
 fn want(probe: &Probe, proxy: Proxy) -> Want {
     match (probe.want, proxy) {
         (Want::Denied(_), Proxy::Weir | Proxy::WeirAlways) => Want::Silence,
-        (Want::Denied(backend), Proxy::KubeProxy) => Want::Answer(backend),
+        (Want::Denied(backend), Proxy::Control) => Want::Answer(backend),
         (want, _) => want,
     }
 }

@@ -19,7 +19,8 @@ const STARTUP: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Proxy {
-    KubeProxy,
+    /// kube-proxy, in iptables mode.
+    Control,
     Weir,
     /// With `--short-cut always`.
     WeirAlways,
@@ -60,7 +61,7 @@ impl Running {
                         .extend((proxy == Proxy::WeirAlways).then(|| "--short-cut=always".into()));
                     agent.spawn(&AgentCommand { program, arguments }).unwrap();
                 }
-                Proxy::KubeProxy => {
+                Proxy::Control => {
                     kube_proxies.push(spawn_kube_proxy(cluster, agent, &kubeconfig(agent)))
                 }
             }
@@ -69,7 +70,7 @@ impl Running {
         for agent in running.lab.agents() {
             match proxy {
                 Proxy::Weir | Proxy::WeirAlways => agent.wait_until_ready().unwrap(),
-                Proxy::KubeProxy => wait_for_kube_proxy(cluster, agent),
+                Proxy::Control => wait_for_kube_proxy(cluster, agent),
             }
         }
         running
