@@ -201,14 +201,23 @@ static __always_inline bool is_own_query(const struct flow *flow, const struct f
 	       (newcomer->client_device || newcomer->translated) && now < flow->used + SPENT_AFTER;
 }
 
-/* False if `newcomer` is to be refused instead. */
-static __always_inline bool evict_one(const struct flow *newcomer, __u64 now, __u32 least)
+/* Evicts a flow if the table is short. It starts early, so that a sample with nothing to evict
+ * costs nobody a connection, and streams go only when nothing else has made room. False if
+ * `newcomer` is to be refused instead. */
+VERIFIED_ONCE int evict_one(const struct flow *newcomer, __u64 now)
 {
+	struct holding *total = lookup_number(&holdings, HOLDINGS_TOTAL);
 	struct scratch *s = lookup_number(&scratch, 0);
-	__u32 chosen = choose_victim(now, least);
+
+	if (!newcomer || !total || !s)
+		return true;
+
+	__s32 room = max_flows - total->flows;
+	__u32 least = room > (__s32)(max_flows / 32) ? RANK_OPENING : RANK_STREAM;
+	__u32 chosen = room > (__s32)(max_flows / 8) ? 0 : choose_victim(now, least);
 	struct tuple *slot = chosen ? lookup_number(&eviction_slots, chosen - 1) : NULL;
 
-	if (!s || !slot)
+	if (!slot)
 		return true;
 	/* Another CPU may have taken the slot since. */
 	s->victim = *slot;
@@ -241,22 +250,12 @@ static __always_inline bool evict_one(const struct flow *newcomer, __u64 now, __
 	return true;
 }
 
-/* Comes before each new flow. It starts early, so that a sample with nothing to evict costs nobody
- * a connection, and streams go only when nothing else has made room. TRACKED, or why not. */
-VERIFIED_ONCE int make_room(const struct flow *newcomer, __u64 now)
+/* Comes before each new flow, and gains one place where it can. TRACKED, or why it is refused. */
+static __always_inline enum event make_room(const struct flow *newcomer, __u64 now)
 {
-	struct holding *total = lookup_number(&holdings, HOLDINGS_TOTAL);
-
-#pragma nounroll
-	for (int i = 0; newcomer && total && i < 2; i++) {
-		__s32 room = max_flows - total->flows;
-
-		if (room > (__s32)(max_flows / 8))
-			break;
-		if (!evict_one(newcomer, now,
-			       room > (__s32)(max_flows / 32) ? RANK_OPENING : RANK_STREAM))
-			return i ? TRACKED : DROP_TABLE_FULL;
-	}
+	if (!evict_one(newcomer, now))
+		return DROP_TABLE_FULL;
+	evict_one(newcomer, now);
 	return TRACKED;
 }
 
