@@ -133,6 +133,13 @@ impl Rig {
         rig.put(&[pods(), changing(0)].concat());
         rig.put(&Family::ALL.map(|it| redirect(&it.to_string().to_lowercase(), redirected(it))));
         rig.bed().lab.start_agents(&rig.command(FLOWS)).unwrap();
+        for agent in rig.bed().lab.agents() {
+            // `KNOWS_OLDER` in `struct settings`, which a busy agent sets only after it is ready.
+            let flags = || kernel::read(agent, "settings").remove(0).1[8..12].try_into().unwrap();
+            eventually("its first look at conntrack", || {
+                u32::from_ne_bytes(flags()) & 1 << 15 != 0
+            });
+        }
         rig.fresh = [A, B].map(|node| kernel::state(rig.bed().agent(node)));
         rig
     }
