@@ -87,7 +87,7 @@ fn policies(number: u32) -> [Value; 2] {
     ]
 }
 
-fn lists() -> [(Kind, String); 5] {
+fn lists() -> [(Kind, replay::List); 5] {
     let members = || {
         (0..NAMESPACES)
             .flat_map(|namespace| (0..PODS_IN_EACH).map(move |index| Member { namespace, index }))

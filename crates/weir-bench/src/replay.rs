@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use weir_lab::{Agent, AgentCommand, wait_for};
+use weir_testkit::write_kubeconfig;
 
 use crate::args::Args;
 use crate::machine;
@@ -25,40 +26,25 @@ const SYNCS: &str = "kubeproxy_sync_partial_proxy_rules_duration_seconds_sum";
 
 /// A scripted API server, which serves fixed lists and sends the watch events that it is given.
 pub struct Replay {
-    lists: BTreeMap<Kind, String>,
+    lists: BTreeMap<Kind, List>,
     watches: Mutex<BTreeMap<Kind, TcpStream>>,
 }
 
-/// The events of a streaming list.
-pub fn list(items: impl IntoIterator<Item = Value>) -> String {
-    let end = json!({"apiVersion": "v1", "kind": "List", "metadata": {"annotations": {"k8s.io/initial-events-end": "true"}}});
-    items.into_iter().map(|item| event("ADDED", item)).chain([event("BOOKMARK", end)]).collect()
+/// The objects of one kind, each as JSON.
+pub type List = Vec<String>;
+
+pub fn list(items: impl IntoIterator<Item = Value>) -> List {
+    items.into_iter().map(stored).collect()
 }
 
-/// The same objects as one page of a plain list, which is how the agent asks for Services and slices.
-fn as_page(events: &str) -> String {
-    let objects = events
-        .lines()
-        .filter_map(|line| line.strip_prefix(r#"{"type":"ADDED","object":"#)?.strip_suffix('}'));
-    let items = Vec::from_iter(objects).join(",");
-    format!(r#"{{"metadata":{{"resourceVersion":"1"}},"items":[{items}]}}"#)
+fn stored(mut object: Value) -> String {
+    object["metadata"]["resourceVersion"] = "1".into();
+    object.to_string()
 }
 
 /// In the server's order of fields.
-fn event(change: &str, mut object: Value) -> String {
-    object["metadata"]["resourceVersion"] = "1".into();
+fn event(change: &str, object: &str) -> String {
     format!("{{\"type\":\"{change}\",\"object\":{object}}}\n")
-}
-
-fn write_kubeconfig(folder: &Path, server: SocketAddr) -> Result<PathBuf> {
-    let kubeconfig = json!({
-        "current-context": "c",
-        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-        "clusters": [{"name": "c", "cluster": {"server": format!("http://{server}")}}],
-    });
-    let path = folder.join("kubeconfig");
-    std::fs::write(&path, kubeconfig.to_string())?;
-    Ok(path)
 }
 
 impl Replay {
@@ -68,11 +54,12 @@ impl Replay {
         agent: &Agent,
         args: &Args,
         folder: &Path,
-        lists: impl IntoIterator<Item = (Kind, String)>,
+        lists: impl IntoIterator<Item = (Kind, List)>,
     ) -> Result<Arc<Self>> {
         let lists = BUILT_IN.map(|kind| (kind, list([]))).into_iter().chain(lists).collect();
         let listener = agent.host.enter(|| Ok(TcpListener::bind("127.0.0.1:0")?))?;
-        let path = write_kubeconfig(folder, listener.local_addr()?)?;
+        let path = folder.join("kubeconfig");
+        write_kubeconfig(&path, &listener)?;
         let replay = Self::serve(listener, lists);
         let arguments = vec!["--kubeconfig".into(), path.into()];
         agent.spawn(&AgentCommand { program: args.weir()?, arguments })?;
@@ -82,7 +69,7 @@ impl Replay {
     }
 
     /// Serves until the process ends.
-    fn serve(listener: TcpListener, lists: BTreeMap<Kind, String>) -> Arc<Self> {
+    fn serve(listener: TcpListener, lists: BTreeMap<Kind, List>) -> Arc<Self> {
         let replay = Arc::new(Self { lists, watches: Mutex::default() });
         let shared = replay.clone();
         std::thread::spawn(move || {
@@ -115,10 +102,15 @@ impl Replay {
         stream.set_nodelay(true)?;
         stream.write_all(b"HTTP/1.0 200 OK\r\n\r\n")?;
         if !query.contains("watch=true") {
-            return Ok(stream.write_all(as_page(list).as_bytes())?);
+            let items = list.join(",");
+            let page = format!(r#"{{"metadata":{{"resourceVersion":"1"}},"items":[{items}]}}"#);
+            return Ok(stream.write_all(page.as_bytes())?);
         }
         if query.contains("sendInitialEvents=true") {
-            stream.write_all(list.as_bytes())?;
+            let end = json!({"apiVersion": "v1", "kind": "List", "metadata": {"annotations": {"k8s.io/initial-events-end": "true"}}});
+            let added = list.iter().map(|object| event("ADDED", object));
+            let events: String = added.chain([event("BOOKMARK", &stored(end))]).collect();
+            stream.write_all(events.as_bytes())?;
         }
         self.watches().insert(kind, stream);
         Ok(())
@@ -143,7 +135,7 @@ impl Replay {
     pub fn send(&self, kind: Kind, change: &str, object: &Value) -> Result<()> {
         let watches = self.watches();
         let mut stream = watches.get(kind).with_context(|| format!("nobody watches {kind}"))?;
-        Ok(stream.write_all(event(change, object.clone()).as_bytes())?)
+        Ok(stream.write_all(event(change, &stored(object.clone())).as_bytes())?)
     }
 }
 
@@ -171,11 +163,11 @@ mod tests {
             BUILT_IN.map(|kind| (kind, list((kind == "services").then(|| service.clone()))));
         weir_testkit::seal().unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (folder, server) = (tempfile::tempdir().unwrap(), listener.local_addr().unwrap());
-        let kubeconfig = Some(write_kubeconfig(folder.path(), server).unwrap());
+        let kubeconfig = tempfile::NamedTempFile::new().unwrap();
+        write_kubeconfig(kubeconfig.path(), &listener).unwrap();
         Replay::serve(listener, lists.into());
 
-        let connection = Connection { kubeconfig, context: None };
+        let connection = Connection { kubeconfig: Some(kubeconfig.path().into()), context: None };
         let mut feed = Feed::live(connection, LiveOptions::default()).unwrap();
         let mut cluster = Cluster::default();
         loop {

@@ -32,12 +32,7 @@ pub struct FixedApi {
 impl FixedApi {
     /// Writes a `kubeconfig` that leads to `listener`.
     pub fn serve(listener: TcpListener, objects: Vec<Value>, kubeconfig: &Path) -> Result<Self> {
-        let config = json!({
-            "apiVersion": "v1", "kind": "Config", "current-context": "test",
-            "contexts": [{"name": "test", "context": {"cluster": "test"}}],
-            "clusters": [{"name": "test", "cluster": {"server": format!("http://{}", listener.local_addr()?)}}],
-        });
-        std::fs::write(kubeconfig, config.to_string())?;
+        write_kubeconfig(kubeconfig, &listener)?;
         let copy = OwnedFd::from(listener.try_clone()?).into();
         let thread = std::thread::spawn(move || {
             std::thread::scope(|scope| {
@@ -51,6 +46,16 @@ impl FixedApi {
         });
         Ok(Self { listener: copy, thread: Some(thread) })
     }
+}
+
+/// Writes a kubeconfig that leads to `listener`, in plain HTTP.
+pub fn write_kubeconfig(path: &Path, listener: &TcpListener) -> Result<()> {
+    let config = json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": "test",
+        "contexts": [{"name": "test", "context": {"cluster": "test"}}],
+        "clusters": [{"name": "test", "cluster": {"server": format!("http://{}", listener.local_addr()?)}}],
+    });
+    Ok(std::fs::write(path, config.to_string())?)
 }
 
 impl Drop for FixedApi {

@@ -13,7 +13,7 @@ mod resident;
 mod server;
 mod watch;
 
-pub use fixed::FixedApi;
+pub use fixed::{FixedApi, write_kubeconfig};
 pub use objects::documents;
 pub use proxy::{HttpProxy, TcpProxy};
 pub use server::{ApiServer, seal};
