@@ -114,12 +114,16 @@ fn verify(which: Program, program: &mut programs::Program) -> Result<OwnedFd, Fa
         programs::Program::CgroupSockAddr(program) => program.load(),
         _ => Err(ProgramError::UnexpectedProgramType),
     };
-    // A signal, or a freeze of the cgroup, makes the verifier give up with EAGAIN.
-    let is_interrupted = |outcome: &Result<_, _>| matches!(outcome, Err(ProgramError::LoadError { io_error, .. }) if io_error.kind() == io::ErrorKind::WouldBlock);
     let outcome = std::iter::repeat_with(attempt).take(5).find(|it| !is_interrupted(it));
     let outcome = outcome.ok_or("signals kept interrupting the verifier")?;
     outcome.map_err(|source| Refused { program: which.name(), source })?;
     Ok(program.fd()?.as_fd().try_clone_to_owned()?)
+}
+
+/// A signal, or a freeze of the cgroup, makes the verifier give up with EAGAIN.
+fn is_interrupted(outcome: &Result<(), ProgramError>) -> bool {
+    let Err(ProgramError::LoadError { io_error, .. }) = outcome else { return false };
+    io_error.kind() == io::ErrorKind::WouldBlock
 }
 
 /// A map of any type that the object has.
