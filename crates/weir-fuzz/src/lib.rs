@@ -27,7 +27,7 @@ pub fn manifest(bytes: &[u8]) -> bool {
             return false;
         }
     };
-    let Manifests { objects, workloads, tests, warnings } = manifests;
+    let Manifests { objects, workloads, tests, declarations, warnings } = manifests;
     warnings.iter().for_each(can_be_shown);
     plan(complete(objects.clone(), workloads.clone(), Gaps::Leave));
     let cluster = complete(objects, workloads, Gaps::MakeUp);
@@ -35,7 +35,7 @@ pub fn manifest(bytes: &[u8]) -> bool {
         let settings = test.settings(&Settings::default());
         test.flows.iter().for_each(|flow| ask(&cluster, &settings, &flow.query));
     }
-    weir_analysis::check::check(&cluster, &Settings::default());
+    weir_analysis::check::check(&cluster, &declarations, &Settings::default(), &Default::default());
     weir_analysis::reach::reach(&cluster, &Default::default());
     true
 }

@@ -10,7 +10,7 @@
 mod addresses;
 mod cluster;
 pub mod complete;
-
+mod declared;
 mod flow;
 mod keyed;
 mod names;
@@ -27,6 +27,7 @@ pub mod trace;
 
 pub use addresses::Addresses;
 pub use cluster::{Cluster, Touched, Update};
+pub use declared::{Call, CalledPort, Callee, Caller, Declaration, Declared, EnvHost, PodHabits};
 pub use flow::{
     Expectation, FlowSyntaxError, FlowTest, Host, Query, Reason, Source, Target, Verdict,
 };

@@ -4,7 +4,7 @@ use anyhow::Result;
 use weir_input::cluster::{self, Connection};
 use weir_input::files;
 use weir_model::complete::{Gaps, complete};
-use weir_model::{Cluster, FlowTest};
+use weir_model::{Cluster, Declaration, FlowTest};
 
 use crate::args::InputArgs;
 use crate::output::problems;
@@ -30,15 +30,26 @@ pub fn load(args: &InputArgs) -> Result<Input> {
     Ok(Input { cluster, tests: manifests.tests })
 }
 
-/// The cluster, and the texts that its places point into.
-pub fn load_with_sources(args: &InputArgs) -> Result<(Cluster, Vec<files::Source>)> {
+/// The cluster, what its objects declare, and the texts that its places point into.
+pub fn load_with_sources(
+    args: &InputArgs,
+) -> Result<(Cluster, Vec<Declaration>, Vec<files::Source>)> {
     if args.files.is_empty() {
-        return Ok((load(args)?.cluster, Vec::new()));
+        let cluster = load(args)?.cluster;
+        let client =
+            cluster::BlockingClient::new(&connection(args)).map_err(weir_input::Errors::from)?;
+        let (declarations, warnings) = client.declarations();
+        problems::warn(&warnings);
+        return Ok((cluster, declarations, Vec::new()));
     }
     let sources = files::sources(&args.files)?;
     let manifests = files::decode(&sources, &args.namespace)?;
     problems::warn(&manifests.warnings);
-    Ok((complete(manifests.objects, manifests.workloads, Gaps::MakeUp), sources))
+    Ok((
+        complete(manifests.objects, manifests.workloads, Gaps::MakeUp),
+        manifests.declarations,
+        sources,
+    ))
 }
 
 pub fn connection(args: &InputArgs) -> Connection {

@@ -2,24 +2,32 @@
 
 mod dashes;
 mod dns;
+mod options;
 mod overlap;
 mod policies;
+mod repeats;
 mod report;
 mod rules;
 mod scene;
 mod services;
 mod translation;
 
-use weir_model::{Cluster, Settings};
+use weir_model::{Cluster, Declaration, Settings};
 
+pub use self::options::{DnsServer, Options};
+pub use self::repeats::fold;
 use self::report::{Culprit, Report};
 pub use self::report::{Finding, Severity};
 pub use self::rules::Check;
 use self::scene::Scene;
 
-/// The gravest first, then in the order of the files. Those that their object silences are left
-/// out.
-pub fn check(cluster: &Cluster, settings: &Settings) -> Vec<Finding> {
+/// Every finding that its object does not silence. [`fold`] makes them fit to be shown.
+pub fn check(
+    cluster: &Cluster,
+    _declarations: &[Declaration],
+    settings: &Settings,
+    _options: &Options,
+) -> Vec<Finding> {
     let (scene, mut report) = (Scene::of(cluster, settings), Report::default());
     dns::check(&scene, &mut report);
     dashes::check(&scene, &mut report);
@@ -42,13 +50,6 @@ pub fn check(cluster: &Cluster, settings: &Settings) -> Vec<Finding> {
         }
     }
     let mut findings = Vec::from_iter(report.0.into_iter().filter(|it| !it.1).map(|it| it.0));
-    findings.sort_by(|a, b| {
-        let [a, b] = [a, b].map(|it| {
-            (it.severity, it.location.file(), it.location.line(), &it.object, it.check, &it.message)
-        });
-        a.cmp(&b)
-    });
-    findings.dedup();
     // Such a selector is the evidence for the stray dash, and no second mistake.
     let split = findings.iter().filter(|it| it.check == Check::SplitPeer);
     let split = Vec::from_iter(split.map(|it| (it.object.clone(), it.location.clone())));

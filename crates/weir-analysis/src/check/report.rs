@@ -5,7 +5,7 @@ use weir_model::{Kind, Location, Name, Policy, RedirectPolicy, Service};
 use super::rules::Check;
 
 /// The severity of a finding, gravest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Severity {
     Error,
     Warning,
@@ -39,6 +39,8 @@ pub struct Finding {
     pub help: String,
     /// Another line that takes part, and what it does.
     pub related: Option<(Location, String)>,
+    /// The findings elsewhere that say the same, once they are [folded](super::fold).
+    pub repeats: Vec<Finding>,
 }
 
 /// The object that a finding is about.
@@ -74,20 +76,23 @@ impl Report {
     ) -> &mut Finding {
         let (object, own_location, silenced) = culprit.parts();
         let location = location.or(own_location).clone();
-        let finding = Finding {
-            check,
-            severity,
-            object,
-            location,
-            message,
-            help: String::new(),
-            related: None,
-        };
+        let finding = Finding::new(check, severity, object, location, message);
         &mut self.0.push_mut((finding, silenced.iter().any(|name| name == check.name()))).0
     }
 }
 
 impl Finding {
+    pub fn new(
+        check: Check,
+        severity: Severity,
+        object: String,
+        location: Location,
+        message: String,
+    ) -> Self {
+        let (help, related, repeats) = Default::default();
+        Self { check, severity, object, location, message, help, related, repeats }
+    }
+
     pub(super) fn help(&mut self, help: impl Into<String>) -> &mut Self {
         self.help = help.into();
         self

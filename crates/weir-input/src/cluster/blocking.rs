@@ -60,6 +60,11 @@ impl BlockingClient {
         Ok(Self { api: runtime.block_on(async { Api::new(connection) })?, runtime })
     }
 
+    /// What the cluster's objects declare of who calls whom, and the warnings about it.
+    pub fn declarations(&self) -> (Vec<weir_model::Declaration>, Vec<Problem>) {
+        self.runtime.block_on(super::declared::list(&self.api))
+    }
+
     /// `None` if there is no such object.
     pub fn get(&self, path: &str) -> Result<Option<Value>, Problem> {
         self.finish("get", path, self.api.object(path))

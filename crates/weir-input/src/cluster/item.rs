@@ -67,7 +67,7 @@ fn text<'t>(value: Value<'t>, path: &[&str]) -> Option<&'t str> {
 }
 
 /// What `read` makes of one JSON value.
-fn with_json<T>(text: &str, read: impl FnMut(Value<'_>) -> T) -> Result<T, Diagnostic> {
+pub(super) fn with_json<T>(text: &str, read: impl FnMut(Value<'_>) -> T) -> Result<T, Diagnostic> {
     struct Whole<T, F>(Option<T>, F);
 
     impl<T, F: FnMut(Value<'_>) -> T> Sink for Whole<T, F> {

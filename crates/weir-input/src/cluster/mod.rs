@@ -4,6 +4,7 @@ mod api;
 mod backoff;
 mod blocking;
 mod connection;
+mod declared;
 mod discovery;
 mod event;
 mod failure;

@@ -4,6 +4,7 @@
 
 mod address;
 mod context;
+mod declared;
 mod field;
 mod flow_test;
 mod kinds;
@@ -14,5 +15,6 @@ mod resource;
 mod spelling;
 
 pub use context::{Context, Decoded};
+pub use declared::{DECLARING_KINDS, DeclaringKind};
 pub use kinds::{KINDS, KindRow, is_identified};
 pub use resource::{Resource, Watch};

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use weir_model::Location;
+use weir_model::{Declaration, Location};
 
 use super::walk::Found;
 use crate::Problem;
@@ -17,6 +17,7 @@ const RENDER: &str = "render it first, as in `helm template CHART | weir test -f
 #[derive(Default)]
 pub(super) struct Contents {
     pub decoded: Vec<Decoded>,
+    pub declarations: Vec<Declaration>,
     pub warnings: Vec<Problem>,
     pub errors: Vec<Problem>,
 }
@@ -79,7 +80,12 @@ fn is_in_chart_templates(path: &Path) -> bool {
 fn parse(name: &Arc<str>, text: &str, namespace: &str) -> Contents {
     let attempt = |parse: fn(&str, &mut dyn Sink) -> Result<(), Diagnostic>| {
         let context = Context::new(Some(name.clone()), namespace);
-        let mut collector = Collector { context, decoded: Vec::new(), errors: Vec::new() };
+        let mut collector = Collector {
+            context,
+            decoded: Vec::new(),
+            declarations: Vec::new(),
+            errors: Vec::new(),
+        };
         parse(text, &mut collector).map(|()| collector)
     };
     // What begins like JSON may be YAML in flow style. If it is neither, it is whichever got further.
@@ -95,8 +101,9 @@ fn parse(name: &Arc<str>, text: &str, namespace: &str) -> Contents {
         diagnostics.into_iter().map(|it| it.in_file(name, text)).collect()
     };
     match parsed {
-        Ok(Collector { context, decoded, errors }) => Contents {
+        Ok(Collector { context, decoded, declarations, errors }) => Contents {
             decoded,
+            declarations,
             warnings: located(context.into_warnings()),
             errors: located(errors),
         },
@@ -107,6 +114,7 @@ fn parse(name: &Arc<str>, text: &str, namespace: &str) -> Contents {
 struct Collector<'a> {
     context: Context<'a>,
     decoded: Vec<Decoded>,
+    declarations: Vec<Declaration>,
     errors: Vec<Diagnostic>,
 }
 
@@ -119,6 +127,7 @@ impl Collector<'_> {
                 Some(items) if items.is_list() => (items, Some(value)),
                 _ if value.is_list() => (value, list),
                 _ => {
+                    self.declarations.extend(self.context.declaration(value, list));
                     match self.context.manifest(value, list) {
                         Ok(Decoded::Nothing) => {}
                         Ok(decoded) => self.decoded.push(decoded),

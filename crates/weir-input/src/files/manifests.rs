@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
 
-use weir_model::{FlowTest, Key, Location, Object, Workload};
+use weir_model::{Declaration, FlowTest, Key, Location, Object, Workload};
 
 use super::file::{Contents, MAX_ERRORS};
 use crate::decode::{Context, Decoded};
@@ -17,6 +17,7 @@ pub struct Manifests {
     pub objects: Vec<Object>,
     pub workloads: Vec<Workload>,
     pub tests: Vec<FlowTest>,
+    pub declarations: Vec<Declaration>,
     pub warnings: Vec<Problem>,
 }
 
@@ -31,6 +32,7 @@ pub(super) struct Gathered {
 impl Gathered {
     pub(super) fn add_file(&mut self, contents: Contents) {
         self.errors.extend(contents.errors);
+        self.manifests.declarations.extend(contents.declarations);
         contents.warnings.into_iter().for_each(|warning| self.warn(warning));
         contents.decoded.into_iter().for_each(|decoded| self.add(decoded));
     }

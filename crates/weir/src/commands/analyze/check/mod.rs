@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::ValueEnum;
 use serde_json::json;
-use weir_analysis::check::{Finding, Severity, check};
+use weir_analysis::check::{Finding, Options, Severity, check, fold};
 
 use crate::args::{InputArgs, SettingsArgs};
 use crate::input;
@@ -39,7 +39,7 @@ enum Format {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     progress::stage("Reading the input");
-    let (cluster, sources) = input::load_with_sources(&args.input)?;
+    let (cluster, declarations, sources) = input::load_with_sources(&args.input)?;
     if cluster.policies().next().is_none()
         && cluster.services().next().is_none()
         && cluster.redirects().next().is_none()
@@ -50,7 +50,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         );
     }
     progress::stage("Checking");
-    let findings = check(&cluster, &args.settings.settings());
+    let findings =
+        fold(check(&cluster, &declarations, &args.settings.settings(), &Options::default()));
     match args.format {
         Format::Text => {
             output::print(&text::draw(Pen::of(&std::io::stdout()), &findings, &sources))
@@ -76,6 +77,13 @@ fn json(finding: &Finding) -> serde_json::Value {
         "line": finding.location.line(),
         "message": whole_message(finding),
         "help": finding.help,
+        "count": 1 + finding.repeats.len(),
+        "others": Vec::from_iter(finding.repeats.iter().map(|it| json!({
+            "object": it.object,
+            "file": it.location.file(),
+            "line": it.location.line(),
+            "message": whole_message(it),
+        }))),
     })
 }
 

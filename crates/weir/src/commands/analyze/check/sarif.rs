@@ -5,6 +5,9 @@ use serde_json::{Value, json};
 use weir_analysis::check::{Check, Finding};
 use weir_model::Location;
 
+/// GitHub refuses a result with more than 1,000 locations.
+const MOST_REPEATS: usize = 998;
+
 pub fn log(findings: &[Finding]) -> Value {
     let rule =
         |check: &Check| json!({"id": check.name(), "shortDescription": {"text": check.summary()}});
@@ -23,23 +26,38 @@ pub fn log(findings: &[Finding]) -> Value {
 }
 
 fn result(finding: &Finding) -> Value {
-    // GitHub refuses a result without one, and takes a path that the repository does not have.
-    let elsewhere = || artifact(&format!("cluster/{}", finding.object), 1);
-    let mut entry = physical(&finding.location).unwrap_or_else(elsewhere);
-    entry["logicalLocations"] = json!([{"fullyQualifiedName": finding.object, "kind": "resource"}]);
     let related = finding.related.iter().filter_map(|(location, what)| {
         let mut entry = physical(location)?;
         entry["message"] = message(what);
         Some(entry)
     });
+    let repeats = finding.repeats.iter().take(MOST_REPEATS).map(|repeat| {
+        let mut entry = place(repeat);
+        entry["message"] = message(&format!("also in {}: {}", repeat.object, repeat.message));
+        entry
+    });
+    let mut related = Vec::from_iter(related.chain(repeats));
+    // The schema wants them distinct.
+    related.iter_mut().zip(1..).for_each(|(entry, id)| entry["id"] = id.into());
+    let count = 1 + finding.repeats.len();
+    let times = if count > 1 { format!(" (found {count} times)") } else { String::new() };
     json!({
         "ruleId": finding.check.name(),
         "ruleIndex": finding.check as usize,
         "level": finding.severity.name(),
-        "message": message(&format!("{}; {}", finding.message, finding.help)),
-        "locations": [entry],
-        "relatedLocations": Vec::from_iter(related),
+        "message": message(&format!("{}{times}; {}", finding.message, finding.help)),
+        "locations": [place(finding)],
+        "relatedLocations": related,
+        "occurrenceCount": count,
     })
+}
+
+fn place(finding: &Finding) -> Value {
+    // GitHub refuses a result without one, and takes a path that the repository does not have.
+    let elsewhere = || artifact(&format!("cluster/{}", finding.object), 1);
+    let mut entry = physical(&finding.location).unwrap_or_else(elsewhere);
+    entry["logicalLocations"] = json!([{"fullyQualifiedName": finding.object, "kind": "resource"}]);
+    entry
 }
 
 /// Even in plain text, SARIF reads brackets as links and braces as placeholders.

@@ -7,7 +7,7 @@ use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet}
 use itertools::Itertools;
 use weir_analysis::check::{Finding, Severity};
 use weir_input::files::Source;
-use weir_model::Location;
+use weir_model::{Location, some_of};
 
 use crate::output::{Pen, clean, count};
 
@@ -75,6 +75,16 @@ fn group(finding: &Finding, lines: &Lines) -> Group<'static> {
             group = group.element(Origin::path(clean(file)).line(line as usize));
         }
         group = group.elements(marks.iter().map(|mark| Level::NOTE.message(mark.2.clone())));
+    }
+    if !finding.repeats.is_empty() {
+        let place = |it: &Finding| match it.location.file() {
+            Some(_) => format!("{} ({})", it.object, it.location),
+            None => it.object.clone(),
+        };
+        let places = some_of(finding.repeats.iter().map(place), 3);
+        let times = 1 + finding.repeats.len();
+        group = group
+            .element(Level::NOTE.message(clean(format!("found {times} times, also in {places}"))));
     }
     let help = finding.help.lines().map(clean).join("\n");
     group.element(Level::HELP.message(help))
