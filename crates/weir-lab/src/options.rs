@@ -89,7 +89,7 @@ impl HostPort {
             Some(Self {
                 pod: pod.key.clone(),
                 protocol,
-                host_port: port.host_port?,
+                host_port: port.host_port?.port,
                 container_port,
             })
         });

@@ -92,6 +92,9 @@ pub(crate) struct MadeUp {
     pub slices_of: BTreeSet<Key>,
     /// The pods whose node was chosen.
     pub placements: BTreeSet<Key>,
+    /// The pods that are there so that their workload can call itself. No Service lists them, since
+    /// the first replica stands for all.
+    pub second_replicas: BTreeSet<Key>,
 }
 
 impl MadeUp {

@@ -57,6 +57,12 @@ impl Labels {
         self.0.is_empty()
     }
 
+    /// These and `more`, which replace those with their keys.
+    pub fn with<'a>(&self, more: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        let more = more.into_iter().map(|(key, value)| (Name::new(key), Name::new(value)));
+        self.iter().cloned().chain(more).collect()
+    }
+
     /// Whether every label of `selector` is among these.
     pub fn include(&self, selector: &Labels) -> bool {
         selector.iter().all(|(key, value)| self.get(key) == Some(value))

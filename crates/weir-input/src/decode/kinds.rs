@@ -86,7 +86,7 @@ impl Context<'_> {
     pub fn manifest(&self, object: Value<'_>, list: Option<Value<'_>>) -> Result<Decoded> {
         match self.identify(object, list)? {
             Some(row) => self.decode(row, object),
-            None => Ok(Decoded::Nothing),
+            None => Ok(self.custom_workload(object, list)),
         }
     }
 

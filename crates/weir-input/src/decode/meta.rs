@@ -84,17 +84,11 @@ impl<'a> Meta<'a> {
         else {
             return Ok(None);
         };
-        let kind = match owner_ref.get("kind").text()? {
-            None => None,
-            Some("Deployment") => Some(WorkloadKind::Deployment),
-            Some("StatefulSet") => Some(WorkloadKind::StatefulSet),
-            Some("DaemonSet") => Some(WorkloadKind::DaemonSet),
-            Some("ReplicaSet") => Some(WorkloadKind::ReplicaSet),
-            Some("ReplicationController") => Some(WorkloadKind::ReplicationController),
-            Some("Job") => Some(WorkloadKind::Job),
-            Some("CronJob") => Some(WorkloadKind::CronJob),
-            Some(_) => return Ok(None),
-        };
+        let kind = owner_ref.get("kind").name()?.map(|kind| WorkloadKind::named(&kind));
+        // No custom resource is read from a live cluster, so none is known to be a workload.
+        if self.field.is_live() && kind.as_ref().is_some_and(WorkloadKind::is_custom) {
+            return Ok(None);
+        }
         Ok(owner_ref.get("name").name()?.map(|name| OwnerRef { kind, name }))
     }
 }

@@ -53,7 +53,7 @@ impl Gathered {
                 (format!("{} {}", old.kind().name(), old.key()), location(&old), later)
             }
             Decoded::Workload(workload) => {
-                let id = (workload.kind, workload.template.key.clone());
+                let id = (workload.kind.clone(), workload.template.key.clone());
                 let (all, later) =
                     (&mut self.manifests.workloads, workload.template.location.clone());
                 let Some(old) = put(&mut self.workloads, all, id, *workload) else { return };

@@ -147,7 +147,7 @@ fn every_workload_stands_for_its_template() {
             format!("apiVersion: {version}\nkind: {name}\nmetadata: {metadata}\nspec: {{{spec}}}");
         let manifests = read(text).unwrap();
         assert_eq!(manifests.warnings, []);
-        let (got, pod) = (manifests.workloads[0].kind, &manifests.workloads[0].template);
+        let (got, pod) = (manifests.workloads[0].kind.clone(), &manifests.workloads[0].template);
         assert_eq!((got, pod.ready, pod.host_network), (kind, ready, true));
         assert_eq!(pod.labels.get("app").unwrap(), "a");
         assert_eq!(pod.owner_ref, Some(OwnerRef { kind: None, name: "boss".into() }));

@@ -5,6 +5,7 @@ mod draft;
 mod pool;
 mod schedule;
 mod slices;
+mod stand_ins;
 mod workloads;
 
 use self::draft::Draft;
@@ -26,7 +27,7 @@ pub fn complete(objects: Vec<Object>, workloads: Vec<Workload>, gaps: Gaps) -> C
     if gaps == Gaps::MakeUp {
         schedule::add_nodes(&mut draft, &workloads);
     }
-    workloads::add_stand_ins(&mut draft, workloads);
+    stand_ins::add(&mut draft, workloads);
     if gaps == Gaps::MakeUp {
         schedule::assign_nodes(&mut draft);
         addresses::fill(&mut draft);

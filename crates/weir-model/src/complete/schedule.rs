@@ -12,7 +12,8 @@ use crate::{Key, Name, Node, Workload};
 const ONLY_NODE: &str = "node-1";
 
 pub(super) fn add_nodes(draft: &mut Draft, workloads: &[Workload]) {
-    let pods = draft.pods.values().chain(workloads.iter().map(|workload| &workload.template));
+    let templates = workloads.iter().flat_map(|it| it.other_templates.iter().chain([&it.template]));
+    let pods = draft.pods.values().chain(templates);
     let endpoints = draft.slices.values().flat_map(|slice| &slice.endpoints);
     let mut named: BTreeSet<Name> = pods
         .filter_map(|pod| pod.node.clone())

@@ -19,7 +19,9 @@ pub(super) fn add(draft: &mut Draft) {
     if services.is_empty() {
         return;
     }
-    let index = ByLabel::of(draft.pods.values().filter(|pod| !pod.finished));
+    let seconds = &draft.made_up.second_replicas;
+    let listed = draft.pods.values().filter(|pod| !pod.finished && !seconds.contains(&pod.key));
+    let index = ByLabel::of(listed);
     for service in services {
         draft.made_up.slices_of.insert(service.key.clone());
         for (number, mut slice) in slices(service, &index, &draft.nodes).enumerate() {

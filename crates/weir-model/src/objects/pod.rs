@@ -1,10 +1,10 @@
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use derive_more::Display;
-use strum::IntoStaticStr;
 
 use super::may_be_a_pods;
+use super::workload::{OwnerRef, WorkloadKind};
 use crate::{Key, Labels, Location, Name, Override, Overrides, Protocol, Timestamp};
 
 /// A Kubernetes Pod, or one that stands in for a workload's.
@@ -67,11 +67,19 @@ impl Pod {
         }
     }
 
+    /// Whether it is a pod of the workload that `key` names.
+    pub fn belongs_to(&self, key: &Key) -> bool {
+        self.key.namespace == key.namespace
+            && (self.owner_ref.as_ref().is_some_and(|owner_ref| owner_ref.name == key.name)
+                || self.deployment() == Some(&key.name))
+    }
+
     /// The Deployment behind its ReplicaSet, told from the names alone: a Deployment names each of
-    /// its ReplicaSets after itself and the label `pod-template-hash`.
+    /// its ReplicaSets after itself and the label `pod-template-hash`. So does an Argo Rollout.
     pub fn deployment(&self) -> Option<&str> {
         let owner_ref = self.owner_ref.as_ref()?;
-        let hash = self.labels.get("pod-template-hash")?;
+        let labels = ["pod-template-hash", "rollouts-pod-template-hash"];
+        let hash = labels.into_iter().find_map(|label| self.labels.get(label))?;
         let name = owner_ref.name.strip_suffix(hash.as_str())?.strip_suffix('-')?;
         matches!(owner_ref.kind, None | Some(WorkloadKind::ReplicaSet)).then_some(name)
     }
@@ -120,41 +128,24 @@ pub struct ContainerPort {
     pub name: Name,
     pub protocol: Protocol,
     pub number: u16,
-    /// Read only by the lab. On a real node it is the CNI that serves it.
-    pub host_port: Option<u16>,
+    /// The agent does not read it. On a real node it is the CNI that serves it.
+    pub host_port: Option<HostBinding>,
 }
 
-/// An owner reference. Manifests that people write may leave out the kind.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct OwnerRef {
-    pub kind: Option<WorkloadKind>,
-    pub name: Name,
+/// A `hostPort`: where on its node a pod's port can be called.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct HostBinding {
+    pub port: u16,
+    /// `hostIP`. Without one, every address of the node.
+    pub address: Option<IpAddr>,
 }
 
-/// The kind of a controller that owns pods.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, IntoStaticStr)]
-pub enum WorkloadKind {
-    Deployment,
-    StatefulSet,
-    DaemonSet,
-    ReplicaSet,
-    ReplicationController,
-    Job,
-    CronJob,
-}
-
-impl WorkloadKind {
-    /// As the API spells it.
-    pub fn name(self) -> &'static str {
-        self.into()
+impl HostBinding {
+    /// Whether it takes what is sent to `target`, which is one of its node's addresses.
+    pub fn takes(self, target: SocketAddr) -> bool {
+        let holds = |ip: IpAddr| {
+            ip == target.ip() || ip.is_unspecified() && ip.is_ipv4() == target.is_ipv4()
+        };
+        self.port == target.port() && self.address.is_none_or(holds)
     }
-}
-
-/// A controller, which in manifests stands for its pods.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Workload {
-    pub kind: WorkloadKind,
-    /// The pod template, with the workload's own key, location and owner reference. It is not ready
-    /// where the workload asks for no replicas.
-    pub template: Pod,
 }

@@ -52,7 +52,7 @@ pub fn owned(pod: Pod, kind: Option<WorkloadKind>, name: &str) -> Pod {
 }
 
 pub fn workload(kind: WorkloadKind, name: &str) -> Workload {
-    Workload { kind, template: pod(name, "", "") }
+    Workload::new(kind, pod(name, "", ""))
 }
 
 /// Port 80 to port 8080 of the pods labelled with its name.

@@ -45,8 +45,7 @@ fn leaving_the_gaps_invents_no_node_or_address() {
 
 #[test]
 fn a_workload_stands_in_only_where_its_pods_are_missing() {
-    let child =
-        |kind, name, of, parent| Workload { kind, template: owned(pod(name, "", ""), of, parent) };
+    let child = |kind, name, of, parent| Workload::new(kind, owned(pod(name, "", ""), of, parent));
     let real = |kind, owner_ref| owned(pod("real", "a", ""), kind, owner_ref);
     let hashed = Pod {
         labels: [("pod-template-hash", "5d9")].into_iter().collect(),

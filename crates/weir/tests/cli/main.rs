@@ -16,6 +16,7 @@ mod reach;
 mod redirects;
 mod terminal;
 mod test;
+mod workloads;
 
 use std::io::{Seek, Write};
 use std::process::Command;

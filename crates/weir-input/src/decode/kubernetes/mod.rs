@@ -1,5 +1,6 @@
 //! The decoders of Kubernetes' own kinds.
 
+mod custom_workload;
 pub mod namespace;
 pub mod node;
 pub mod pod;

@@ -1,6 +1,6 @@
 //! Pods, and the part of them that a workload's template also has.
 
-use weir_model::{ContainerPort, Pod, Uid};
+use weir_model::{ContainerPort, HostBinding, Pod, Uid};
 
 use crate::decode::context::{Decoded, Result};
 use crate::decode::field::{Field, Known, known};
@@ -106,7 +106,7 @@ pub fn template(
     }
     let host_network = spec.get("hostNetwork").flag()?.unwrap_or(false);
     for port in ports.iter_mut().filter(|_| host_network) {
-        port.host_port.get_or_insert(port.number);
+        port.host_port.get_or_insert(HostBinding { port: port.number, address: None });
     }
     Ok(Pod {
         key: meta.key()?,
@@ -124,11 +124,13 @@ pub fn template(
 
 fn port(entry: Field<'_>) -> Result<Option<ContainerPort>> {
     let entry = entry.object(known![containerPort name protocol hostPort hostIP])?;
+    // No agent depends on these, so a bad one is no reason to refuse the pod.
+    let address = entry.get("hostIP").ip().unwrap_or_default();
+    let host_port = entry.get("hostPort").optional_port().unwrap_or_default();
     Ok(Some(ContainerPort {
         name: entry.get("name").name()?.unwrap_or_default(),
         protocol: entry.get("protocol").protocol()?,
         number: entry.get("containerPort").port()?,
-        // No verdict depends on it, so a bad one is no reason to refuse the pod.
-        host_port: entry.get("hostPort").optional_port().unwrap_or_default(),
+        host_port: host_port.map(|port| HostBinding { port, address }),
     }))
 }

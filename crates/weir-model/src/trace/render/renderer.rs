@@ -36,8 +36,8 @@ impl Cite {
     }
 }
 
-pub(super) fn kind_of(pod: &Pod) -> &'static str {
-    let kind = pod.owner_ref.as_ref().and_then(|owner_ref| owner_ref.kind).filter(|_| pod.stand_in);
+pub(super) fn kind_of(pod: &Pod) -> &str {
+    let kind = pod.owner_ref.as_ref().and_then(|it| it.kind.as_ref()).filter(|_| pod.stand_in);
     kind.map_or("Pod", |kind| kind.name())
 }
 
