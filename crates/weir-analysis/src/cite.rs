@@ -46,7 +46,7 @@ impl<'a> Citation<'a> {
             Action::Deny => " (Deny)",
             Action::Pass => " (Pass)",
         };
-        format!("{policy}, {direction} rule {}{name}{action}", index + 1)
+        format!("{policy}, {}{name}{action}", rule.title(direction, index))
     }
 
     /// Whom the policy selects, the peer, and the ports, as they are written.

@@ -121,6 +121,8 @@ pub fn rests_on_made_up_addresses(cluster: &Cluster) -> bool {
             narrow.any(|it| universe.is_pod_address(it.broadcast()))
         }
         Peer::Pods(_) | Peer::Nodes(_) => false,
+        // PLACEHOLDER
+        Peer::Addresses(_) | Peer::OwnNode | Peer::Outside | Peer::All(_) | Peer::Not(_) => false,
     })
 }
 

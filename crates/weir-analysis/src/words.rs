@@ -20,7 +20,10 @@ pub(crate) fn named_namespace(namespaces: &Namespaces) -> Option<&str> {
         Namespaces::Named(name) => Some(name),
         Namespaces::Matching(selector) => {
             let (key, name) = selector.exact_labels().next()?;
-            (key == Namespace::NAME_LABEL && selector.requirements().len() == 1).then_some(name)
+            (key == Namespace::NAME_LABEL
+                && selector.requirements().len() == 1
+                && selector.terms().is_empty())
+            .then_some(name)
         }
     }
 }
@@ -48,5 +51,8 @@ pub(crate) fn peer(peer: &Peer) -> String {
         Peer::Cidr { cidr, except } => format!("{cidr} except {}", except.iter().join(", ")),
         Peer::Nodes(labels) if labels.is_empty() => "all nodes".into(),
         Peer::Nodes(labels) => format!("{labels} nodes"),
+        Peer::Addresses(_) | Peer::OwnNode | Peer::Outside | Peer::All(_) | Peer::Not(_) => {
+            peer.to_string()
+        }
     }
 }

@@ -181,6 +181,10 @@ impl Lab {
     }
 
     pub fn probe_with(&self, flows: &[Flow], stragglers: Stragglers) -> Result<Vec<Outcome>> {
+        // PLACEHOLDER: the probes speak only TCP, UDP and SCTP.
+        if let Some(portless) = flows.iter().find_map(|flow| flow.portless) {
+            anyhow::bail!("the lab cannot send {portless}; test this flow without --packets");
+        }
         let cluster = self.cluster();
         let nodes = self.agents.iter().map(|agent| &agent.host);
         let switched = Vec::from_iter(nodes.filter(|node| node.ovs_dir.is_some()));

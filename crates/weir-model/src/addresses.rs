@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
 use itertools::Itertools;
 
-use crate::{Cluster, Family, Peer, Ranges, address_bits};
+use crate::{Family, Ranges, address_bits};
 
 /// A set of IP addresses, of both families.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -34,20 +34,6 @@ impl Addresses {
         let mut set = Self::default();
         set.0[family as usize] = Ranges::new(ranges);
         set
-    }
-
-    /// Those that a peer names by address. A selector of pods names none.
-    pub fn of_peer(peer: &Peer, cluster: &Cluster) -> Self {
-        match peer {
-            Peer::Pods(_) => Self::default(),
-            Peer::Cidr { cidr, except } => {
-                Self::from_iter([*cidr]).minus(&except.iter().copied().collect())
-            }
-            Peer::Nodes(selector) => (cluster.nodes())
-                .filter(|node| selector.matches(&node.labels))
-                .flat_map(|node| node.status_addresses().map(IpNet::from))
-                .collect(),
-        }
     }
 
     pub fn ranges(&self, family: Family) -> &[(u128, u128)] {

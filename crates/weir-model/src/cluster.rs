@@ -1,5 +1,9 @@
 //! The objects of one cluster, indexed, and the updates that keep them current.
 
+mod dependents;
+mod resolve;
+mod written;
+
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -7,10 +11,12 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use self::dependents::{Dependents, WrittenId};
 use crate::keyed::{ByKey, Index, under};
 use crate::{
-    EndpointSlice, Interner, Key, Kind, Name, Namespace, Node, Object, Pod, Policy, PolicyId,
-    PolicyKind, Protocol, RedirectId, RedirectPolicy, Service, ServiceCidr, Tier, Tiers,
+    AddressSet, EndpointSlice, Interner, Key, Kind, Labelled, Name, Namespace, Node, Object, Pod,
+    PodSelector, Policy, PolicyId, PolicyKind, Protocol, RedirectId, RedirectPolicy, Service,
+    ServiceAccount, ServiceCidr, SetKind, Tier, TierId, Tiers, WrittenPolicy, written_kinds,
 };
 
 /// A change to the objects of a cluster.
@@ -33,8 +39,12 @@ pub struct Touched {
     pub pods: Vec<Key>,
     /// Those that the touched pods have or had.
     pub addresses: Vec<IpAddr>,
+    /// Those that changed, or in which the labels of a service account did.
     pub namespaces: BTreeSet<Name>,
+    /// Those that changed, or whose tier or resolved references did.
     pub policies: BTreeSet<PolicyId>,
+    /// A written policy changed, if only in its caveats.
+    pub written: bool,
     pub redirects: bool,
 }
 
@@ -58,7 +68,13 @@ pub struct Cluster {
     service_cidrs: BTreeMap<Key, Arc<ServiceCidr>>,
     namespaces: BTreeMap<Name, Arc<Namespace>>,
     tiers: Tiers,
+    /// Those of `written` too, resolved.
     policies: BTreeMap<PolicyId, Arc<Policy>>,
+    written: BTreeMap<WrittenId, Arc<WrittenPolicy>>,
+    dependents: Dependents,
+    sets: BTreeMap<(Key, SetKind), Arc<AddressSet>>,
+    accounts: BTreeMap<Key, Arc<ServiceAccount>>,
+    name: Option<Name>,
     redirects: BTreeMap<RedirectId, Arc<RedirectPolicy>>,
     interner: Interner,
     /// By the key of the Service that they name.
@@ -107,7 +123,7 @@ impl MadeUp {
 impl Cluster {
     /// An empty cluster that has `tiers` beside the built-in ones, which cannot be replaced.
     pub fn with_tiers(tiers: impl IntoIterator<Item = Tier>) -> Self {
-        Self { tiers: Tiers::with(tiers), ..Self::default() }
+        tiers.into_iter().map(Object::from).collect()
     }
 
     pub fn apply(&mut self, update: Update, touched: &mut Touched) {
@@ -126,11 +142,40 @@ impl Cluster {
                 }
             }
         }
+        self.settle(touched);
     }
 
     fn put(&mut self, object: Object, touched: &mut Touched) {
+        if self.dependents.is_empty() {
+            return self.insert(object, touched);
+        }
+        let (kind, key) = (object.kind(), object.key());
+        self.mark_dependents(kind, &key);
+        self.insert(object, touched);
+        self.mark_dependents(kind, &key);
+    }
+
+    fn delete(&mut self, kind: Kind, key: &Key, touched: &mut Touched) {
+        self.mark_dependents(kind, key);
+        self.remove(kind, key, touched);
+        self.mark_dependents(kind, key);
+    }
+
+    fn insert(&mut self, object: Object, touched: &mut Touched) {
         let key = object.key();
         match object {
+            Object::WrittenPolicy(it) => self.put_written((it.kind, key), Some(it), touched),
+            Object::AddressSet(set) => drop(self.sets.insert((key, set.kind), set)),
+            Object::Tier(tier) => {
+                if self.tiers.0.insert(key, tier.clone()).is_none_or(|old| old.value != tier.value)
+                {
+                    self.touch_tier(&tier.value.id, touched);
+                }
+            }
+            Object::ServiceAccount(account) => {
+                let before = self.accounts.insert(key.clone(), account);
+                self.touch_account(&key, before.map(|it| it.labels.clone()), touched);
+            }
             Object::Node(node) => touched.nodes |= store(&mut self.nodes, key, node),
             Object::ServiceCidr(cidr) => {
                 touched.service_cidrs |= store(&mut self.service_cidrs, key, cidr)
@@ -138,7 +183,7 @@ impl Cluster {
             Object::Pod(mut pod) => {
                 if self.pod(&key) != Some(&pod) {
                     self.interner.share(&mut pod);
-                    self.delete(Kind::Pod, &key, touched);
+                    self.remove(Kind::Pod, &key, touched);
                     let pod = ByKey(pod);
                     touched.addresses.extend(&pod.0.ips);
                     let claimed = pod.0.ips.iter().filter(|_| pod.0.is_selectable());
@@ -165,7 +210,7 @@ impl Cluster {
             }
             Object::Service(service) => {
                 if self.service(&key) != Some(&service) {
-                    self.delete(Kind::Service, &key, touched);
+                    self.remove(Kind::Service, &key, touched);
                     let service = ByKey(service);
                     self.frontend_keys.extend(
                         frontend_keys(&service.0)
@@ -178,7 +223,7 @@ impl Cluster {
             Object::EndpointSlice(slice) => {
                 if self.slice(&key) != Some(&slice) {
                     // Its label may name another Service than before.
-                    self.delete(Kind::EndpointSlice, &key, touched);
+                    self.remove(Kind::EndpointSlice, &key, touched);
                     touched.services.insert(slice.service_key());
                     self.slice_index.insert((slice.service_key(), Some(ByKey(slice.clone()))));
                     self.slices.insert(ByKey(slice));
@@ -187,8 +232,25 @@ impl Cluster {
         }
     }
 
-    fn delete(&mut self, kind: Kind, key: &Key, touched: &mut Touched) {
+    fn remove(&mut self, kind: Kind, key: &Key, touched: &mut Touched) {
         match kind {
+            written_kinds!() => {
+                if let Some(kind) = kind.as_policy() {
+                    self.put_written((kind, key.clone()), None, touched);
+                }
+            }
+            Kind::CiliumCidrGroup | Kind::NetworkSet | Kind::GlobalNetworkSet => {
+                kind.as_set().and_then(|kind| self.sets.remove(&(key.clone(), kind)));
+            }
+            Kind::Tier => {
+                if let Some(tier) = self.tiers.0.remove(key) {
+                    self.touch_tier(&tier.value.id, touched);
+                }
+            }
+            Kind::ServiceAccount => {
+                let before = self.accounts.remove(key);
+                self.touch_account(key, before.map(|it| it.labels.clone()), touched);
+            }
             Kind::Node => touched.nodes |= self.nodes.remove(key).is_some(),
             Kind::ServiceCidr => touched.service_cidrs |= self.service_cidrs.remove(key).is_some(),
             Kind::Pod => {
@@ -211,7 +273,7 @@ impl Cluster {
             | Kind::ClusterNetworkPolicy
             | Kind::AdminNetworkPolicy
             | Kind::BaselineAdminNetworkPolicy => {
-                let id = kind.as_policy().map(|kind| PolicyId { key: key.clone(), kind });
+                let id = kind.as_policy().map(|kind| PolicyId { key: key.clone(), kind, part: 0 });
                 touched.policies.extend(id.filter(|id| self.policies.remove(id).is_some()));
             }
             Kind::LocalRedirectPolicy | Kind::CiliumLocalRedirectPolicy => {
@@ -237,6 +299,16 @@ impl Cluster {
 
     fn keys(&self, kind: Kind) -> Box<dyn Iterator<Item = Key> + '_> {
         match kind {
+            written_kinds!() => {
+                let ids = self.written.keys().filter(move |id| Kind::from(id.0) == kind);
+                Box::new(ids.map(|id| id.1.clone()))
+            }
+            Kind::CiliumCidrGroup | Kind::NetworkSet | Kind::GlobalNetworkSet => {
+                let ids = self.sets.keys().filter(move |id| Kind::from(id.1) == kind);
+                Box::new(ids.map(|id| id.0.clone()))
+            }
+            Kind::Tier => Box::new(self.tiers.0.keys().cloned()),
+            Kind::ServiceAccount => Box::new(self.accounts.keys().cloned()),
             Kind::Node => Box::new(self.nodes.keys().cloned()),
             Kind::Pod => Box::new(self.pods().map(|pod| pod.key.clone())),
             Kind::Namespace => Box::new(self.namespaces.keys().cloned().map(Key::cluster_scoped)),
@@ -259,13 +331,18 @@ impl Cluster {
 
     /// The updates that turn any cluster into this one: a whole list of each kind.
     pub fn into_updates(self) -> Vec<Update> {
+        let is_whole = |it: &Arc<Policy>| !matches!(Kind::from(it.kind), written_kinds!());
         let objects = (self.nodes.into_values().map(Object::Node))
             .chain(self.pods.into_values().flatten().map(|pod| Object::Pod(pod.0)))
             .chain(self.services.into_iter().map(|service| Object::Service(service.0)))
             .chain(self.slices.into_iter().map(|slice| Object::EndpointSlice(slice.0)))
             .chain(self.service_cidrs.into_values().map(Object::ServiceCidr))
             .chain(self.namespaces.into_values().map(Object::Namespace))
-            .chain(self.policies.into_values().map(Object::Policy))
+            .chain(self.policies.into_values().filter(is_whole).map(Object::Policy))
+            .chain(self.written.into_values().map(Object::WrittenPolicy))
+            .chain(self.tiers.0.into_values().map(Object::Tier))
+            .chain(self.sets.into_values().map(Object::AddressSet))
+            .chain(self.accounts.into_values().map(Object::ServiceAccount))
             .chain(self.redirects.into_values().map(Object::RedirectPolicy));
         let mut lists = BTreeMap::from_iter(Kind::ALL.iter().map(|&kind| (kind, Vec::new())));
         for object in objects {
@@ -314,6 +391,28 @@ impl Cluster {
         }
     }
 
+    pub fn account(&self, key: &Key) -> Option<&ServiceAccount> {
+        self.accounts.get(key).map(Arc::as_ref)
+    }
+
+    /// By key.
+    pub fn accounts(&self) -> impl Iterator<Item = &ServiceAccount> {
+        self.accounts.values().map(Arc::as_ref)
+    }
+
+    /// What selectors see of `pod`, whose [namespace](Self::namespace) is `namespace`.
+    pub fn labelled<'a>(&'a self, pod: &'a Pod, namespace: &'a Namespace) -> Labelled<'a> {
+        let key = || Key::new(pod.key.namespace.clone(), pod.account().clone());
+        let account = if self.accounts.is_empty() { None } else { self.account(&key()) };
+        let account = Some((pod.account(), account.map(|it| &it.labels)));
+        Labelled { own: &pod.labels, namespace: Some(namespace), account }
+    }
+
+    /// Whether `selector` matches `pod`, selectable or not.
+    pub fn selects(&self, selector: &PodSelector, pod: &Pod) -> bool {
+        selector.matches(&self.labelled(pod, &self.namespace(&pod.key.namespace)))
+    }
+
     /// By key, so the cluster-wide ones come first. [`Self::by_tier`] gives the order of
     /// evaluation.
     pub fn policies(&self) -> impl Iterator<Item = &Policy> {
@@ -334,7 +433,7 @@ impl Cluster {
         &'a self,
         namespace: &str,
     ) -> impl Iterator<Item = &'a Policy> + use<'a> {
-        let first = PolicyId { key: Key::new(namespace, ""), kind: PolicyKind::Network };
+        let first = PolicyId { key: Key::new(namespace, ""), kind: PolicyKind::Network, part: 0 };
         let from_there = self.policies.range(&first..).map(|(_, policy)| &**policy);
         from_there.take_while(move |policy| policy.key.namespace == first.key.namespace)
     }
@@ -343,11 +442,17 @@ impl Cluster {
     pub fn policies_of(&self, pod: &Pod) -> Vec<&Policy> {
         let namespace = self.namespace(&pod.key.namespace);
         let near = self.policies_in("").chain(self.policies_in(&namespace.name));
+        let labelled = self.labelled(pod, &namespace);
         let mut policies: Vec<_> = near
-            .filter(|policy| pod.is_selectable() && policy.subject.matches(&namespace, &pod.labels))
+            .filter(|policy| pod.is_selectable() && policy.subject.matches(&labelled))
             .collect();
         policies.sort_by_key(|policy| (self.tier_of(policy), policy.rank()));
         policies
+    }
+
+    /// `None` if it is neither built in nor an object of the cluster.
+    pub fn tier(&self, id: &TierId) -> Option<&Tier> {
+        self.tiers.find(id)
     }
 
     pub fn tier_of(&self, policy: &Policy) -> &Tier {
@@ -456,6 +561,7 @@ impl Extend<Object> for Cluster {
         for object in objects {
             self.put(object, &mut Touched::default());
         }
+        self.settle(&mut Touched::default());
     }
 }
 

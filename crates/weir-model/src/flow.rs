@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use serde::Serialize;
 use strum::{IntoStaticStr, VariantArray};
 
-use crate::{Key, Location, Name, Protocol, Settings};
+use crate::{Key, Location, Name, Portless, Protocol, Settings};
 
 /// A flow as it was asked for, before any name is looked up.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +36,8 @@ pub struct Target {
     pub host: Host,
     pub port: u16,
     pub protocol: Protocol,
+    /// ICMP or another protocol without ports. `port` is then 0, and `protocol` means nothing.
+    pub portless: Option<Portless>,
 }
 
 /// The host part of a query's target.
@@ -60,7 +62,8 @@ pub enum FlowSyntaxError {
     )]
     Target(String),
     #[error(
-        "`{0}` is not a port; write a number from 1 to 65535, then /tcp, /udp or /sctp if you like"
+        "`{0}` is not a port; write a number from 1 to 65535, then /tcp, /udp or /sctp if you like, \
+         or an ICMP type as in 8/icmp or 128/icmpv6"
     )]
     Port(String),
 }
@@ -119,9 +122,12 @@ impl FromStr for Target {
         };
         let host = host.ok_or_else(malformed)?;
 
+        if let portless @ Some(_) = Portless::parse(tail) {
+            return Ok(Self { host, port: 0, protocol: Protocol::default(), portless });
+        }
         let (port, protocol) = tail.split_once('/').unwrap_or((tail, "tcp"));
         match (port.parse(), Protocol::named(protocol)) {
-            (Ok(port @ 1..), Some(protocol)) => Ok(Self { host, port, protocol }),
+            (Ok(port @ 1..), Some(protocol)) => Ok(Self { host, port, protocol, portless: None }),
             _ => Err(FlowSyntaxError::Port(tail.into())),
         }
     }
@@ -129,12 +135,13 @@ impl FromStr for Target {
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let port = self.port;
+        let port = self.portless.map_or_else(|| self.port.to_string(), |it| it.to_string());
         match &self.host {
             Host::Pod(key) => write!(f, "{key}:{port}"),
             Host::Service(key) => write!(f, "svc:{key}:{port}"),
             Host::Node(name) => write!(f, "node:{name}:{port}"),
-            Host::Address(address) => SocketAddr::new(*address, port).fmt(f),
+            Host::Address(IpAddr::V4(address)) => write!(f, "{address}:{port}"),
+            Host::Address(IpAddr::V6(address)) => write!(f, "[{address}]:{port}"),
         }?;
         match self.protocol {
             Protocol::Tcp => Ok(()),

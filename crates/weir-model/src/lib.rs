@@ -24,6 +24,7 @@ pub mod services;
 mod settings;
 mod share;
 pub mod trace;
+mod traffic;
 
 pub use addresses::Addresses;
 pub use cluster::{Cluster, Touched, Update};
@@ -34,7 +35,8 @@ pub use flow::{
 pub use names::{Key, Labels, Located, Location, Name, some_of};
 pub use net::{Family, Protocol, address_bits};
 pub use objects::*;
-pub use policy::{Operator, Requirement, Selector};
+pub use policy::{Labelled, Operator, Requirement, Selector, Term, TextTest};
 pub use ranges::Ranges;
 pub use settings::{NodePortAddresses, Settings};
 pub use share::Interner;
+pub use traffic::{Portless, Traffic};

@@ -13,6 +13,7 @@ pub struct Interner {
     names: Pool<str>,
     labels: Pool<[(Name, Name)]>,
     ports: Pool<[ContainerPort]>,
+    accounts: Pool<Name>,
 }
 
 impl Interner {
@@ -36,6 +37,7 @@ impl Interner {
         }
         pod.labels.0 = self.labels.share(take(&mut pod.labels.0));
         pod.ports = self.ports.share(take(&mut pod.ports));
+        pod.account = pod.account.take().map(|account| self.accounts.share(account));
     }
 
     fn name(&mut self, name: &mut Name) {

@@ -96,7 +96,7 @@ pub fn memory(memory: Memory, limit: u64) -> Option<String> {
 /// One message for each set of cluster-wide policies that another engine may take in another order.
 pub fn equal_priorities(cluster: &Cluster) -> Vec<String> {
     let mut ranks = BTreeMap::<_, Vec<String>>::new();
-    for policy in cluster.policies_in("") {
+    for policy in cluster.policies_in("").filter(|it| it.kind.has_priority()) {
         let name = policy.id().to_string().escape_debug().to_string();
         ranks.entry((cluster.tier_of(policy), policy.order)).or_default().push(name);
     }

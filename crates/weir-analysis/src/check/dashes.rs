@@ -43,7 +43,8 @@ fn split_peer(scene: &Scene, policy: &Policy, pair: &[Located<Peer>], report: &m
     let joined = PodSelector { namespaces: namespaces.namespaces.clone(), pods: pods.pods.clone() };
     let there = scene.labelled(&joined);
     let is_dns = scene.dns.is_none()
-        && joined.matches(&Namespace::implied(NAMESPACE), &[LABEL].into_iter().collect())
+        && joined.namespaces.matches(&Namespace::implied(NAMESPACE))
+        && joined.pods.matches(&[LABEL].into_iter().collect())
         && joined.pods.requirements().iter().any(|it| it.key == LABEL.0);
     let (here, away) = (&policy.key.namespace, words::namespaces(&joined.namespaces));
     let message = if !there.is_empty() || is_dns {

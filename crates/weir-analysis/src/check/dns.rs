@@ -108,7 +108,7 @@ fn with_imagined_pods<'a>(scene: &Scene<'a>) -> (Cow<'a, Cluster>, HashMap<Key, 
                     match &it.operator {
                         Operator::In(values) => Some((it.key.clone(), values.first()?.clone())),
                         Operator::Exists => Some((it.key.clone(), "some".into())),
-                        Operator::NotIn(_) | Operator::DoesNotExist => None,
+                        Operator::NotIn(_) | Operator::DoesNotExist | Operator::Text { .. } => None,
                     }
                 }));
             cluster.to_mut().extend([pod(policy.key.clone(), labels).into()]);

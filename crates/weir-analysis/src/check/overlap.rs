@@ -35,7 +35,8 @@ pub(super) fn check(scene: &Scene, report: &mut Report) {
         }
         for (namespace, policies) in by_namespace {
             if namespace.is_empty() {
-                equal_priorities(scene, &universe, &policies, report);
+                let ranked = policies.iter().copied().filter(|it| it.kind.has_priority());
+                equal_priorities(scene, &universe, &Vec::from_iter(ranked), report);
             }
             for (direction, &is_unordered) in is_unordered.iter() {
                 let statements = (policies.iter())

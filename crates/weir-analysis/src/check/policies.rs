@@ -149,7 +149,9 @@ fn port_names(
     rule: &Rule,
     report: &mut Report,
 ) {
-    for entry in rule.ports.iter().flatten().filter(|it| it.value.name().is_some()) {
+    for entry in
+        rule.ports.iter().flatten().filter(|it| matches!(it.value, weir_model::L4::Named { .. }))
+    {
         let only_addresses = direction == Direction::Egress
             && rule
                 .peers

@@ -80,7 +80,7 @@ impl<'a> Scene<'a> {
         let find = || {
             let pods =
                 self.homes(&selector.namespaces).flat_map(|it| self.cluster.pods_in(&it.name));
-            pods.filter(|pod| !pod.finished && selector.pods.matches(&pod.labels)).collect()
+            pods.filter(|pod| !pod.finished && self.cluster.selects(selector, pod)).collect()
         };
         self.matched.borrow_mut().entry(selector.clone()).or_insert_with(find).clone()
     }

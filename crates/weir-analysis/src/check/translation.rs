@@ -48,12 +48,13 @@ pub(super) fn check(scene: &Scene, report: &mut Report) {
 
 fn matches(scene: &Scene, peer: &Peer, backend: &Backend) -> bool {
     match peer {
-        Peer::Pods(selector) => backend.pod.is_some_and(|pod| {
-            pod.is_selectable()
-                && selector.matches(&scene.cluster.namespace(&pod.key.namespace), &pod.labels)
-        }),
+        Peer::Pods(selector) => backend
+            .pod
+            .is_some_and(|pod| pod.is_selectable() && scene.cluster.selects(selector, pod)),
         Peer::Cidr { .. } => peer.cidr_holds(backend.address.ip()),
         Peer::Nodes(_) => false,
+        // PLACEHOLDER
+        Peer::Addresses(_) | Peer::OwnNode | Peer::Outside | Peer::All(_) | Peer::Not(_) => false,
     }
 }
 
@@ -100,6 +101,8 @@ fn service_port(
         Peer::Pods(selector) => !selector.pods.is_empty(),
         Peer::Cidr { cidr, .. } => cidr.max_prefix_len() - cidr.prefix_len() <= 8,
         Peer::Nodes(_) => false,
+        // PLACEHOLDER
+        Peer::Addresses(_) | Peer::OwnNode | Peer::Outside | Peer::All(_) | Peer::Not(_) => false,
     };
     let pods = Vec::from_iter(
         targets.into_iter().flatten().filter_map(pods_of).flat_map(|it| scene.selected(it)),

@@ -124,11 +124,7 @@ struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     fn is_subject(&self, pod: Option<&Pod>) -> bool {
-        pod.is_some_and(|pod| {
-            self.subjects
-                .keys()
-                .any(|it| it.matches(&self.cluster.namespace(&pod.key.namespace), &pod.labels))
-        })
+        pod.is_some_and(|pod| self.subjects.keys().any(|it| self.cluster.selects(it, pod)))
     }
 
     fn peer(&mut self, pod: Option<&'a Pod>, address: IpAddr) -> Result<Peer, String> {

@@ -81,9 +81,7 @@ fn surplus(cluster: &Cluster, plan: &Plan) -> Option<String> {
         .filter(|pod| pod.is_selectable())
         .map(|pod| (workload_of(pod), pod))
         .collect();
-    let selects = |selector: &weir_model::PodSelector, pod: &Pod| {
-        selector.matches(&cluster.namespace(&pod.key.namespace), &pod.labels)
-    };
+    let selects = |selector: &weir_model::PodSelector, pod: &Pod| cluster.selects(selector, pod);
     let isolated = pods.iter().filter(|(_, pod)| plan.subjects.iter().any(|it| selects(it, pod)));
     let reach = reach(
         cluster,
@@ -104,9 +102,17 @@ fn surplus(cluster: &Cluster, plan: &Plan) -> Option<String> {
                 let fits = |peer: &Peer, member: &Result<&Pod, Addresses>| match (peer, member) {
                     (Peer::Pods(selector), Ok(pod)) => selects(selector, pod),
                     (Peer::Cidr { .. }, Err(set)) => set.meets(&Addresses::of_peer(peer, cluster)),
-                    (Peer::Pods(_), Err(_)) | (Peer::Cidr { .. }, Ok(_)) | (Peer::Nodes(_), _) => {
-                        false
-                    }
+                    (Peer::Pods(_), Err(_))
+                    | (Peer::Cidr { .. }, Ok(_))
+                    | (
+                        Peer::Nodes(_)
+                        | Peer::Addresses(_)
+                        | Peer::OwnNode
+                        | Peer::Outside
+                        | Peer::All(_)
+                        | Peer::Not(_),
+                        _,
+                    ) => false,
                 };
                 if fits(source, from) && fits(target, &to) {
                     let block = [source, target].into_iter().find(|it| it.as_cidr().is_some());

@@ -35,12 +35,16 @@ impl<'a> Compiler<'a> {
     fn rule(&mut self, rule: &'a Rule) -> CompiledRule<'a> {
         let mut id = |peer| self.peers.insert_full(Some(peer)).0;
         let peers = match &rule.peers {
+            // PLACEHOLDER: what the matrix cannot follow yet fails closed.
+            _ if rule.is_beyond_placeholders() => {
+                Vec::from_iter((rule.action != weir_model::Action::Allow).then_some(ANYONE))
+            }
             None => vec![ANYONE],
             Some(peers) => peers.iter().map(|peer| id(&peer.value)).collect(),
         };
         let mut ports = Some(Ports::of_rule(rule, &[]));
         for entry in rule.ports.iter().flatten() {
-            if let Some(name) = entry.value.name() {
+            for name in entry.value.names() {
                 self.port_names.insert(name);
                 ports = None;
             }
@@ -89,12 +93,12 @@ impl<'a> Matrix<'a> {
             let mut identity = Identity::default();
             if pod.is_selectable() {
                 let namespace = cluster.namespace(&pod.key.namespace);
-                let applying = subjects.matching(&namespace, &pod.labels);
+                let applying = subjects.matching(&cluster.labelled(pod, &namespace));
                 identity.policies = PerDirection::from_fn(|direction| {
                     let applies = |at: &usize| policies[*at].policy.applies(direction);
                     applying.iter().copied().filter(applies).collect()
                 });
-                identity.peers = selectors.matching(&namespace, &pod.labels);
+                identity.peers = selectors.matching(&cluster.labelled(pod, &namespace));
                 let used = pod.ports.iter().filter(|port| compiler.port_names.contains(&port.name));
                 identity.named = used.cloned().collect();
             }

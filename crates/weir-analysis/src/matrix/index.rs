@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use itertools::Itertools;
-use weir_model::{Labels, Namespace, Namespaces, PodSelector};
+use weir_model::{Labelled, Namespace, Namespaces, PodSelector};
 
 /// A namespace and a label that a pod must have, where its selector demands one.
 type Demand<'a> = (Option<&'a str>, Option<(&'a str, &'a str)>);
@@ -26,12 +26,12 @@ impl<'a> SelectorIndex<'a> {
     }
 
     /// Their ids, sorted.
-    pub fn matching(&self, namespace: &Namespace, labels: &Labels) -> Vec<usize> {
+    pub fn matching(&self, pod: &Labelled) -> Vec<usize> {
         let mut ids = Vec::new();
-        for home in [None, Some(namespace.name.as_str())] {
-            for label in labels.iter().map(|(key, value)| Some((&**key, &**value))).chain([None]) {
+        for home in [None, pod.namespace.map(|it| it.name.as_str())] {
+            for label in pod.own.iter().map(|(key, value)| Some((&**key, &**value))).chain([None]) {
                 let near = self.0.get(&(home, label)).into_iter().flatten();
-                ids.extend(near.filter(|it| it.1.matches(namespace, labels)).map(|it| it.0));
+                ids.extend(near.filter(|it| it.1.matches(pod)).map(|it| it.0));
             }
         }
         ids.sort_unstable();

@@ -20,6 +20,8 @@ impl Values {
             Operator::NotIn(values) => (some(values), true),
             Operator::Exists => ([None].into(), true),
             Operator::DoesNotExist => ([None].into(), false),
+            // PLACEHOLDER: no set of values stands for it, and neither are a selector's terms read.
+            Operator::Text { .. } => (BTreeSet::new(), false),
         };
         Self { listed, inverted }
     }

@@ -75,6 +75,8 @@ fn ports(rule: &Rule) -> impl Iterator<Item = (Ports, Option<Name>)> {
         let (name, protocol) = match &entry.value {
             L4::Named { name, protocol } => (name, protocol),
             L4::Ports { .. } => return None,
+            // PLACEHOLDER
+            L4::From { .. } | L4::Except { .. } | L4::Portless { .. } => return None,
         };
         let protocols =
             Protocol::ALL.into_iter().filter(|&it| protocol.is_none_or(|only| only == it));

@@ -127,7 +127,11 @@ impl Universe {
     pub(crate) fn peer(&self, cluster: &Cluster, peer: &Peer) -> Who {
         match peer {
             Peer::Pods(selector) => self.selected(cluster, selector),
-            Peer::Cidr { .. } => self.at(Addresses::of_peer(peer, cluster)),
+            // PLACEHOLDER: these miss the pods that they match.
+            Peer::OwnNode | Peer::Outside | Peer::All(_) | Peer::Not(_) => {
+                Who { pods: None, addresses: Addresses::of_peer(peer, cluster) }
+            }
+            Peer::Cidr { .. } | Peer::Addresses(_) => self.at(Addresses::of_peer(peer, cluster)),
             Peer::Nodes(_) => Who { pods: None, addresses: Addresses::of_peer(peer, cluster) },
         }
     }

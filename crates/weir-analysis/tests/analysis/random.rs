@@ -125,8 +125,11 @@ fn rule(rng: &mut Rng, home: Option<&Name>) -> Rule {
 
 /// The built-in tiers, one before them and one among them. `shifted` gives those two another order and default.
 pub fn cluster(objects: Vec<Object>, shifted: bool) -> Cluster {
-    let tier =
-        |name: &str, order, default| Tier { id: TierId(name.into()), order: Order(order), default };
+    let tier = |name: &str, order, default| Tier {
+        id: TierId(name.into()),
+        order: Order::from(order),
+        default,
+    };
     let mut cluster = Cluster::with_tiers(match shifted {
         false => {
             [tier("first", 0, DefaultAction::Deny), tier("second", 5_000_000, DefaultAction::Pass)]
@@ -166,7 +169,7 @@ fn policy(rng: &mut Rng, name: String) -> Policy {
     };
     Policy {
         kind: if home.is_some() { PolicyKind::Network } else { PolicyKind::Cluster },
-        order: Order(if home.is_some() { 0 } else { rng.u32(..3) }),
+        order: Order::from(if home.is_some() { 0 } else { rng.u32(..3) }),
         key: Key::new(home.unwrap_or_default(), name),
         audit: rng.u8(..10) == 0,
         tier,
@@ -288,6 +291,7 @@ pub fn is_allowed(
     };
     let node = pod.and_then(|pod| pod.node.clone()).unwrap_or("n1".into());
     let flow = Flow {
+        portless: None,
         host_pod: None,
         origin,
         node,

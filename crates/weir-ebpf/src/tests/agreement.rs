@@ -50,6 +50,7 @@ impl Trial {
         (
             side,
             Flow {
+                portless: None,
                 origin,
                 host_pod: None,
                 node: NAME.into(),

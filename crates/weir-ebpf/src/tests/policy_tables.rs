@@ -132,7 +132,7 @@ fn direct_flow(
             direction,
             peer,
             peer_pod: node.cluster.pod_at(peer),
-            port: Some((ends.protocol, ends.to.port())),
+            traffic: weir_model::Traffic::Port(ends.protocol, ends.to.port()),
         };
         decide(&node.cluster, &question, audited).allows()
     };
@@ -272,7 +272,16 @@ fn a_denial_is_reported_with_the_rule_that_the_model_finds() {
                 let port = Some((ends.protocol, ends.to.port()));
                 let want = decide(
                     cluster,
-                    &Question { subject, direction, peer, peer_pod, port },
+                    &Question {
+                        subject,
+                        direction,
+                        peer,
+                        peer_pod,
+                        traffic: port.map_or(
+                            weir_model::Traffic::Portless(weir_model::Portless::of_protocol(47)),
+                            |(protocol, port)| weir_model::Traffic::Port(protocol, port),
+                        ),
+                    },
                     audited,
                 );
                 let named = node.planner.decided_by(

@@ -238,6 +238,7 @@ fn needs_all_pods(event: &Event) -> bool {
     };
     objects.iter().any(|object| match object {
         Object::Policy(policy) => policy.needs_all_pods(),
+        Object::WrittenPolicy(policy) => policy.needs_all_pods(),
         Object::RedirectPolicy(policy) => policy.needs_all_pods(),
         Object::Pod(pod) => pod.needs_all_pods(),
         _ => false,

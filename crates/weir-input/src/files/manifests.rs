@@ -102,6 +102,10 @@ fn location(object: &Object) -> Location {
         Object::ServiceCidr(cidr) => cidr.location.clone(),
         Object::Namespace(namespace) => namespace.location.clone(),
         Object::Policy(policy) => policy.location.clone(),
+        Object::WrittenPolicy(policy) => policy.location.clone(),
+        Object::Tier(tier) => tier.location.clone(),
+        Object::AddressSet(set) => set.location.clone(),
+        Object::ServiceAccount(account) => account.location.clone(),
         Object::RedirectPolicy(policy) => policy.location.clone(),
     }
 }

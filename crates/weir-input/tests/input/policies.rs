@@ -180,7 +180,7 @@ fn only_a_rule_without_ports_matches_another_protocol() {
             direction: Direction::Ingress,
             peer: "203.0.113.1".parse().unwrap(),
             peer_pod: None,
-            port: None,
+            traffic: weir_model::Traffic::Portless(weir_model::Portless::of_protocol(47)),
         };
         assert_eq!(decide(&cluster, &question, Audited::LeftOut).allows(), want, "{rule}");
     }

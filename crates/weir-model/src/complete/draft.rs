@@ -41,9 +41,13 @@ impl Draft {
                 Object::ServiceCidr(cidr) => {
                     drop(draft.service_cidrs.insert(key.name, Arc::unwrap_or_clone(cidr)))
                 }
-                Object::Namespace(_) | Object::Policy(_) | Object::RedirectPolicy(_) => {
-                    draft.whole.push(object)
-                }
+                Object::Namespace(_)
+                | Object::Policy(_)
+                | Object::WrittenPolicy(_)
+                | Object::Tier(_)
+                | Object::AddressSet(_)
+                | Object::ServiceAccount(_)
+                | Object::RedirectPolicy(_) => draft.whole.push(object),
             }
         }
         draft

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::{
-    EndpointSlice, Key, Kind, Name, Namespace, Node, Pod, Policy, RedirectPolicy, Service,
-    ServiceCidr,
+    AddressSet, EndpointSlice, Key, Kind, Located, Name, Namespace, Node, Pod, Policy,
+    RedirectPolicy, Service, ServiceAccount, ServiceCidr, Tier, WrittenPolicy,
 };
 
 /// An API object of any kind that a cluster holds. Clones share the object, so a reader can
@@ -18,6 +18,10 @@ pub enum Object {
     ServiceCidr(Arc<ServiceCidr>),
     Namespace(Arc<Namespace>),
     Policy(Arc<Policy>),
+    WrittenPolicy(Arc<WrittenPolicy>),
+    Tier(Arc<Located<Tier>>),
+    AddressSet(Arc<AddressSet>),
+    ServiceAccount(Arc<ServiceAccount>),
     RedirectPolicy(Arc<RedirectPolicy>),
 }
 
@@ -31,6 +35,10 @@ impl Object {
             Self::ServiceCidr(_) => Kind::ServiceCidr,
             Self::Namespace(_) => Kind::Namespace,
             Self::Policy(policy) => policy.kind.into(),
+            Self::WrittenPolicy(policy) => policy.kind.into(),
+            Self::Tier(_) => Kind::Tier,
+            Self::AddressSet(set) => set.kind.into(),
+            Self::ServiceAccount(_) => Kind::ServiceAccount,
             Self::RedirectPolicy(policy) => policy.kind.into(),
         }
     }
@@ -51,6 +59,10 @@ impl Object {
             Self::ServiceCidr(cidr) => (&NONE, &cidr.name),
             Self::Namespace(namespace) => (&NONE, &namespace.name),
             Self::Policy(policy) => policy.key.names(),
+            Self::WrittenPolicy(policy) => policy.key.names(),
+            Self::Tier(tier) => (&NONE, &tier.value.id.0),
+            Self::AddressSet(set) => set.key.names(),
+            Self::ServiceAccount(account) => account.key.names(),
             Self::RedirectPolicy(policy) => policy.key.names(),
         }
     }
@@ -66,3 +78,10 @@ macro_rules! into_object {
     )*};
 }
 into_object!(Node, Pod, Service, EndpointSlice, ServiceCidr, Namespace, Policy, RedirectPolicy);
+into_object!(WrittenPolicy, AddressSet, ServiceAccount);
+
+impl From<Tier> for Object {
+    fn from(tier: Tier) -> Self {
+        Self::Tier(Arc::new(tier.into()))
+    }
+}

@@ -16,6 +16,8 @@ pub struct Pod {
     pub location: Location,
     pub created: Option<Timestamp>,
     pub labels: Labels,
+    /// Its service account, if it names one. Behind a pointer, since pods are many and share it.
+    pub account: Option<Arc<Name>>,
     /// Its controller. [`complete`](crate::complete) follows the chain up to the top workload.
     pub owner_ref: Option<OwnerRef>,
     /// Made from a workload's template, and known by that workload's name.
@@ -34,6 +36,12 @@ pub struct Pod {
 }
 
 impl Pod {
+    /// The name of its service account.
+    pub fn account(&self) -> &Name {
+        static DEFAULT: Name = Name::new_static("default");
+        self.account.as_deref().unwrap_or(&DEFAULT)
+    }
+
     /// Whether policy can select it, as subject or peer: it has a network of its own and still
     /// runs.
     pub fn is_selectable(&self) -> bool {

@@ -1,14 +1,12 @@
 //! The one form that every kind of network policy is decoded into.
 
-use std::fmt;
-use std::net::IpAddr;
+use std::cmp::Ordering;
 
 use derive_more::Display;
-use ipnet::IpNet;
 
 use crate::{
-    ContainerPort, DefaultAction, Direction, Key, Kind, Labels, Located, Location, Name, Namespace,
-    Order, PerDirection, PolicyKind, Protocol, Selector, Tier, TierId,
+    DefaultAction, Direction, Key, Kind, L4, Located, Location, Name, Order, Peer, PerDirection,
+    PodSelector, PolicyKind, Reference, Tier, TierId,
 };
 
 /// A network policy: ordered rules, in one tier, for the pods that it selects.
@@ -17,6 +15,8 @@ pub struct Policy {
     /// It names the policy in output, and has no bearing on what the policy means.
     pub kind: PolicyKind,
     pub key: Key,
+    /// Tells the policies of one [`WrittenPolicy`](crate::WrittenPolicy) apart.
+    pub part: u32,
     pub location: Location,
     pub tier: TierId,
     pub order: Order,
@@ -26,6 +26,9 @@ pub struct Policy {
     /// [`Cluster::is_audited`](crate::Cluster::is_audited), which knows the namespace's too.
     pub audit: bool,
     pub rules: PerDirection<Vec<Rule>>,
+    /// Rules that decide nothing, as far as Weir can match them. Each has a `caveat` that says
+    /// why. They serve only to explain.
+    pub left_out: PerDirection<Vec<Rule>>,
     /// Whether its tier's default action applies to the flows that no rule of the tier matches.
     pub isolates: PerDirection<bool>,
     /// Where `policyTypes` is, if it is written and not empty.
@@ -38,7 +41,7 @@ pub struct Policy {
 
 impl Policy {
     pub fn id(&self) -> PolicyId {
-        PolicyId { key: self.key.clone(), kind: self.kind }
+        PolicyId { key: self.key.clone(), kind: self.kind, part: self.part }
     }
 
     /// The same policy, isolating its pods in `direction` except for `rules`.
@@ -78,8 +81,39 @@ impl Policy {
     }
 
     /// Sorts the policies of one tier into the order of evaluation. No two are equal in it.
-    pub fn rank(&self) -> (Order, &Key, PolicyKind) {
-        (self.order, &self.key, self.kind)
+    pub fn rank(&self) -> Rank<'_> {
+        Rank { order: self.order, key: &self.key, kind: self.kind, part: self.part }
+    }
+}
+
+/// The place of a policy in its tier: by order, and then by the text `NAME/NAMESPACE/KIND`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rank<'a> {
+    order: Order,
+    key: &'a Key,
+    kind: PolicyKind,
+    part: u32,
+}
+
+impl Rank<'_> {
+    fn text(&self) -> impl Iterator<Item = u8> {
+        let Key { namespace, name } = self.key;
+        let rest = self.kind.name_in_ties().map(|kind| ["/", namespace, "/", kind]);
+        name.bytes().chain(rest.into_iter().flatten().flat_map(str::bytes))
+    }
+}
+
+impl Ord for Rank<'_> {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (self.order.cmp(&other.order)).then_with(|| self.text().cmp(other.text())).then_with(|| {
+            (self.key, self.kind, self.part).cmp(&(other.key, other.kind, other.part))
+        })
+    }
+}
+
+impl PartialOrd for Rank<'_> {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 
@@ -89,10 +123,19 @@ impl Policy {
 pub struct PolicyId {
     pub key: Key,
     pub kind: PolicyKind,
+    /// It is not shown: a rule's [title](Rule::title) says where in the object the rule is.
+    pub part: u32,
 }
 
-/// A rule of a policy. It matches a flow if one of its peers and one of its ports do. The default
-/// allows everything.
+impl PolicyId {
+    /// The [`Policy::rank`] of the policy with this id and `order`.
+    pub fn rank(&self, order: Order) -> Rank<'_> {
+        Rank { order, key: &self.key, kind: self.kind, part: self.part }
+    }
+}
+
+/// A rule of a policy. It matches a flow if one of its peers, one of its ports and one entry of its
+/// `subject` do. The default allows everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rule {
     /// Empty if it has none.
@@ -103,19 +146,47 @@ pub struct Rule {
     pub peers: Option<Vec<Located<Peer>>>,
     /// `None` is every protocol, those without ports too, and an empty list is none.
     pub ports: Option<Vec<Located<L4>>>,
+    /// What the selected pod itself must match, at its address in the flow's family. `None` is no
+    /// condition.
+    pub subject: Option<Vec<Located<Peer>>>,
+    /// It denies ingress even from the pod's own node, which no other rule and no default sees.
+    pub binds_own_node: bool,
     /// Made by [`Self::fail_closed`]: the action, peers and ports are not the written ones.
     pub failed_closed: bool,
+    /// Why it is not as it was written, if that is for a [`Caveat`](crate::Caveat).
+    pub caveat: Option<Name>,
+    /// Its list in the manifest and its index there, if its place in the policy does not tell.
+    pub written_at: Option<(Name, usize)>,
+    /// In a policy of a cluster, `peers` and `subject` already hold what these stand for.
+    pub references: Vec<Reference>,
 }
 
 impl Rule {
+    /// `ingress rule 2`, counted from 1 as in the manifest. `index` is its place in the policy.
+    pub fn title(&self, direction: Direction, index: usize) -> String {
+        match &self.written_at {
+            Some((list, index)) => format!("{list} rule {}", index + 1),
+            None => format!("{direction} rule {}", index + 1),
+        }
+    }
+
     /// Whether its match depends on which pod a peer is.
     pub fn needs_pods(&self, direction: Direction) -> bool {
-        let is_pods = |peer: &Located<Peer>| match peer.value {
-            Peer::Pods(_) => true,
-            Peer::Cidr { .. } | Peer::Nodes(_) => false,
-        };
         let mut ports = self.ports.iter().flatten().filter(|_| direction == Direction::Egress);
-        self.peers.iter().flatten().any(is_pods) || ports.any(|port| port.value.name().is_some())
+        self.peers.iter().flatten().any(|peer| peer.value.needs_pods())
+            || ports.any(|port| port.value.has_names())
+    }
+
+    // PLACEHOLDER: goes with the last of its callers.
+    pub fn is_beyond_placeholders(&self) -> bool {
+        let is_new_peer = |it: &Located<Peer>| {
+            matches!(it.value, Peer::OwnNode | Peer::Outside | Peer::All(_) | Peer::Not(_))
+        };
+        let is_new_port =
+            |it: &Located<L4>| !matches!(it.value, L4::Ports { .. } | L4::Named { .. });
+        self.subject.is_some()
+            || self.peers.iter().flatten().any(is_new_peer)
+            || self.ports.iter().flatten().any(is_new_port)
     }
 
     /// What stands for a rule that weir cannot follow: one that allows matches nothing, and any
@@ -125,7 +196,8 @@ impl Rule {
             Action::Allow => (Action::Allow, Some(Vec::new())),
             Action::Deny | Action::Pass => (Action::Deny, None),
         };
-        Self { action, peers, ports: None, failed_closed: true, ..self }
+        let references = Vec::new();
+        Self { action, peers, ports: None, subject: None, references, failed_closed: true, ..self }
     }
 }
 
@@ -137,125 +209,4 @@ pub enum Action {
     Deny,
     /// Leaves the tier.
     Pass,
-}
-
-/// A set of pods, never with a hostNetwork one in it. The default is all of them.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PodSelector {
-    pub namespaces: Namespaces,
-    pub pods: Selector,
-}
-
-impl PodSelector {
-    pub fn matches(&self, namespace: &Namespace, pod_labels: &Labels) -> bool {
-        self.namespaces.matches(namespace) && self.pods.matches(pod_labels)
-    }
-}
-
-/// The namespaces that a pod selector looks in.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Namespaces {
-    /// A NetworkPolicy's own.
-    Named(Name),
-    Matching(Selector),
-}
-
-impl Default for Namespaces {
-    fn default() -> Self {
-        Self::Matching(Selector::default())
-    }
-}
-
-impl Namespaces {
-    pub fn matches(&self, namespace: &Namespace) -> bool {
-        match self {
-            Self::Named(name) => *name == namespace.name,
-            Self::Matching(selector) => selector.matches(&namespace.labels),
-        }
-    }
-}
-
-/// A set of addresses or pods that a rule matches at the other end of a flow.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Peer {
-    Pods(PodSelector),
-    /// An `ipBlock`, or one entry of `networks`, with host bits cleared. It holds the addresses of
-    /// pods and nodes like any others.
-    Cidr {
-        cidr: IpNet,
-        except: Vec<IpNet>,
-    },
-    /// The [`Node::status_addresses`](crate::Node::status_addresses) of the nodes that match.
-    Nodes(Selector),
-}
-
-impl Peer {
-    pub fn as_pods(&self) -> Option<&PodSelector> {
-        match self {
-            Self::Pods(selector) => Some(selector),
-            Self::Cidr { .. } | Self::Nodes(_) => None,
-        }
-    }
-
-    /// Its CIDR and the exceptions to it.
-    pub fn as_cidr(&self) -> Option<(IpNet, &[IpNet])> {
-        match self {
-            Self::Cidr { cidr, except } => Some((*cidr, except)),
-            Self::Pods(_) | Self::Nodes(_) => None,
-        }
-    }
-
-    /// Whether it is a CIDR with `address` in it.
-    pub fn cidr_holds(&self, address: IpAddr) -> bool {
-        self.as_cidr().is_some_and(|(cidr, except)| {
-            cidr.contains(&address) && !except.iter().any(|hole| hole.contains(&address))
-        })
-    }
-}
-
-/// A match on a flow's protocol and destination port.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum L4 {
-    /// Inclusive. A protocol with no port is 0 to 65535.
-    Ports { protocol: Protocol, first: u16, last: u16 },
-    /// Every container port of the target pod with this name, and this protocol if one is given.
-    Named { name: Name, protocol: Option<Protocol> },
-}
-
-/// A protocol, a first and a last port.
-pub type PortRange = (Protocol, u16, u16);
-
-impl L4 {
-    /// The name of the port, if its number depends on the target pod.
-    pub fn name(&self) -> Option<&Name> {
-        match self {
-            Self::Named { name, .. } => Some(name),
-            Self::Ports { .. } => None,
-        }
-    }
-
-    /// The ports that it stands for on a target that declares `declared`.
-    pub fn ranges(&self, declared: &[ContainerPort]) -> Vec<PortRange> {
-        match self {
-            &Self::Ports { protocol, first, last } => vec![(protocol, first, last)],
-            Self::Named { name, protocol } => (declared.iter())
-                .filter(|port| port.name == *name && protocol.is_none_or(|it| it == port.protocol))
-                .map(|port| (port.protocol, port.number, port.number))
-                .collect(),
-        }
-    }
-}
-
-impl fmt::Display for L4 {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Ports { protocol, first: 0, last: u16::MAX } => write!(f, "all of {protocol}"),
-            Self::Ports { protocol, first, last } if first == last => {
-                write!(f, "{first}/{protocol}")
-            }
-            Self::Ports { protocol, first, last } => write!(f, "{first}-{last}/{protocol}"),
-            Self::Named { name, protocol: Some(protocol) } => write!(f, "{name}/{protocol}"),
-            Self::Named { name, protocol: None } => f.write_str(name),
-        }
-    }
 }

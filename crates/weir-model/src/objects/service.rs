@@ -10,6 +10,8 @@ pub struct Service {
     pub key: Key,
     pub location: Location,
     pub created: Option<Timestamp>,
+    /// Read only by policies that select Services.
+    pub labels: Labels,
     pub kind: ServiceType,
     /// `clusterIP: None`.
     pub headless: bool,
@@ -35,7 +37,7 @@ pub struct Service {
     /// Seconds, under `sessionAffinity: ClientIP`.
     pub affinity: Option<Located<u32>>,
     pub health_check_node_port: Option<u16>,
-    // The last three are read only to make up slices.
+    // The last three are read only to make up slices, and the selector by policies too.
     pub selector: Labels,
     pub publish_not_ready: bool,
     pub distribution: Option<Distribution>,

@@ -1,13 +1,15 @@
 //! What the policies say of one new connection, in one direction.
 //!
-//! The exemptions are the caller's, since they turn on the way that a packet took: a node to its
-//! own pod, and a pod to its own address.
+//! The exemptions are the caller's, since they turn on the way that a packet took: a pod to its own
+//! address, and a node to its own pod, which only [`decide_for_own_node`] can deny.
 
 use std::borrow::Cow;
 use std::fmt;
 use std::net::IpAddr;
 
-use crate::{Action, Cluster, Direction, L4, Namespace, Peer, Pod, Policy, Protocol, Rule, Tier};
+use crate::{
+    Action, Cluster, Direction, Family, Located, Namespace, Peer, Pod, Policy, Rule, Tier, Traffic,
+};
 
 /// A new connection as one pod's policies see it, in one direction.
 #[derive(Clone, Copy, Debug)]
@@ -19,8 +21,8 @@ pub struct Question<'a> {
     pub peer: IpAddr,
     /// The pod that owns `peer`, as [`Cluster::pod_at`] finds it.
     pub peer_pod: Option<&'a Pod>,
-    /// The target's, after translation. `None` is a protocol without ports, such as ICMP.
-    pub port: Option<(Protocol, u16)>,
+    /// With the target's port after translation.
+    pub traffic: Traffic,
 }
 
 impl<'a> Question<'a> {
@@ -90,7 +92,7 @@ impl<'a> RuleOf<'a> {
 impl fmt::Display for RuleOf<'_> {
     /// `egress rule 2 (no-ssh) of ClusterNetworkPolicy guard`, counted from 1.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} rule {}", self.direction, self.index + 1)?;
+        f.write_str(&self.rule.title(self.direction, self.index))?;
         if !self.rule.name.is_empty() {
             write!(f, " ({})", self.rule.name)?;
         }
@@ -103,6 +105,16 @@ pub fn decide<'a>(cluster: &'a Cluster, question: &Question<'a>, audited: Audite
     Matcher::new(cluster, *question).decide(audited)
 }
 
+/// As [`decide`], for ingress from the subject's own node: it is allowed unless a rule that
+/// [binds that node](Rule::binds_own_node) matches.
+pub fn decide_for_own_node<'a>(
+    cluster: &'a Cluster,
+    question: &Question<'a>,
+    audited: Audited,
+) -> Decision<'a> {
+    Matcher { is_own_node: true, ..Matcher::new(cluster, *question) }.decide(audited)
+}
+
 /// Holds one question against rules.
 pub(crate) struct Matcher<'a> {
     pub cluster: &'a Cluster,
@@ -111,6 +123,8 @@ pub(crate) struct Matcher<'a> {
     pub selectable: Option<(&'a Pod, Cow<'a, Namespace>)>,
     /// The address that blocks see. It is the peer's, except to ask what another would change.
     pub address: IpAddr,
+    /// The subject's own node is calling it.
+    pub is_own_node: bool,
     /// Those that apply to the subject in this direction, in order, audited ones too.
     pub tiers: Vec<(&'a Tier, Vec<&'a Policy>)>,
 }
@@ -121,7 +135,7 @@ impl<'a> Matcher<'a> {
         let selectable = pod.map(|pod| (pod, cluster.namespace(&pod.key.namespace)));
         let policies = cluster.policies_of(question.subject).into_iter();
         let tiers = cluster.by_tier(policies.filter(|policy| policy.applies(question.direction)));
-        Self { cluster, question, selectable, address: question.peer, tiers }
+        Self { cluster, question, selectable, address: question.peer, is_own_node: false, tiers }
     }
 
     pub fn decide(&self, audited: Audited) -> Decision<'a> {
@@ -141,48 +155,77 @@ impl<'a> Matcher<'a> {
             }
             let isolating =
                 Vec::from_iter(policies.filter(|it| it.denies_by_default(tier, direction)));
-            if !isolating.is_empty() {
+            if !isolating.is_empty() && !self.is_own_node {
                 return Decision { passes, decided_by: DecidedBy::Isolated(isolating) };
             }
         }
         Decision { passes, decided_by: DecidedBy::Open }
     }
 
-    fn matches(&self, rule: &Rule) -> bool {
-        self.matches_ports(rule) && self.matches_peers(rule)
+    pub fn matches(&self, rule: &Rule) -> bool {
+        (rule.binds_own_node || !self.is_own_node)
+            && self.matches_ports(rule)
+            && self.matches_peers(rule)
+            && self.matches_subject(rule)
     }
 
     pub fn matches_peers(&self, rule: &Rule) -> bool {
-        rule.peers.as_ref().is_none_or(|peers| peers.iter().any(|it| self.is_peer(&it.value)))
+        let pod = self.selectable.as_ref().map(|(pod, namespace)| (*pod, &**namespace));
+        let end = End { pod, address: Some(self.question.peer), in_blocks: Some(self.address) };
+        self.any_holds(rule.peers.as_deref(), end)
+    }
+
+    pub fn matches_subject(&self, rule: &Rule) -> bool {
+        let Some(wanted) = &rule.subject else { return true };
+        let pod = self.question.subject;
+        let namespace = self.cluster.namespace(&pod.key.namespace);
+        let address = Family::of(self.question.peer).first(pod.ips.iter().copied());
+        self.any_holds(
+            Some(wanted),
+            End { pod: Some((pod, &namespace)), address, in_blocks: address },
+        )
     }
 
     pub fn matches_ports(&self, rule: &Rule) -> bool {
-        rule.ports.as_ref().is_none_or(|ports| ports.iter().any(|it| self.is_port(&it.value)))
+        let declared = self.question.target().map_or(&[][..], |pod| &pod.ports);
+        let holds = |ports: &Vec<Located<crate::L4>>| {
+            ports.iter().any(|it| it.value.holds(self.question.traffic, declared))
+        };
+        rule.ports.as_ref().is_none_or(holds)
     }
 
-    fn is_peer(&self, peer: &Peer) -> bool {
+    fn any_holds(&self, peers: Option<&[Located<Peer>]>, end: End) -> bool {
+        peers.is_none_or(|peers| peers.iter().any(|it| self.holds(&it.value, end)))
+    }
+
+    fn holds(&self, peer: &Peer, end: End) -> bool {
+        let cluster = self.cluster;
+        let nodes =
+            || cluster.nodes().filter(|it| it.status_addresses().any(|ip| Some(ip) == end.address));
+        let is_own_node = || {
+            let own = self.question.subject.node.as_deref().and_then(|name| cluster.node(name));
+            self.is_own_node || own.zip(end.address).is_some_and(|(node, ip)| node.holds(ip))
+        };
         match peer {
-            Peer::Pods(pods) => (self.selectable.as_ref())
-                .is_some_and(|(pod, namespace)| pods.matches(namespace, &pod.labels)),
-            Peer::Cidr { .. } => peer.cidr_holds(self.address),
-            Peer::Nodes(nodes) => self.cluster.nodes().any(|node| {
-                node.status_addresses().any(|ip| ip == self.question.peer)
-                    && nodes.matches(&node.labels)
-            }),
+            Peer::Pods(pods) => end
+                .pod
+                .is_some_and(|(pod, namespace)| pods.matches(&cluster.labelled(pod, namespace))),
+            Peer::Cidr { .. } | Peer::Addresses(_) => {
+                end.in_blocks.is_some_and(|ip| peer.cidr_holds(ip))
+            }
+            Peer::Nodes(wanted) => nodes().any(|node| wanted.matches(&node.labels)),
+            Peer::OwnNode => is_own_node(),
+            Peer::Outside => end.pod.is_none() && !is_own_node() && nodes().next().is_none(),
+            Peer::All(all) => all.iter().all(|it| self.holds(it, end)),
+            Peer::Not(inner) => !self.holds(inner, end),
         }
     }
+}
 
-    fn is_port(&self, wanted: &L4) -> bool {
-        let Some(port) = self.question.port else { return false };
-        match wanted {
-            &L4::Ports { protocol, first, last } => {
-                protocol == port.0 && (first..=last).contains(&port.1)
-            }
-            L4::Named { name, protocol } => {
-                let mut declared = self.question.target().into_iter().flat_map(|pod| &*pod.ports);
-                protocol.is_none_or(|protocol| protocol == port.0)
-                    && declared.any(|it| it.name == *name && (it.protocol, it.number) == port)
-            }
-        }
-    }
+/// One end of a flow, as peers see it.
+#[derive(Clone, Copy)]
+struct End<'a> {
+    pod: Option<(&'a Pod, &'a Namespace)>,
+    address: Option<IpAddr>,
+    in_blocks: Option<IpAddr>,
 }

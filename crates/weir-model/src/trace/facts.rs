@@ -76,12 +76,14 @@ pub(super) enum Fact<'a> {
 pub(super) struct PolicyVerdict<'a> {
     pub question: Question<'a>,
     pub seen: Seen<'a>,
-    /// `None` where the pod's own node calls, which policy is not asked about.
+    /// `None` where the pod's own node calls, and no rule denies that.
     pub enforced: Option<Finding<'a>>,
     /// With the audited policies too, if that changes the verdict.
     pub audit: Option<Finding<'a>>,
     /// The peer's address is made up, and with another this rule would change the verdict.
     pub guessed: Option<RuleOf<'a>>,
+    /// The rules that match and that Weir does not enforce.
+    pub left_out: Vec<RuleOf<'a>>,
 }
 
 impl PolicyVerdict<'_> {
@@ -91,6 +93,7 @@ impl PolicyVerdict<'_> {
 
     pub fn is_like(&self, other: &Self) -> bool {
         (self.seen, &self.enforced, &self.audit) == (other.seen, &other.enforced, &other.audit)
+            && self.left_out == other.left_out
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use crate::{Key, Name, Protocol};
+use crate::{Key, Name, Portless, Protocol, Traffic};
 
 /// A [`Query`](crate::Query) with every name looked up.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,6 +15,15 @@ pub struct Flow {
     pub source: std::net::IpAddr,
     pub target: SocketAddr,
     pub protocol: Protocol,
+    /// If it is there, the target's port is 0 and `protocol` means nothing.
+    pub portless: Option<Portless>,
+}
+
+impl Flow {
+    /// What policy sees of it once it is addressed to `backend`.
+    pub fn traffic_to(&self, backend: SocketAddr) -> Traffic {
+        self.portless.map_or(Traffic::Port(self.protocol, backend.port()), Traffic::Portless)
+    }
 }
 
 /// The network namespace in which a flow's packets are made.

@@ -7,7 +7,8 @@ use ipnet::IpNet;
 
 use crate::policy::{DecidedBy, Decision, Matcher, RuleOf};
 use crate::{
-    Action, Direction, Family, L4, Located, Location, Name, Namespaces, Peer, Requirement,
+    Action, Direction, Family, L4, Labelled, Located, Location, Name, Namespaces, Peer,
+    Requirement, Term,
 };
 
 #[derive(Clone, PartialEq)]
@@ -22,6 +23,12 @@ pub(super) enum Miss<'a> {
     Namespace(&'a Name),
     NamespaceLabel(&'a Requirement),
     Label(&'a Requirement),
+    /// A term of its selector of pods or of namespaces.
+    Term(&'a Term),
+    /// The peer is none of this, and there is no more to say.
+    Peer(&'a Peer),
+    /// The rule asks this of the selected pod itself.
+    Subject(&'a Peer),
     NotAPod,
     Excepted(IpNet),
     Outside(IpNet),
@@ -64,6 +71,11 @@ impl<'a> Scale<'_, 'a> {
             misses.extend(why.into_iter().map(|miss| (miss, location)));
             distance += far;
         }
+        if !self.matcher.matches_subject(rule) {
+            let wanted = rule.subject.as_ref()?.first()?;
+            misses.push((Miss::Subject(&wanted.value), &wanted.location));
+            distance += 4;
+        }
         if !self.matcher.matches_ports(rule) {
             let (far, why, location) = self.ports(rule.ports.as_deref()?)?;
             distance += far + if misses.is_empty() { 0 } else { 4 };
@@ -82,13 +94,28 @@ impl<'a> Scale<'_, 'a> {
                     Namespaces::Named(name) if *name == namespace.name => Vec::new(),
                     Namespaces::Named(name) => vec![Miss::Namespace(name)],
                     Namespaces::Matching(selector) => {
-                        selector.unmet(&namespace.labels).map(Miss::NamespaceLabel).collect()
+                        let labels =
+                            Labelled { own: &namespace.labels, namespace: None, account: None };
+                        let terms = selector.terms().iter().filter(|it| !it.selects(&labels));
+                        let unmet = selector.unmet(&namespace.labels).map(Miss::NamespaceLabel);
+                        unmet.chain(terms.take(1).map(|_| Miss::Peer(peer))).collect()
                     }
                 };
                 misses.extend(wanted.pods.unmet(&pod.labels).map(Miss::Label));
+                let pod = self.matcher.cluster.labelled(pod, namespace);
+                misses.extend(
+                    wanted.pods.terms().iter().filter(|it| !it.selects(&pod)).map(Miss::Term),
+                );
                 (2 * misses.len(), misses)
             }
-            (Peer::Pods(_) | Peer::Nodes(_), _) => (6, vec![Miss::NotAPod]),
+            (Peer::Pods(_), None) => (6, vec![Miss::NotAPod]),
+            (Peer::Nodes(_) | Peer::OwnNode | Peer::Outside | Peer::Not(_), _) => {
+                (6, vec![Miss::Peer(peer)])
+            }
+            (Peer::Addresses(_) | Peer::All(_), _) => {
+                let holds = peer.leaves().first().is_some_and(|it| it.cidr_holds(address));
+                (if holds { 1 } else { 5 }, vec![Miss::Peer(peer)])
+            }
             (Peer::Cidr { cidr, except }, pod) => {
                 let (far, miss) = match except.iter().find(|hole| hole.contains(&address)) {
                     Some(hole) => (if pod.is_some() { 4 } else { 1 }, Miss::Excepted(*hole)),
@@ -109,7 +136,9 @@ impl<'a> Scale<'_, 'a> {
     }
 
     fn ports(&self, all: &'a [Located<L4>]) -> Option<(usize, Vec<Miss<'a>>, &'a Location)> {
-        let (protocol, port) = self.matcher.question.port?;
+        let Some((protocol, port)) = self.matcher.question.traffic.port() else {
+            return Some((2, vec![Miss::Ports(all)], &all.first()?.location));
+        };
         let holding = |number: u16, same_protocol: bool| {
             all.iter().find(|it| {
                 it.value.ranges(&[]).into_iter().any(|(theirs, first, last)| {

@@ -45,4 +45,6 @@ pub struct Step {
 impl Step {
     /// The topic of a step that says the answer rests on what [`complete`](crate::complete) chose.
     pub const MADE_UP: &str = "made up";
+    /// The topic of a step that names a part of a policy that Weir does not enforce.
+    pub const NOT_ENFORCED: &str = "ignored";
 }

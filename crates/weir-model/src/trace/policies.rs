@@ -10,8 +10,8 @@ use super::flow::Origin;
 use super::nearest::nearest;
 use super::outcome::Backend;
 use super::tracer::Tracer;
-use crate::policy::{Audited, Matcher, Question, RuleOf, decide};
-use crate::{Direction, Family, Pod, Reason, Verdict, address_bits};
+use crate::policy::{Audited, DecidedBy, Decision, Matcher, Question, RuleOf};
+use crate::{Action, Direction, Family, Peer, Pod, Policy, Reason, Verdict, address_bits};
 
 impl<'a> Tracer<'a> {
     /// Whether the target is the calling pod's own address, so that no packet leaves it.
@@ -41,7 +41,7 @@ impl<'a> Tracer<'a> {
                 direction: Direction::Egress,
                 peer,
                 peer_pod: self.cluster.pod_at(peer),
-                port: Some((self.flow.protocol, backend.address.port())),
+                traffic: self.flow.traffic_to(backend.address),
             };
             let verdict = self.rule(question, Seen::AsItIs);
             if !verdict.allows() {
@@ -69,8 +69,7 @@ impl<'a> Tracer<'a> {
             let verdict = self.rule(question, seen);
             if self.cluster.made_up.placements.contains(&subject.key) {
                 let (question, seen) = view(!is_local);
-                let allows = seen == Seen::OwnNode
-                    || decide(self.cluster, &question, Audited::LeftOut).allows();
+                let allows = self.matcher(question, seen).decide(Audited::LeftOut).allows();
                 placement_decides |= allows != verdict.allows();
             }
             if !verdict.allows() && backend.verdict == Verdict::Allow {
@@ -104,17 +103,27 @@ impl<'a> Tracer<'a> {
             }
             _ => (flow.source, client, Seen::AsItIs),
         };
-        let port = Some((flow.protocol, backend.address.port()));
-        (Question { subject, direction: Direction::Ingress, peer, peer_pod, port }, seen)
+        let traffic = flow.traffic_to(backend.address);
+        (Question { subject, direction: Direction::Ingress, peer, peer_pod, traffic }, seen)
+    }
+
+    fn matcher(&self, question: Question<'a>, seen: Seen<'a>) -> Matcher<'a> {
+        Matcher { is_own_node: seen == Seen::OwnNode, ..Matcher::new(self.cluster, question) }
     }
 
     fn rule(&self, question: Question<'a>, seen: Seen<'a>) -> PolicyVerdict<'a> {
-        let mut verdict =
-            PolicyVerdict { question, seen, enforced: None, audit: None, guessed: None };
-        if seen == Seen::OwnNode {
+        let mut verdict = PolicyVerdict {
+            question,
+            seen,
+            enforced: None,
+            audit: None,
+            guessed: None,
+            left_out: Vec::new(),
+        };
+        let matcher = self.matcher(question, seen);
+        if seen == Seen::OwnNode && matcher.decide(Audited::Included).allows() {
             return verdict;
         }
-        let matcher = Matcher::new(self.cluster, question);
         let find = |audited| {
             let decision = matcher.decide(audited);
             Finding { nearest: nearest(&matcher, &decision, self.flow.target), decision }
@@ -122,11 +131,32 @@ impl<'a> Tracer<'a> {
         let (enforced, audit) = (find(Audited::LeftOut), find(Audited::Included));
         let allows = enforced.decision.allows();
         verdict.audit = (audit.decision.allows() != allows).then_some(audit);
+        verdict.left_out = self.left_out(&matcher, &enforced.decision);
         verdict.enforced = Some(enforced);
         if self.cluster.is_made_up(question.peer) {
             verdict.guessed = self.block_that_decides(matcher, allows);
         }
         verdict
+    }
+
+    /// The rules that Weir leaves out and that match, but for those that would change nothing.
+    fn left_out(&self, matcher: &Matcher<'a>, decision: &Decision<'a>) -> Vec<RuleOf<'a>> {
+        let Question { subject, direction, .. } = matcher.question;
+        // A rule that allows is no news if the flow is allowed, or denied by a rule before it.
+        let is_moot = |policy: &Policy| match &decision.decided_by {
+            DecidedBy::Rule(by) if !decision.allows() && by.rule.caveat.is_none() => {
+                let place = |it| (self.cluster.tier_of(it), Policy::rank(it));
+                place(by.policy) < place(policy)
+            }
+            DecidedBy::Rule(_) | DecidedBy::Open | DecidedBy::Isolated(_) => decision.allows(),
+        };
+        let policies = self.cluster.policies_of(subject).into_iter();
+        let rules = policies.filter(|it| !self.cluster.is_audited(it)).flat_map(|policy| {
+            let rules = policy.left_out[direction].iter().enumerate();
+            rules.map(move |(index, rule)| RuleOf { policy, direction, index, rule })
+        });
+        let rules = rules.filter(|it| it.rule.action != Action::Allow || !is_moot(it.policy));
+        rules.filter(|it| matcher.matches(it.rule)).collect()
     }
 
     /// A rule whose block would change the verdict, had the peer another address than the made-up
@@ -146,17 +176,20 @@ impl<'a> Tracer<'a> {
         // The verdict can change only at the edge of a block.
         let mut edges = BTreeSet::from([known.network()]);
         let peers = rules.iter().flat_map(|it| it.rule.peers.iter().flatten());
-        for (cidr, except) in peers.filter_map(|peer| peer.value.as_cidr()) {
-            let ranges = except.iter().chain([&cidr]);
-            edges.extend(ranges.flat_map(|it| [it.network(), after(it.broadcast())]));
+        for peer in peers.flat_map(|peer| peer.value.leaves()) {
+            let mut ranges = peer.as_cidr().map_or_else(Vec::new, |it| [it.1, &[it.0]].concat());
+            if let Peer::Addresses(addresses) = peer {
+                ranges = addresses.cidrs();
+            }
+            edges.extend(ranges.iter().flat_map(|it| [it.network(), after(it.broadcast())]));
         }
         let other = edges.into_iter().filter(|edge| known.contains(edge)).find(|&edge| {
             matcher.address = edge;
             matcher.decide(Audited::LeftOut).allows() != allows
         })?;
         rules.into_iter().find(|it| {
-            let mut peers = it.rule.peers.iter().flatten();
-            peers.any(|it| it.value.cidr_holds(peer) != it.value.cidr_holds(other))
+            let mut peers = it.rule.peers.iter().flatten().flat_map(|it| it.value.leaves());
+            peers.any(|it| it.cidr_holds(peer) != it.cidr_holds(other))
         })
     }
 }

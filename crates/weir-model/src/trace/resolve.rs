@@ -18,7 +18,21 @@ struct Sender {
 pub fn resolve(cluster: &Cluster, query: &Query) -> Result<Flow, QueryError> {
     let via = query.via.as_deref().map(|name| node(cluster, name)).transpose()?;
     let sender = sender(cluster, &query.from, via)?;
-    let targets = targets(cluster, &query.to.host)?;
+    let mut targets = targets(cluster, &query.to.host)?;
+    if let Some(portless) = query.to.portless {
+        if let Host::Service(key) = &query.to.host {
+            return Err(QueryError(format!(
+                "Service {key} has only ports; for {portless}, name a pod or an address"
+            )));
+        }
+        targets.retain(|&ip| portless.family().is_none_or(|family| family.holds(ip)));
+        if let Some(family) = portless.family().filter(|_| targets.is_empty()) {
+            return Err(QueryError(format!(
+                "the target {} has no {family} address; /icmp is for IPv4, and /icmpv6 for IPv6",
+                query.to
+            )));
+        }
+    }
     let home = sender.node.as_deref().and_then(|name| cluster.node(name));
 
     let named_node = sender.origin == Origin::Node && !matches!(query.from, Source::Address(_));
@@ -42,7 +56,15 @@ pub fn resolve(cluster: &Cluster, query: &Query) -> Result<Flow, QueryError> {
         .ok_or_else(|| QueryError("there is no node by which outside traffic can enter".into()))?;
     let target = SocketAddr::new(target, query.to.port);
     let Sender { origin, host_pod, .. } = sender;
-    Ok(Flow { origin, host_pod, node, source, target, protocol: query.to.protocol })
+    Ok(Flow {
+        origin,
+        host_pod,
+        node,
+        source,
+        target,
+        protocol: query.to.protocol,
+        portless: query.to.portless,
+    })
 }
 
 fn no_common_family(query: &Query, targets: &[IpAddr]) -> QueryError {

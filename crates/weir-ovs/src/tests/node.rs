@@ -178,5 +178,5 @@ pub fn flow(node: &Node, source: IpAddr, target: SocketAddr, protocol: Protocol)
         None if node.holds(source) => Origin::Node,
         None => Origin::Outside,
     };
-    Flow { origin, host_pod: None, node: NAME.into(), source, target, protocol }
+    Flow { origin, host_pod: None, node: NAME.into(), source, target, protocol, portless: None }
 }

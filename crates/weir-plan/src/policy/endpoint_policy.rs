@@ -66,13 +66,26 @@ pub fn size_of(policy: &Policy, direction: Direction) -> usize {
 }
 
 /// The policy and position at which a rule is written. Origins sort in the order of evaluation.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
     pub tier: Tier,
     pub order: Order,
     pub policy: PolicyId,
     /// Counted from 0.
     pub index: usize,
+}
+
+impl Ord for Origin {
+    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
+        let [ours, theirs] = [self, other].map(|it| (&it.tier, it.policy.rank(it.order), it.index));
+        ours.cmp(&theirs)
+    }
+}
+
+impl PartialOrd for Origin {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        Some(self.cmp(other))
+    }
 }
 
 /// One tier of an endpoint policy.
@@ -144,12 +157,15 @@ impl EndpointPolicy {
                     denies_by_default = [denies_by_default[0] || !audited, true];
                 }
                 for (index, rule) in policy.rules[direction].iter().enumerate() {
+                    // PLACEHOLDER: what the compiler cannot follow yet fails closed.
+                    let closed = rule.is_beyond_placeholders().then(|| rule.clone().fail_closed());
+                    let rule = closed.as_ref().unwrap_or(rule);
                     let (mut peers, mut ports) =
                         (flat.peers_of(rule), ports_of(rule, pod, direction));
                     let mut action = rule.action;
                     if !all_pods && action != Action::Allow && rule.needs_pods(direction) {
                         (action, peers.anyone) = (Action::Deny, true);
-                        ports = ports.filter(|ports| ports.iter().all(|it| it.name().is_none()));
+                        ports = ports.filter(|ports| ports.iter().all(|it| !it.has_names()));
                     }
                     flat.add(FlatRule { action, audited, peers, ports });
                     let (tier, order) = (tier.clone(), policy.order);
@@ -174,7 +190,7 @@ impl EndpointPolicy {
         peers.ids.iter().for_each(|&id| self.rules_by_peer.entry(id).or_default().push(index));
         let is_wide = peers.anyone || peers.any_pod || !peers.families.is_empty();
         self.wide_rules.extend(is_wide.then_some(index));
-        self.port_names.extend(rule.ports.iter().flatten().filter_map(L4::name).cloned());
+        self.port_names.extend(rule.ports.iter().flatten().flat_map(L4::names).cloned());
         self.restricts |= !rule.audited && rule.action == Action::Deny;
         self.rules.push(rule);
     }
@@ -187,6 +203,14 @@ impl EndpointPolicy {
                 Peer::Pods(selector) if *selector == PodSelector::default() => peers.any_pod = true,
                 Peer::Pods(selector) => sets.push(PeerSet::Pods(selector.clone())),
                 Peer::Nodes(selector) => sets.push(PeerSet::Nodes(selector.clone())),
+                // PLACEHOLDER: such a rule has failed closed.
+                Peer::OwnNode | Peer::Outside | Peer::All(_) | Peer::Not(_) => {}
+                Peer::Addresses(addresses) => {
+                    let cidrs = addresses.cidrs();
+                    let whole = cidrs.iter().filter(|cidr| cidr.prefix_len() == 0);
+                    peers.families.extend(whole.map(|cidr| Family::of(cidr.addr())));
+                    plain.extend(cidrs);
+                }
                 Peer::Cidr { cidr, except } => {
                     peers
                         .families

@@ -134,10 +134,11 @@ impl PeerIndex {
                     .collect()
             }
         };
-        names
-            .into_iter()
-            .flat_map(|name| cluster.pods_in(&name))
-            .filter(|pod| selector.pods.matches(&pod.labels))
+        names.into_iter().flat_map(move |name| {
+            let namespace = cluster.namespace(&name);
+            let pods = cluster.pods_in(&name);
+            pods.filter(move |pod| selector.pods.selects(&cluster.labelled(pod, &namespace)))
+        })
     }
 
     fn recut(&mut self, cluster: &Cluster, dirty: &mut Vec<IpAddr>, changes: &mut PolicyChanges) {
@@ -171,19 +172,23 @@ impl PeerIndex {
         pod_at: impl Fn(IpAddr) -> Option<&'a Pod>,
         changes: &mut PolicyChanges,
     ) {
-        let mut by_namespace = HashMap::<&Name, Vec<(Id, &Selector)>>::default();
+        let mut by_namespace = HashMap::<&Name, (_, Vec<(Id, &Selector)>)>::default();
         let mut known = HashMap::<(IdentityId, Matches), IdentityId>::default();
         let all = if dirty.is_empty() { Vec::new() } else { self.selector_cache.selectors() };
         changes.peers.reserve_exact(dirty.len());
         for address in dirty {
             let peer = pod_at(address).map(|pod| {
-                let selectors = by_namespace
-                    .entry(&pod.key.namespace)
-                    .or_insert_with(|| asked_of(&all, &cluster.namespace(&pod.key.namespace)));
+                let (namespace, selectors) =
+                    by_namespace.entry(&pod.key.namespace).or_insert_with(|| {
+                        let namespace = cluster.namespace(&pod.key.namespace);
+                        let selectors = asked_of(&all, &namespace);
+                        (namespace, selectors)
+                    });
+                let labelled = cluster.labelled(pod, namespace);
                 let matches = Matches {
                     selectors: selectors
                         .iter()
-                        .filter(|(_, selector)| selector.matches(&pod.labels))
+                        .filter(|(_, selector)| selector.selects(&labelled))
                         .map(|(id, _)| *id)
                         .collect(),
                     ports: pod

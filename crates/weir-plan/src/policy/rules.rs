@@ -86,7 +86,7 @@ fn variants(
         let all = identities.ids().filter_map(|id| Some((*id, identities.get(id)?)));
         all.filter(|(_, identity)| identity.is_among(&rule.peers))
     };
-    let names = Vec::from_iter(rule.ports.iter().flatten().filter(|it| it.name().is_some()));
+    let names = Vec::from_iter(rule.ports.iter().flatten().filter(|it| it.has_names()));
     let mut named = BTreeMap::<BTreeSet<PortRange>, BTreeSet<IdentityId>>::new();
     for (id, identity) in members().take_while(|_| !names.is_empty()) {
         let ports = names.iter().flat_map(|name| name.ranges(identity.ports()));

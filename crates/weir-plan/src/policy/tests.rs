@@ -100,7 +100,8 @@ impl Tables {
             let entry = entries.iter().rfind(|entry| {
                 entry.ports.is_none_or(|(protocol, first, last)| {
                     question
-                        .port
+                        .traffic
+                        .port()
                         .is_some_and(|it| it.0 == protocol && (first..=last).contains(&it.1))
                 })
             })?;
@@ -122,7 +123,11 @@ impl Tables {
     ) -> bool {
         let cluster = &self.cluster;
         let subject = cluster.pod(self.planner.pod_behind(veth).unwrap()).unwrap();
-        let question = Question { subject, direction, peer, peer_pod: cluster.pod_at(peer), port };
+        let other = weir_model::Traffic::Portless(weir_model::Portless::of_protocol(47));
+        let traffic =
+            port.map_or(other, |(protocol, port)| weir_model::Traffic::Port(protocol, port));
+        let question =
+            Question { subject, direction, peer, peer_pod: cluster.pod_at(peer), traffic };
         let [enforced, audited] =
             [Audited::LeftOut, Audited::Included].map(|it| decide(cluster, &question, it));
         let want = Allowed { enforced: enforced.allows(), audited: audited.allows() };
@@ -268,8 +273,8 @@ fn rule_numbers_give_way_when_a_pod_would_have_too_many_entries() {
 fn a_rule_of_a_replaced_endpoint_policy_is_not_named() {
     let mut tables = Tables::of(one_pod([rule(None, [80])]), usize::MAX);
     let pod = tables.cluster.pods().next().unwrap().clone();
-    let (direction, port) = (Direction::Ingress, Some((Protocol::Tcp, 80)));
-    let question = Question { subject: &pod, direction, peer: client(0), peer_pod: None, port };
+    let (direction, traffic) = (Direction::Ingress, weir_model::Traffic::Port(Protocol::Tcp, 80));
+    let question = Question { subject: &pod, direction, peer: client(0), peer_pod: None, traffic };
     let reported = tables.look_up(IfIndex(1), &question).unwrap().1.unwrap();
     let is_named = |it: &Tables| {
         it.planner.decided_by(&it.cluster, &pod, direction, reported, Audited::LeftOut).is_some()

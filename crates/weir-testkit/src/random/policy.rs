@@ -101,7 +101,7 @@ impl Random {
     pub fn network_policy(&mut self, index: u8) -> Object {
         let own_namespace = index.is_multiple_of(2).then(|| NAMESPACES[usize::from(index / 2 % 2)]);
         let (kind, tier, order) = match own_namespace {
-            Some(_) => (PolicyKind::Network, TierId::DEFAULT, 0),
+            Some(_) => (PolicyKind::Network, TierId::DEFAULT, 1000),
             None => (
                 PolicyKind::Cluster,
                 self.pick(&[TierId::ADMIN, TierId::BASELINE]),
@@ -112,7 +112,7 @@ impl Random {
             kind,
             key: Key::new(own_namespace.unwrap_or_default(), format!("policy-{index}")),
             tier,
-            order: Order(order),
+            order: Order::from(order),
             subject: self.pods(own_namespace),
             audit: self.one_in(6),
             ..Policy::default()
@@ -129,20 +129,19 @@ impl Random {
 
     /// `cluster` with two more tiers, and about half of its policies moved to those or to a missing
     /// one.
-    pub fn with_more_tiers(&mut self, cluster: Cluster) -> Cluster {
+    pub fn with_more_tiers(&mut self, mut cluster: Cluster) -> Cluster {
         let [first, second, missing] = ["first", "second", "unknown"].map(|it| TierId(it.into()));
-        let mut tiered = Cluster::with_tiers([&first, &second].map(|id| Tier {
+        let tiers = [&first, &second].map(|id| Tier {
             id: id.clone(),
-            order: Order(self.pick(&[0, 5_000, 5_000_000, 50_000_000])),
+            order: Order::from(self.pick(&[0, 5_000, 5_000_000, 50_000_000])),
             default: self.pick(&[DefaultAction::Deny, DefaultAction::Pass]),
-        }));
+        });
         let moved = Vec::from_iter(cluster.policies().filter_map(|policy| {
             let tier = self.pick(&[&first, &first, &second, &second, &missing]).clone();
             self.0.bool().then(|| Policy { tier, ..policy.clone() }.into())
         }));
-        cluster.into_updates().into_iter().for_each(|it| tiered.apply(it, &mut Touched::default()));
-        tiered.extend(moved);
-        tiered
+        cluster.extend(tiers.map(Object::from).into_iter().chain(moved));
+        cluster
     }
 
     /// An override needs a listener in a pod's cgroup, so here each one is rejected.

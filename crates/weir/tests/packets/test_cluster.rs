@@ -245,8 +245,12 @@ impl TestCluster {
                 (ips.ip(Family::of(target.ip())).to_string(), Some(via.into()))
             }
         };
-        let to =
-            Target { host: weir_model::Host::Address(target.ip()), port: target.port(), protocol };
+        let to = Target {
+            host: weir_model::Host::Address(target.ip()),
+            port: target.port(),
+            protocol,
+            portless: None,
+        };
         resolve(&self.lab.cluster(), &Query { from: from.parse().unwrap(), to, via }).unwrap()
     }
 

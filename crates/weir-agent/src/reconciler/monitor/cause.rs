@@ -71,7 +71,13 @@ fn of_policy(flow: &Flow, direction: Direction) -> Cause {
         direction,
         peer: peer.address.ip(),
         peer_pod: peer.pod,
-        port: flow.protocol.map(|protocol| (protocol, flow.server.address.port())),
+        traffic: match flow.protocol {
+            Some(protocol) => weir_model::Traffic::Port(protocol, flow.server.address.port()),
+            // PLACEHOLDER: events do not carry the ICMP type and code yet.
+            None => {
+                weir_model::Traffic::Portless(weir_model::Portless::of_protocol(flow.seen.protocol))
+            }
+        },
     };
     let [enforced, audited] =
         [Audited::LeftOut, Audited::Included].map(|it| policy::decide(cluster, &question, it));

@@ -108,11 +108,13 @@ pub fn template(
     for port in ports.iter_mut().filter(|_| host_network) {
         port.host_port.get_or_insert(HostBinding { port: port.number, address: None });
     }
+    let account = spec.get("serviceAccountName").name()?.or(spec.get("serviceAccount").name()?);
     Ok(Pod {
         key: meta.key()?,
         location: object.location(),
         created: meta.created()?,
         labels: metadata.get("labels").labels()?,
+        account: account.filter(|name| name != "default").map(Into::into),
         overrides: redirect::overrides(metadata.get("annotations").map()?)?,
         owner_ref: meta.owner_ref()?,
         node: spec.get("nodeName").name()?,

@@ -58,6 +58,7 @@ pub fn service(object: Field<'_>) -> Result<Decoded> {
         external_policy: policy(spec.get("externalTrafficPolicy"))?,
         affinity: affinity(spec)?,
         health_check_node_port: spec.get("healthCheckNodePort").optional_port()?,
+        labels: meta.labels.labels()?,
         selector: spec.get("selector").labels()?,
         publish_not_ready: spec.get("publishNotReadyAddresses").flag()?.unwrap_or(false),
         distribution: distribution(spec.get("trafficDistribution"))?,

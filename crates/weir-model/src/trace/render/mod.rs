@@ -17,6 +17,7 @@ pub(super) fn steps(cluster: &Cluster, flow: &Flow, facts: &[Fact]) -> Vec<Step>
     for fact in facts {
         renderer.render(fact);
     }
+    renderer.policies_on_nodes();
     renderer.steps
 }
 

@@ -5,10 +5,12 @@ use std::net::IpAddr;
 use super::renderer::{Cite, LISTED, Renderer, capitalised};
 use crate::policy::{DecidedBy, Question, RuleOf};
 use crate::trace::facts::{Finding, PolicyVerdict, Seen};
+use crate::trace::flow::Origin;
 use crate::trace::nearest::Miss;
 use crate::trace::outcome::Step;
 use crate::{
-    Action, Direction, Family, Kind, L4, Labels, Located, Location, Policy, Requirement, TierId,
+    Action, Caveat, Concern, Direction, Family, Kind, L4, Labels, Located, Location, Policy,
+    PolicyKind, Requirement, Term, TierId,
 };
 
 impl Cite {
@@ -52,6 +54,22 @@ impl Renderer<'_> {
         }
     }
 
+    /// Names the objects that would protect a node, where one is an end of the flow.
+    pub(super) fn policies_on_nodes(&mut self) {
+        if self.flow.origin != Origin::Node && self.cluster.node_at(self.flow.target.ip()).is_none()
+        {
+            return;
+        }
+        let written = self.cluster.written_policies();
+        let on_nodes = |it: &&Caveat| it.concern == Concern::OnNodes;
+        let all = written.filter_map(|it| Some((it, it.caveats.iter().find(on_nodes)?)));
+        for (policy, caveat) in all.take(LISTED) {
+            let kind = Kind::from(policy.kind).name();
+            let text = format!("{kind} {}: {}.", policy.key, caveat.message);
+            self.say(Step::NOT_ENFORCED, text, Cite::new(kind, &policy.key, &caveat.location));
+        }
+    }
+
     fn verdict(&mut self, verdict: &PolicyVerdict, others: usize) {
         let question = &verdict.question;
         let (topic, subject) = (question.direction.name(), question.subject.shown());
@@ -73,6 +91,16 @@ impl Renderer<'_> {
             self.say(topic, text, Cite::default());
         }
         self.finding(topic, question, enforced, &alike);
+        if verdict.seen == Seen::OwnNode && !verdict.allows() {
+            let text =
+                "Such a rule binds even the pod's own node, so the kubelet's probes fail too.";
+            self.say(topic, text, Cite::default());
+        }
+        for of in verdict.left_out.iter().take(LISTED) {
+            let text =
+                format!("{of} matches, but {}.", of.rule.caveat.as_deref().unwrap_or_default());
+            self.say(Step::NOT_ENFORCED, capitalised(&text), Cite::rule(of));
+        }
         if let Some(audit) = &verdict.audit {
             let would = if audit.decision.allows() { "allow" } else { "drop" };
             let text = format!("With the audited policies enforced, {topic} would {would} it.");
@@ -101,9 +129,12 @@ impl Renderer<'_> {
                     true => String::new(),
                     false => format!(", in the {} tier,", of.policy.tier),
                 };
-                let why = match of.rule.failed_closed {
-                    true => " Weir cannot follow it as written, so it denies everything.",
-                    false => "",
+                let why = match (&of.rule.caveat, of.rule.failed_closed) {
+                    (Some(caveat), _) => format!(" {}.", capitalised(caveat)),
+                    (None, true) => {
+                        " Weir cannot follow it as written, so it denies everything.".into()
+                    }
+                    (None, false) => String::new(),
                 };
                 let text = format!("{of}{within} {verb} {flow}.{why}{alike}");
                 self.say(topic, capitalised(&text), Cite::rule(of));
@@ -113,6 +144,18 @@ impl Renderer<'_> {
                 let text = format!("No rule allows {flow}.{alike} {subject} is isolated by:");
                 self.say(topic, text, Cite::default());
                 self.list(topic, policies, |_, policy| isolator(policy, direction));
+                if let Some(policy) = policies.first().filter(|it| it.tier != TierId::DEFAULT) {
+                    let text = match self.cluster.tier(&policy.tier) {
+                        Some(tier) => {
+                            format!("The {} tier denies what none of its rules match.", tier.id)
+                        }
+                        None => format!(
+                            "There is no tier {}, so it stands last, and denies.",
+                            policy.tier
+                        ),
+                    };
+                    self.say(topic, text, Cite::policy(policy, &policy.location));
+                }
             }
         }
         if let Some(nearest) = &found.nearest {
@@ -133,7 +176,7 @@ impl Renderer<'_> {
                 && theirs.rank() > ours.rank()
                 && theirs.applies(question.direction)
         });
-        if let Some(rival) = rival.filter(|_| !ours.is_namespaced()) {
+        if let Some(rival) = rival.filter(|it| ours.kind.has_priority() && it.kind.has_priority()) {
             let text = format!(
                 "{} has the same priority. Weir goes by name; the API leaves the order open.",
                 rival.id()
@@ -160,8 +203,8 @@ impl Renderer<'_> {
     fn flow_in(&self, question: &Question) -> String {
         let (subject, peer) = (question.subject.shown(), self.peer(question));
         match question.direction {
-            Direction::Egress => format!("{subject} → {peer} on {}", port(question)),
-            Direction::Ingress => format!("{peer} → {subject} on {}", port(question)),
+            Direction::Egress => format!("{subject} → {peer} on {}", question.traffic),
+            Direction::Ingress => format!("{peer} → {subject} on {}", question.traffic),
         }
     }
 
@@ -193,6 +236,22 @@ impl Renderer<'_> {
                 let has = pod.map(|pod| label(&pod.labels, wanted)).unwrap_or_default();
                 format!("it wants a pod with {wanted}, and {peer} has {has}")
             }
+            Miss::Term(wanted) => {
+                let account = pod.filter(|_| matches!(wanted, Term::Account(_)));
+                let account =
+                    account.map(|it| format!(", whose service account is {}", it.account()));
+                format!(
+                    "it wants a pod with {wanted}, unlike {peer}{}",
+                    account.unwrap_or_default()
+                )
+            }
+            Miss::Peer(wanted) => format!("it wants {wanted}, and {peer} is not among them"),
+            Miss::Subject(wanted) => {
+                format!(
+                    "it is only for {wanted}, and {} is not among them",
+                    question.subject.shown()
+                )
+            }
             Miss::NotAPod if self.cluster.node_at(question.peer).is_some() => {
                 format!("it selects pods; {peer}, hostNetwork pods included, needs an ipBlock")
             }
@@ -206,7 +265,7 @@ impl Renderer<'_> {
                 format!("{cidr} holds the Service's address, and policy sees the backend's")
             }
             Miss::Ports(all) => {
-                format!("it allows {}, not {}", ports(question, all), port(question))
+                format!("it allows {}, not {}", ports(question, all), question.traffic)
             }
             Miss::ServicePort(number) => {
                 format!("{number} is the Service's port, and policy sees the backend's")
@@ -219,8 +278,10 @@ fn isolator(policy: &Policy, direction: Direction) -> (String, Cite) {
     let is_bare = policy.rules[direction].is_empty();
     let remark = match (is_bare, &policy.policy_types) {
         (false, _) => String::new(),
-        (true, None) => ", which has no policyTypes, and so shuts ingress".into(),
-        (true, Some(_)) => format!(", which has no {direction} rule"),
+        (true, None) if policy.kind == PolicyKind::Network => {
+            ", which has no policyTypes, and so shuts ingress".into()
+        }
+        (true, _) => format!(", which has no {direction} rule"),
     };
     (format!("{}{remark}", policy.id()), Cite::policy(policy, &policy.location))
 }
@@ -230,18 +291,15 @@ fn label(labels: &Labels, wanted: &Requirement) -> String {
     labels.get(key).map_or_else(|| format!("no label {key}"), |value| format!("{key}={value}"))
 }
 
-fn port(question: &Question) -> String {
-    let port = question.port.map(|(protocol, number)| format!("{number}/{protocol}"));
-    port.unwrap_or_else(|| "a protocol without ports".into())
-}
-
 /// With what each name comes to on the target.
 fn ports(question: &Question, all: &[Located<L4>]) -> String {
     let one = |entry: &Located<L4>| {
         let wanted = &entry.value;
         let (name, protocol) = match wanted {
             L4::Named { name, protocol } => (name, protocol),
-            L4::Ports { .. } => return wanted.to_string(),
+            L4::Ports { .. } | L4::From { .. } | L4::Except { .. } | L4::Portless { .. } => {
+                return wanted.to_string();
+            }
         };
         let Some(pod) = question.target() else {
             return format!("{wanted} (only pods name ports)");

@@ -90,7 +90,10 @@ impl Renderer<'_> {
     }
 
     pub(super) fn target(&self) -> String {
-        format!("{}/{}", self.address(self.flow.target), self.flow.protocol)
+        match self.flow.portless {
+            Some(portless) => portless.to_string(),
+            None => format!("{}/{}", self.address(self.flow.target), self.flow.protocol),
+        }
     }
 
     pub(super) fn cite_node(&self, name: &str) -> Cite {

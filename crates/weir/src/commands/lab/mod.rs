@@ -115,7 +115,11 @@ fn to_itself(source: &Source, via: Option<Name>) -> Query {
         Source::Node(name) => weir_model::Host::Node(name),
         Source::Address(address) => weir_model::Host::Address(address),
     };
-    Query { from: source.clone(), to: Target { host, port: 1, protocol: Protocol::Tcp }, via }
+    Query {
+        from: source.clone(),
+        to: Target { host, port: 1, protocol: Protocol::Tcp, portless: None },
+        via,
+    }
 }
 
 fn shell(

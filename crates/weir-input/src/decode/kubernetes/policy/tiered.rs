@@ -38,14 +38,18 @@ pub fn baseline_admin(object: Field<'_>) -> Result<Decoded> {
             "rename it, or use a ClusterNetworkPolicy with `tier: Baseline`",
         );
     }
-    policy(object, PolicyKind::BaselineAdmin, Some((TierId::BASELINE, Order(MAX_PRIORITY + 1))))
+    policy(
+        object,
+        PolicyKind::BaselineAdmin,
+        Some((TierId::BASELINE, Order::from(MAX_PRIORITY + 1))),
+    )
 }
 
 fn priority(spec: Field<'_>) -> Result<Order> {
     let field = spec.get("priority");
     field
         .number(0..=MAX_PRIORITY)?
-        .map(Order)
+        .map(Order::from)
         .ok_or_else(|| field.must_be("a number from 0 to 1000"))
 }
 
@@ -67,7 +71,7 @@ fn policy(object: Field<'_>, kind: PolicyKind, rank: Option<(TierId, Order)>) ->
         });
         Ok(list.salvage(rules)?.map_or_else(|| vec![denial()], Option::unwrap_or_default))
     };
-    let (tier, order) = rank.clone().unwrap_or((TierId::ADMIN, Order(0)));
+    let (tier, order) = rank.clone().unwrap_or((TierId::ADMIN, Order::from(0)));
     let policy = Policy {
         kind,
         key: Key::cluster_scoped(meta.name.clone()),
@@ -174,9 +178,9 @@ fn rule(entry: Field<'_>, kind: PolicyKind, direction: Direction) -> Result<Rule
 }
 
 fn action(field: Field<'_>, kind: PolicyKind) -> Result<Action> {
-    let (ours, other) = match kind {
-        PolicyKind::Cluster => ("Accept", "Allow"),
-        PolicyKind::Network | PolicyKind::Admin | PolicyKind::BaselineAdmin => ("Allow", "Accept"),
+    let (ours, other) = match kind == PolicyKind::Cluster {
+        true => ("Accept", "Allow"),
+        false => ("Allow", "Accept"),
     };
     if field.written("a word")? == Some(other) {
         let help = format!("write `{ours}`; the API server refuses `{other}` in this kind");
@@ -249,13 +253,9 @@ impl Reader {
 
     fn ports(&self, list: Field<'_>) -> Result<Option<Vec<Located<L4>>>> {
         let all = unless_empty(list, |entry| {
-            let (port, help) = match self.kind {
-                PolicyKind::Cluster => {
-                    (protocol(entry)?, "use `tcp`, `udp`, `sctp` or `destinationNamedPort`")
-                }
-                PolicyKind::Network | PolicyKind::Admin | PolicyKind::BaselineAdmin => {
-                    (older_port(entry)?, "use `portNumber`, `portRange` or `namedPort`")
-                }
+            let (port, help) = match self.kind == PolicyKind::Cluster {
+                true => (protocol(entry)?, "use `tcp`, `udp`, `sctp` or `destinationNamedPort`"),
+                false => (older_port(entry)?, "use `portNumber`, `portRange` or `namedPort`"),
             };
             Ok(Some(match port {
                 Some(port) => Some(entry.located(port)),

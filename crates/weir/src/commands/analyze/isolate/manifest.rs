@@ -74,7 +74,12 @@ fn peers(policy: &Policy, rule: &Rule) -> Vec<Map<String, Value>> {
         Peer::Cidr { cidr, .. } => {
             Some(Map::from_iter([("ipBlock".into(), json!({"cidr": cidr.to_string()}))]))
         }
-        Peer::Nodes(_) => None,
+        Peer::Nodes(_)
+        | Peer::Addresses(_)
+        | Peer::OwnNode
+        | Peer::Outside
+        | Peer::All(_)
+        | Peer::Not(_) => None,
     };
     rule.peers.iter().flatten().filter_map(|peer| fields(&peer.value)).collect()
 }
@@ -104,6 +109,8 @@ fn selector(selector: &Selector) -> Value {
             Operator::NotIn(values) => json!({"key": key, "operator": "NotIn", "values": values}),
             Operator::Exists => json!({"key": key, "operator": "Exists"}),
             Operator::DoesNotExist => json!({"key": key, "operator": "DoesNotExist"}),
+            // A plan selects by the labels that pods have.
+            Operator::Text { .. } => unreachable!("isolate makes no test of text"),
         };
         expressions.push(expression);
     }

@@ -1,0 +1,65 @@
+//! Policy objects that are not simply one [`Policy`].
+
+use crate::{Key, Location, Name, Operator, Policy, PolicyKind, Reference};
+
+/// An API object that stands for any number of policies, whose rules may refer to other objects.
+/// The [`Cluster`](crate::Cluster) resolves it, and evaluators see only the result.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct WrittenPolicy {
+    pub kind: PolicyKind,
+    /// As the API server knows it.
+    pub key: Key,
+    pub location: Location,
+    pub parts: Vec<Part>,
+    /// In the order in which they were found.
+    pub caveats: Vec<Caveat>,
+    /// The checks that the annotation `weir.dev/ignore` names.
+    pub silenced: Box<[Name]>,
+}
+
+impl WrittenPolicy {
+    pub fn references(&self) -> impl Iterator<Item = &Reference> {
+        let policies = self.parts.iter().map(|part| &part.policy);
+        let lists = policies.flat_map(|it| it.rules.values().chain(it.left_out.values()));
+        lists.flatten().flat_map(|rule| &rule.references)
+    }
+
+    /// As [`Policy::needs_all_pods`], whatever its references come to.
+    pub fn needs_all_pods(&self) -> bool {
+        self.parts.iter().any(|part| part.policy.needs_all_pods())
+            || self.references().next().is_some()
+    }
+}
+
+/// One policy of a [`WrittenPolicy`], with its references unresolved.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Part {
+    pub policy: Policy,
+    /// The tests that the cluster's name must pass for the policy to exist.
+    pub if_cluster: Box<[Operator]>,
+}
+
+/// A place where a policy does not mean to Weir what it says, or what it means to its vendor.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Caveat {
+    pub concern: Concern,
+    pub location: Location,
+    /// What is written, and what becomes of it. It starts in lower case, and has no full stop.
+    pub message: String,
+    pub help: String,
+}
+
+/// The kind of a [`Caveat`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Concern {
+    /// The vendor refuses or discards the whole object. Weir enforces what it can read.
+    Invalid,
+    /// Weir cannot judge a condition, so the rule allows less or denies more than it says.
+    FailsClosed,
+    /// It protects nodes, which Weir never does.
+    OnNodes,
+    /// Weir leaves it out, and nothing stands in its place.
+    NotEnforced,
+    /// It does to Weir what it does to the vendor, which is less than it seems to.
+    Ineffective,
+}
