@@ -27,7 +27,10 @@ impl<'a> Citation<'a> {
         let Some((rule, (_, peer))) = self.written().zip(self.rule) else {
             return &self.policy.location;
         };
-        rule.peers.iter().flatten().nth(peer).map_or(&rule.location, |peer| &peer.location)
+        rule.peers
+            .as_ref()
+            .and_then(|all| all.get(peer))
+            .map_or(&rule.location, |peer| &peer.location)
     }
 
     pub(crate) fn rule_location(&self) -> &'a Location {

@@ -80,6 +80,21 @@ impl Ports {
         self.0.meets(&other.0)
     }
 
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        self.0.covers(&other.0)
+    }
+
+    /// Its members as numbers, in which all protocols lie side by side.
+    pub(crate) fn numbers(&self) -> &[(u128, u128)] {
+        self.0.ranges()
+    }
+
+    /// Those below one of the [`Self::numbers`], and the others.
+    pub(crate) fn split_at(&self, number: u128) -> [Self; 2] {
+        let above = Self(Ranges::between(number, u128::MAX));
+        [self.minus(&above), self.and(&above)]
+    }
+
     fn listed(&self) -> String {
         let ranges = Protocol::ALL.into_iter().flat_map(|protocol| {
             self.ranges(protocol).map(move |range| match range {

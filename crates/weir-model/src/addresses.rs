@@ -52,6 +52,17 @@ impl Addresses {
         Self([0, 1].map(|at| self.0[at].or(&other.0[at])))
     }
 
+    /// Costs one sort, where a chain of [`Self::or`] would cost one for each set.
+    pub fn union<'a>(sets: impl IntoIterator<Item = &'a Self>) -> Self {
+        let sets = Vec::from_iter(sets);
+        let ranges = |family| sets.iter().flat_map(move |set| set.ranges(family)).copied();
+        Self(Family::ALL.map(|family| Ranges::new(ranges(family))))
+    }
+
+    pub fn covers(&self, other: &Self) -> bool {
+        self.0.iter().zip(&other.0).all(|(ours, theirs)| ours.covers(theirs))
+    }
+
     pub fn and(&self, other: &Self) -> Self {
         Self([0, 1].map(|at| self.0[at].and(&other.0[at])))
     }

@@ -80,7 +80,8 @@ impl Ranges {
     }
 
     pub fn meets(&self, other: &Self) -> bool {
-        self.0.iter().any(|&range| other.within(range).next().is_some())
+        let (few, many) = if self.0.len() < other.0.len() { (self, other) } else { (other, self) };
+        few.0.iter().any(|&range| many.within(range).next().is_some())
     }
 
     pub fn covers(&self, other: &Self) -> bool {

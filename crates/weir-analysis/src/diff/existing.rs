@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use indexmap::IndexMap;
+use weir_model::policy::Audited;
 use weir_model::{Action, Cluster, Direction, Family, Key};
 
 use super::effect::{Block, Cause};
@@ -13,14 +14,17 @@ use crate::{Addresses, Citation, Ports};
 struct Joint {
     members: Members,
     groups: [Option<usize>; 2],
+    /// Each workload has several pods on some side. How many there are is no difference.
+    replicated: bool,
 }
 
 /// What is opened and what is closed. `suspects` are the lines that may have done either.
 pub(super) fn changes<'a>(
     clusters: [&'a Cluster; 2],
+    audited: Audited,
     suspects: &[HashSet<Citation<'a>>; 2],
 ) -> [Vec<(Cause<'a>, Vec<Block>)>; 2] {
-    let matrices = clusters.map(|cluster| Matrix::of(cluster, |_| false));
+    let matrices = clusters.map(|cluster| Matrix::counting(cluster, audited, |_| false));
     let joints = joints(&matrices);
     let mut joints_of = matrices.each_ref().map(|matrix| vec![Vec::new(); matrix.groups.len()]);
     for (at, joint) in joints.iter().enumerate() {
@@ -46,7 +50,8 @@ pub(super) fn changes<'a>(
         touched.dedup();
         for to in touched {
             let cell = std::mem::take(&mut cells[to]);
-            if cell[0] == cell[1] || from == to && source.members.workloads().len() == 1 {
+            let is_alone = source.members.workloads().len() == 1 && !source.replicated;
+            if cell[0] == cell[1] || from == to && is_alone {
                 continue;
             }
             for (sense, loose) in [(0, 1), (1, 0)] {
@@ -87,7 +92,12 @@ fn joints(matrices: &[Matrix; 2]) -> Vec<Joint> {
         let alone = groups.contains(&None).then_some(key);
         alike.entry((groups, alone)).or_default().push(key.clone());
     }
-    let joint = |((groups, _), keys)| Joint { members: Members::Workloads(keys), groups };
+    let joint = |((groups, _), keys): (([Option<usize>; 2], _), _)| {
+        let mut sides = groups.iter().zip(matrices);
+        let replicated =
+            sides.any(|(at, matrix)| at.is_some_and(|at| matrix.groups[at].replicated));
+        Joint { members: Members::Workloads(keys), groups, replicated }
+    };
     let mut joints = Vec::from_iter(alike.into_iter().map(joint));
     for family in Family::ALL {
         let mut alike = IndexMap::<_, Vec<_>>::new();
@@ -98,6 +108,7 @@ fn joints(matrices: &[Matrix; 2]) -> Vec<Joint> {
         joints.extend(alike.into_iter().map(|(groups, ranges)| Joint {
             members: Members::Addresses(Addresses::of_ranges(family, ranges)),
             groups,
+            replicated: false,
         }));
     }
     joints
@@ -146,13 +157,16 @@ fn blocks(joints: &[Joint], rows: IndexMap<(usize, Ports), Vec<usize>>) -> Vec<B
         let members = || parts.iter().map(|&at| &joints[at].members);
         let mut keys = Vec::from_iter(members().flat_map(Members::workloads).cloned());
         keys.sort();
-        let addresses = members().filter_map(Members::addresses).cloned().reduce(|a, b| a.or(&b));
-        addresses.map_or(Members::Workloads(keys), Members::Addresses)
+        let addresses = Addresses::union(members().filter_map(Members::addresses));
+        if keys.is_empty() { Members::Addresses(addresses) } else { Members::Workloads(keys) }
     };
-    let block = |((to, ports, _), from): ((Vec<_>, _, _), Vec<_>)| Block {
-        from: union(&from),
-        to: union(&to),
-        ports,
+    let block = |((to, ports, _), from): ((Vec<_>, _, _), Vec<usize>)| {
+        let both =
+            from.iter().filter(|&&at| joints[at].replicated && to.binary_search(&at).is_ok());
+        let mut replicated =
+            Vec::from_iter(both.flat_map(|&at| joints[at].members.workloads()).cloned());
+        replicated.sort();
+        Block { from: union(&from), to: union(&to), ports, replicated }
     };
     sources.into_iter().map(block).collect()
 }

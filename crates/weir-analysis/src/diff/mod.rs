@@ -9,14 +9,16 @@ mod services;
 pub use effect::{Block, Cause, Effect, Side};
 use indexmap::IndexMap;
 pub use services::Reroute;
+use weir_model::policy::Audited;
 use weir_model::{Cluster, Key, Location, PerDirection, Settings};
 
 use crate::space::{Budget, Tiers};
 pub use crate::space::{End, Flows, PortNames, Sample, Universe};
 use crate::workload_of;
 
-/// What the search among possible pods may spend in each of the two senses.
-const STEPS: usize = 1_000_000;
+/// What the search among possible pods may spend in each of the two senses, and how much more for
+/// each statement.
+const STEPS: (usize, usize) = (1_000_000, 50);
 
 /// The difference between two clusters, as flows opened, closed and rerouted.
 pub struct Diff<'a> {
@@ -30,32 +32,56 @@ pub struct Diff<'a> {
 }
 
 pub fn diff<'a>(old: &'a Cluster, new: &'a Cluster, settings: &Settings) -> Diff<'a> {
-    let universe = Universe::of(&[new, old], settings);
-    let tiers =
-        [old, new].map(|cluster| PerDirection::from_fn(|it| Tiers::of(&universe, cluster, it)));
+    let (universe, clusters) = (Universe::of(&[new, old], settings), [old, new]);
+    let ([mut opened, mut closed], mut complete) = effects(&universe, clusters, Audited::LeftOut);
+    if clusters.iter().any(|cluster| cluster.policies().any(|it| cluster.is_audited(it))) {
+        let ([more_opened, more_closed], whole) = effects(&universe, clusters, Audited::Included);
+        complete &= whole;
+        effect::add_audited(&mut opened, more_opened);
+        effect::add_audited(&mut closed, more_closed);
+    }
+    Diff {
+        opened,
+        closed,
+        rerouted: [services::reroutes(old, new), redirects::reroutes(old, new, settings)].concat(),
+        complete,
+        universe,
+        clusters,
+    }
+}
+
+/// What is opened and what is closed, and whether that is all.
+fn effects<'a>(
+    universe: &Universe,
+    [old, new]: [&'a Cluster; 2],
+    audited: Audited,
+) -> ([Vec<Effect<'a>>; 2], bool) {
+    let tiers = [old, new]
+        .map(|cluster| PerDirection::from_fn(|it| Tiers::of(universe, cluster, audited, it)));
+    let size: usize = tiers.iter().flat_map(PerDirection::values).map(Tiers::size).sum();
     let senses = [(&tiers[1], &tiers[0]), (&tiers[0], &tiers[1])];
     let suspects = senses.map(|(loose, strict)| possible::suspects(loose, strict));
     let lines = suspects.each_ref().map(|all| all.iter().map(|statement| statement.line).collect());
-    let mut existing = existing::changes([old, new], &lines);
+    let mut existing = existing::changes([old, new], audited, &lines);
 
     let mut complete = true;
-    let [opened, closed] = [0, 1].map(|sense| {
-        let mut effects = IndexMap::<Cause, (Vec<Block>, Vec<Flows>)>::new();
+    let effects = [0, 1].map(|sense| {
+        let mut effects = IndexMap::<(Cause, usize), (Vec<Block>, Vec<Flows>)>::new();
         for (cause, blocks) in std::mem::take(&mut existing[sense]) {
-            effects.entry(cause).or_default().0 = blocks;
+            effects.entry((cause, 0)).or_default().0 = blocks;
         }
-        let (loose, strict) = senses[sense];
-        let (found, whole) =
-            possible::loosened(&suspects[sense], loose, strict, &Budget::of(STEPS));
+        let ((loose, strict), budget) = (senses[sense], Budget::of(STEPS.0 + STEPS.1 * size));
+        let (found, whole) = possible::loosened(&suspects[sense], loose, strict, &budget);
         complete &= whole;
-        for (line, flows) in found {
-            effects.entry(Cause::Policy(line)).or_default().1.push(flows);
+        for ((line, more_blocks), flows) in found {
+            effects.entry((Cause::Policy(line), more_blocks)).or_default().1.push(flows);
         }
-        let mut effects =
-            Vec::from_iter(effects.into_iter().map(|(cause, (existing, possible))| {
+        let mut effects = Vec::from_iter(effects.into_iter().map(
+            |((cause, more_blocks), (existing, possible))| {
                 let (side, location) = locate(&cause, old, new);
-                Effect { cause, side, location, existing, possible }
-            }));
+                Effect { cause, more_blocks, audited: false, side, location, existing, possible }
+            },
+        ));
         effects.sort_by_cached_key(|effect| match &effect.cause {
             Cause::Policy(line) => {
                 (false, Some((line.policy.id(), line.direction, line.rule)), None)
@@ -65,14 +91,7 @@ pub fn diff<'a>(old: &'a Cluster, new: &'a Cluster, settings: &Settings) -> Diff
         });
         effects
     });
-    Diff {
-        opened,
-        closed,
-        rerouted: [services::reroutes(old, new), redirects::reroutes(old, new, settings)].concat(),
-        complete,
-        universe,
-        clusters: [old, new],
-    }
+    (effects, complete)
 }
 
 fn locate(cause: &Cause, old: &Cluster, new: &Cluster) -> (Side, Location) {
@@ -104,18 +123,7 @@ impl Diff<'_> {
 
     /// The workloads that have a pod in `end` on both sides, sorted.
     pub fn workloads_in(&self, end: &End) -> Vec<Key> {
-        let [old, new] = self.clusters.map(|cluster| {
-            let mut keys = Vec::new();
-            for namespace in self.universe.known_in(end) {
-                let held = cluster.pods_in(&namespace.name).filter(|pod| {
-                    let given = |ip| Some(ip).filter(|&ip| !cluster.is_made_up(ip));
-                    let holds = |&ip| self.universe.holds(end, namespace, &pod.labels, given(ip));
-                    pod.is_selectable() && pod.ips.iter().any(holds)
-                });
-                keys.extend(held.map(workload_of));
-            }
-            std::collections::BTreeSet::from_iter(keys)
-        });
+        let [old, new] = self.clusters.map(|cluster| self.universe.workloads_in(cluster, end));
         old.intersection(&new).cloned().collect()
     }
 }

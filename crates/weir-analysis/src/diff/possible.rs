@@ -7,6 +7,14 @@ use weir_model::{Action, PerDirection};
 use crate::space::{Budget, Flows, Statement, Tiers, TooIntricate};
 use crate::{Citation, Ports};
 
+/// From so many changed blocks with one subject and the same ports, they are taken as one cause.
+const MANY_BLOCKS: usize = 100;
+/// Leaving out what is said already only shortens the answer, and costs the square of this.
+const MOST_COMPARED: usize = 2_000;
+
+/// A line, and how many more blocks go with it.
+type Lines<'a> = (Citation<'a>, usize);
+
 /// The statements that may let `loose` allow what `strict` denies.
 pub(super) fn suspects<'t, 'a>(
     loose: &'t PerDirection<Tiers<'a>>,
@@ -25,21 +33,20 @@ pub(super) fn loosened<'a>(
     loose: &PerDirection<Tiers>,
     strict: &PerDirection<Tiers>,
     budget: &Budget,
-) -> (Vec<(Citation<'a>, Flows)>, bool) {
-    let mut merged = IndexMap::<_, Ports>::new();
-    let whole = suspects.iter().all(|suspect| {
+) -> (Vec<(Lines<'a>, Flows)>, bool) {
+    let mut merged = IndexMap::<_, Vec<Ports>>::new();
+    let whole = Statement::bundled(suspects.iter().copied(), MANY_BLOCKS).iter().all(|suspect| {
         let Ok(found) = within(suspect, loose, strict, budget) else { return false };
         for Flows { from, to, ports, names } in found {
-            let all = merged.entry((suspect.line, from, to, names)).or_default();
-            *all = all.or(&ports);
+            let line = (suspect.line, suspect.more_blocks);
+            merged.entry((line, from, to, names)).or_default().push(ports);
         }
         true
     });
-    let mut kept = Vec::<(Citation, Flows)>::new();
-    for ((line, from, to, names), ports) in merged {
-        let flows = Flows { from, to, ports, names };
-        // Leaving out what is said already only shortens the answer, so it may stop at any point.
-        if budget.spend(kept.len() / 16).is_ok() {
+    let mut kept = Vec::<(Lines, Flows)>::new();
+    for (at, ((line, from, to, names), ports)) in merged.into_iter().enumerate() {
+        let flows = Flows { from, to, ports: Ports::from_iter(ports), names };
+        if at < MOST_COMPARED {
             if kept.iter().any(|(_, wider)| flows.is_within(wider)) {
                 continue;
             }

@@ -36,7 +36,9 @@ pub(super) fn reroutes(old: &Cluster, new: &Cluster) -> Vec<Reroute> {
         BTreeSet::from_iter(old.services().chain(new.services()).map(|service| &service.key));
     let mut all = Vec::new();
     for key in keys {
-        let services = clusters.map(|it| it.service(key).filter(|it| it.why_ignored().is_none()));
+        // No proxy serves a headless Service, but its name leads to its pods.
+        let leads = |it: &&Service| it.why_ignored().is_none() || is_headless(it);
+        let services = clusters.map(|it| it.service(key).filter(leads));
         let mut note = |port, what, [old, new]: [Vec<String>; 2], side, location: &Location| {
             if old != new {
                 all.push(Reroute {
@@ -109,6 +111,10 @@ pub(super) fn reroutes(old: &Cluster, new: &Cluster) -> Vec<Reroute> {
     all
 }
 
+fn is_headless(service: &Service) -> bool {
+    service.headless && service.kind != ServiceType::ExternalName
+}
+
 fn texts<T: ToString + Ord>(items: impl IntoIterator<Item = T>) -> Vec<String> {
     BTreeSet::from_iter(items).iter().map(T::to_string).collect()
 }
@@ -129,6 +135,7 @@ fn of_service<'a>(cluster: &Cluster, service: &'a Service) -> [Aspect<'a>; 9] {
     let stated = |texts: Vec<String>| Some(texts).filter(|texts| !texts.is_empty());
     let policy = |policy| texts([if policy == TrafficPolicy::Local { "Local" } else { "Cluster" }]);
     let kind = match service.kind {
+        ServiceType::ClusterIp if service.headless => "headless",
         ServiceType::LoadBalancer => "LoadBalancer",
         ServiceType::NodePort => "NodePort",
         ServiceType::ClusterIp | ServiceType::ExternalName => "ClusterIP",

@@ -61,7 +61,7 @@ pub fn prove(
             &Location::default(),
         ));
     }
-    for effect in &wider.opened {
+    for effect in wider.opened.iter().filter(|effect| !effect.audited) {
         if let Cause::Policy(line) = &effect.cause {
             let message = format!("{} allows more than the flows need", line.words());
             objections.push(Objection {

@@ -1,18 +1,17 @@
 //! Sorts pods and addresses into the identities that policy cannot tell apart.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use indexmap::{IndexMap, IndexSet};
-use weir_model::{Cluster, Family, Key, Name, Peer, PerDirection, Pod, Rule, address_bits};
+use weir_model::policy::Audited;
+use weir_model::{Cluster, Family, Key, Name, PerDirection, Pod, address_bits};
 
-use super::identity::{Compiled, CompiledRule, Identity};
+use super::compile::{Compiler, Term};
+use super::identity::Identity;
 use super::index::SelectorIndex;
 use super::shortlist::Shortlist;
 use super::{Group, Matrix, Members, workload_of};
-use crate::{Addresses, Ports};
-
-/// The id of the peer that a rule without peers has, and that everybody matches.
-const ANYONE: usize = 0;
+use crate::Addresses;
 
 /// What one workload's pods add up to. Workloads that are equal in it form a group.
 #[derive(Default, PartialEq, Eq, Hash)]
@@ -22,70 +21,31 @@ struct Profile {
     host: Option<usize>,
     hosts_beside: BTreeSet<usize>,
     replicated: bool,
+    /// The identities that only one of its pods has.
+    lone: BTreeSet<usize>,
     apart: bool,
-}
-
-#[derive(Default)]
-struct Compiler<'a> {
-    peers: IndexSet<Option<&'a Peer>>,
-    port_names: HashSet<&'a Name>,
-}
-
-impl<'a> Compiler<'a> {
-    fn rule(&mut self, rule: &'a Rule) -> CompiledRule<'a> {
-        let mut id = |peer| self.peers.insert_full(Some(peer)).0;
-        let peers = match &rule.peers {
-            // PLACEHOLDER: what the matrix cannot follow yet fails closed.
-            _ if rule.is_beyond_placeholders() => {
-                Vec::from_iter((rule.action != weir_model::Action::Allow).then_some(ANYONE))
-            }
-            None => vec![ANYONE],
-            Some(peers) => peers.iter().map(|peer| id(&peer.value)).collect(),
-        };
-        let mut ports = Some(Ports::of_rule(rule, &[]));
-        for entry in rule.ports.iter().flatten() {
-            for name in entry.value.names() {
-                self.port_names.insert(name);
-                ports = None;
-            }
-        }
-        CompiledRule { rule, peers, ports }
-    }
-
-    fn policies(&mut self, cluster: &'a Cluster) -> Vec<Compiled<'a>> {
-        self.peers.insert(None);
-        let in_force = cluster.enforced_policies();
-        let mut compiled = Vec::new();
-        for (at, (tier, policies)) in cluster.by_tier(in_force).into_iter().enumerate() {
-            compiled.extend(policies.into_iter().map(|policy| Compiled {
-                policy,
-                tier: at,
-                denies_by_default: PerDirection::from_fn(|it| policy.denies_by_default(tier, it)),
-                is_allow_list: PerDirection::from_fn(|it| policy.is_allow_list(tier, it)),
-                rules: PerDirection::from_fn(|it| {
-                    policy.rules[it].iter().map(|rule| self.rule(rule)).collect()
-                }),
-            }));
-        }
-        compiled
-    }
 }
 
 impl<'a> Matrix<'a> {
     /// The workloads that `apart` holds for share no group with the others.
     pub fn of(cluster: &'a Cluster, apart: impl Fn(&Key) -> bool) -> Self {
-        let mut compiler = Compiler::default();
-        let policies = compiler.policies(cluster);
-        let peers = || compiler.peers.iter().enumerate();
-        let subjects = SelectorIndex::of(policies.iter().map(|it| &it.policy.subject).enumerate());
-        let selectors =
-            SelectorIndex::of(peers().filter_map(|(id, peer)| Some((id, (*peer)?.as_pods()?))));
-        let blocks = Vec::from_iter(peers().map(|(_, peer)| {
-            peer.map_or_else(Addresses::all, |peer| Addresses::of_peer(peer, cluster))
-        }));
-        let segments = Family::ALL.map(|family| Addresses::cut(family, &Vec::from_iter(&blocks)));
+        Self::counting(cluster, Audited::LeftOut, apart)
+    }
 
-        let mut identities = IndexSet::new();
+    /// As [`Self::of`], with or without the audited policies.
+    pub fn counting(cluster: &'a Cluster, audited: Audited, apart: impl Fn(&Key) -> bool) -> Self {
+        let mut compiler = Compiler::of(cluster);
+        let policies = compiler.policies(audited);
+        let subjects = SelectorIndex::of(policies.iter().map(|it| &it.policy.subject).enumerate());
+        let terms = || compiler.terms.iter();
+        let selectors = SelectorIndex::of(
+            terms().enumerate().filter_map(|(id, term)| Some((id, term.selector()?))),
+        );
+        let nobody = Addresses::default();
+        let blocks = Vec::from_iter(terms().map(|term: &Term| term.addresses().unwrap_or(&nobody)));
+        let segments = Family::ALL.map(|family| Addresses::cut(family, &blocks));
+
+        let (mut identities, mut examples) = (IndexSet::new(), Vec::new());
         let mut workloads = BTreeMap::<Key, Profile>::new();
         let mut pod_identities = HashMap::<_, Vec<_>>::new();
         let hosts = hosts_by_node(cluster);
@@ -116,18 +76,30 @@ impl<'a> Matrix<'a> {
                     .peers
                     .extend(&segments[segments.partition_point(|it| it.0.1 < address_bits(ip))].1);
                 identity.peers.sort_unstable();
-                let id = identities.insert_full(identity).0;
-                profile.identities.insert(id);
+                let (id, is_new) = identities.insert_full(identity);
+                if is_new {
+                    examples.push((pod, ip));
+                } else if pod.is_selectable() {
+                    examples[id] = (pod, ip);
+                }
+                if profile.identities.insert(id) {
+                    profile.lone.insert(id);
+                } else {
+                    profile.lone.remove(&id);
+                }
                 pod_identities.entry(&pod.key).or_default().push(id);
             }
         }
 
         let mut groups = group_workloads(workloads, apart);
         let mut outside = IndexMap::<usize, Vec<_>>::new();
-        for (family, segments) in Family::ALL.into_iter().zip(&segments) {
+        let mut identified = [Vec::new(), Vec::new()];
+        for (family, segments) in Family::ALL.into_iter().zip(segments) {
             for (range, peers) in segments {
-                let identity = Identity { family, peers: peers.clone(), ..Identity::default() };
-                outside.entry(identities.insert_full(identity).0).or_default().push(*range);
+                let id =
+                    identities.insert_full(Identity { family, peers, ..Identity::default() }).0;
+                outside.entry(id).or_default().push(range);
+                identified[family as usize].push((range.1, id));
             }
         }
         groups.extend(outside.into_iter().map(|(identity, ranges)| Group {
@@ -136,6 +108,7 @@ impl<'a> Matrix<'a> {
             host: None,
             hosts_beside: BTreeSet::new(),
             replicated: false,
+            lone: BTreeSet::new(),
         }));
 
         let identities = Vec::from_iter(identities);
@@ -143,23 +116,43 @@ impl<'a> Matrix<'a> {
         for (at, group) in groups.iter().enumerate() {
             group.identities.iter().for_each(|&identity| groups_of[identity].push(at));
         }
-        let shortlist = Shortlist::of(&policies, &identities, compiler.peers.len());
-        Self { policies, identities, groups, groups_of, pod_identities, shortlist }
+        let peers = compiler.terms.len();
+        let tiers =
+            |it: &Identity| PerDirection::from_fn(|direction| it.tiers(&policies, direction));
+        Self {
+            shortlist: Shortlist::of(&policies, &identities, examples.len(), peers),
+            tiers: identities.iter().map(tiers).collect(),
+            uses: PerDirection::from_fn(|direction| {
+                super::compile::uses(&policies, direction, peers)
+            }),
+            segments: identified,
+            policies,
+            identities,
+            examples,
+            groups,
+            groups_of,
+            pod_identities,
+        }
     }
 }
 
 fn group_workloads(workloads: BTreeMap<Key, Profile>, apart: impl Fn(&Key) -> bool) -> Vec<Group> {
-    let mut alike = IndexMap::<Profile, Vec<Key>>::new();
-    for (key, profile) in workloads {
-        let profile = Profile { namespace: key.namespace.clone(), apart: apart(&key), ..profile };
-        alike.entry(profile).or_default().push(key);
+    let mut alike = IndexMap::<_, Vec<Key>>::new();
+    for (key, mut profile) in workloads {
+        (profile.namespace, profile.apart) = (key.namespace.clone(), apart(&key));
+        if !profile.replicated {
+            profile.lone.clear();
+        }
+        let alone = (!profile.lone.is_empty()).then(|| key.clone());
+        alike.entry((profile, alone)).or_default().push(key);
     }
-    let group = |(profile, keys): (Profile, _)| Group {
+    let group = |((profile, _), keys): ((Profile, _), _)| Group {
         members: Members::Workloads(keys),
         identities: profile.identities.into_iter().collect(),
         host: profile.host,
         hosts_beside: profile.hosts_beside,
         replicated: profile.replicated,
+        lone: profile.lone,
     };
     alike.into_iter().map(group).collect()
 }

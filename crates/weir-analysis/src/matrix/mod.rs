@@ -4,24 +4,36 @@
 //! namespace whose pods are of the same identities form a *group*. Work is done once for each.
 
 mod build;
+mod compile;
+mod covered;
 mod identity;
 mod index;
 mod shortlist;
+mod side;
 
-use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
-use identity::{Compiled, Identity};
+use identity::{Applying, Compiled, Identity, Use};
+use indexmap::IndexSet;
 use itertools::Itertools;
 use shortlist::Shortlist;
-use weir_model::{Action, Direction, Key, Pod};
+use weir_model::{ContainerPort, Direction, Family, Key, PerDirection, Pod, address_bits};
 
 use crate::{Addresses, Citation, Ports};
 
 pub(crate) struct Matrix<'a> {
     policies: Vec<Compiled<'a>>,
+    /// For each peer, where it is written, in order.
+    uses: PerDirection<Vec<Vec<Use>>>,
+    /// Those of pods come first.
     identities: Vec<Identity>,
+    /// For each identity.
+    tiers: Vec<PerDirection<Vec<Applying>>>,
+    /// For each identity of pods, one of them and its address.
+    examples: Vec<(&'a Pod, IpAddr)>,
+    /// For each family, the last address of each range that is of one identity, and that identity.
+    segments: [Vec<(u128, usize)>; 2],
     /// Those of workloads, by name, and then those of addresses.
     pub groups: Vec<Group>,
     groups_of: Vec<Vec<usize>>,
@@ -38,6 +50,9 @@ pub(crate) struct Group {
     hosts_beside: BTreeSet<usize>,
     /// Whether each workload has several pods, and so can connect to itself.
     pub replicated: bool,
+    /// The identities that only one of a workload's several pods has. Such a workload is a group
+    /// by itself.
+    lone: BTreeSet<usize>,
 }
 
 /// The workloads or addresses at one end of a connection.
@@ -47,28 +62,38 @@ pub enum Members {
     Workloads(Vec<Key>),
     /// Those among them that no pod holds.
     Addresses(Addresses),
+    /// Pods that the input lacks, in words such as `any pod in shop`. They hold a space.
+    Possible(String),
 }
 
 impl Members {
     pub fn workloads(&self) -> &[Key] {
         match self {
             Self::Workloads(keys) => keys,
-            Self::Addresses(_) => &[],
+            Self::Addresses(_) | Self::Possible(_) => &[],
         }
     }
 
     pub fn addresses(&self) -> Option<&Addresses> {
         match self {
-            Self::Workloads(_) => None,
+            Self::Workloads(_) | Self::Possible(_) => None,
             Self::Addresses(addresses) => Some(addresses),
         }
     }
 
-    /// Each workload or CIDR.
+    pub fn possible(&self) -> Option<&str> {
+        match self {
+            Self::Workloads(_) | Self::Addresses(_) => None,
+            Self::Possible(words) => Some(words),
+        }
+    }
+
+    /// Each workload or CIDR, or the words.
     pub fn names(&self) -> Vec<String> {
         match self {
             Self::Workloads(keys) => keys.iter().map(Key::to_string).collect(),
             Self::Addresses(set) => set.cidrs().iter().map(ToString::to_string).collect(),
+            Self::Possible(words) => vec![words.clone()],
         }
     }
 }
@@ -88,21 +113,44 @@ impl<'a> Matrix<'a> {
 
     /// The identity of an address, which `pod` holds if there is one.
     pub fn identity_at(&self, address: IpAddr, pod: Option<&Pod>) -> Option<usize> {
-        let holds =
-            |group: &&Group| group.members.addresses().is_some_and(|set| set.contains(address));
-        let identities = match pod.filter(|pod| pod.is_selectable()) {
-            Some(pod) => self.identities_of(pod),
-            None => &self.groups.iter().rfind(holds)?.identities,
+        let Some(pod) = pod.filter(|pod| pod.is_selectable()) else {
+            let segments = &self.segments[Family::of(address) as usize];
+            let at = segments.partition_point(|segment| segment.0 < address_bits(address));
+            return segments.get(at).map(|segment| segment.1);
         };
-        identities.iter().copied().find(|&identity| self.identities[identity].family.holds(address))
+        self.identities_of(pod)
+            .iter()
+            .copied()
+            .find(|&it| self.identities[it].family.holds(address))
+    }
+
+    /// A pod of an identity, and its address.
+    pub fn example(&self, identity: usize) -> Option<(&'a Pod, IpAddr)> {
+        self.examples.get(identity).copied().filter(|example| example.0.is_selectable())
+    }
+
+    /// Identities that are equal in this allow the same in `direction`, whatever the other end is.
+    pub fn stance(
+        &self,
+        identity: usize,
+        direction: Direction,
+    ) -> (Family, &[usize], &[ContainerPort]) {
+        let it = &self.identities[identity];
+        (it.family, &it.policies[direction], &it.named)
     }
 
     /// For each identity, the ports on which anybody can reach it.
     pub fn reachable(&self) -> Vec<Ports> {
-        let mut all = vec![Ports::default(); self.identities.len()];
-        for (to, ports) in (0..self.identities.len()).flat_map(|from| self.identity_row(from)) {
-            all[to] = all[to].or(&ports);
+        let mut all = vec![Vec::new(); self.examples.len()];
+        for (to, ports) in
+            (0..self.identities.len()).flat_map(|from| self.identity_row(from, false))
+        {
+            if all[to].last() != Some(&ports) {
+                all[to].push(ports);
+            }
         }
+        let mut all = Vec::from_iter(all.into_iter().map(Ports::from_iter));
+        all.resize(self.identities.len(), Ports::all());
         all
     }
 
@@ -113,69 +161,16 @@ impl<'a> Matrix<'a> {
             .collect()
     }
 
-    /// The ports that one direction allows between two identities. `note` hears of each line that
-    /// bears on some ports, in the order of evaluation.
-    pub fn side(
-        &self,
-        direction: Direction,
-        (from, to): (usize, usize),
-        mut note: impl FnMut(Citation<'a>, &Ports),
-    ) -> Ports {
-        let (from, to) = (&self.identities[from], &self.identities[to]);
-        let (subject, peer) = if direction == Direction::Egress { (from, to) } else { (to, from) };
-        let (mut open, mut allowed) = (Ports::all(), Ports::default());
-        let same_tier = |a: &usize, b: &usize| self.policies[*a].tier == self.policies[*b].tier;
-        for policies in subject.policies[direction].chunk_by(same_tier) {
-            let policies = policies.iter().map(|&at| &self.policies[at]);
-            // Where order decides nothing, every rule that allows a port is cited for it.
-            let unordered = policies.clone().all(|it| it.is_allow_list[direction]);
-            let mut passed = Ports::default();
-            for Compiled { policy, rules, .. } in policies.clone() {
-                for (index, rule) in rules[direction].iter().enumerate() {
-                    let matches = |id| peer.peers.binary_search(id).is_ok();
-                    let Some(at) = rule.peers.iter().position(matches) else { continue };
-                    let named = || Cow::Owned(Ports::of_rule(rule.rule, &to.named));
-                    let hit = rule.ports.as_ref().map_or_else(named, Cow::Borrowed).and(&open);
-                    if hit.is_empty() {
-                        continue;
-                    }
-                    note(Citation { policy, direction, rule: Some((index, at)) }, &hit);
-                    if !unordered {
-                        open = open.minus(&hit);
-                    }
-                    match rule.rule.action {
-                        Action::Allow => allowed = allowed.or(&hit),
-                        Action::Pass => passed = passed.or(&hit),
-                        Action::Deny => {}
-                    }
-                }
-            }
-            let mut isolating = policies.filter(|it| it.denies_by_default[direction]).peekable();
-            if isolating.peek().is_none() {
-                open = open.or(&passed);
-                continue;
-            }
-            let denied = open.minus(&allowed);
-            for Compiled { policy, .. } in isolating.filter(|_| !denied.is_empty()) {
-                note(Citation { policy, direction, rule: None }, &denied);
-            }
-            if passed.is_empty() {
-                return allowed;
-            }
-            open = passed;
-        }
-        if allowed.is_empty() { open } else { allowed.or(&open) }
-    }
-
     pub fn allowed(&self, pair: (usize, usize)) -> Ports {
-        let [out, into] = Direction::ALL.map(|direction| self.side(direction, pair, |_, _| {}));
+        let [out, into] = Direction::ALL.map(|direction| self.judge(direction, pair, 0, |_, _| {}));
         out.and(&into)
     }
 
-    /// The identities that one can reach, and on which ports.
-    fn identity_row(&self, from: usize) -> impl Iterator<Item = (usize, Ports)> {
+    /// The identities that one can reach, and on which ports: those of pods, and with `outside`
+    /// the others too.
+    fn identity_row(&self, from: usize, outside: bool) -> impl Iterator<Item = (usize, Ports)> {
         let source = &self.identities[from];
-        (self.shortlist.targets(&self.policies, source).into_ones())
+        (self.shortlist.targets(&self.policies, source, outside).into_ones())
             .filter(move |&to| self.identities[to].family == source.family)
             .map(move |to| (to, self.allowed((from, to))))
             .filter(|(_, ports)| !ports.is_empty())
@@ -192,11 +187,17 @@ impl<'a> Matrix<'a> {
     pub fn row(&self, from: usize) -> Vec<(usize, Ports)> {
         let is_outside = |at: usize| self.groups[at].members.addresses().is_some();
         let mut row = Vec::new();
-        for (to, ports) in self.groups[from].identities.iter().flat_map(|&it| self.identity_row(it))
-        {
-            let groups =
-                self.groups_of[to].iter().filter(|&&to| !(is_outside(from) && is_outside(to)));
-            row.extend(groups.map(|&to| (to, ports.clone())));
+        for &identity in &self.groups[from].identities {
+            for (to, ports) in self.identity_row(identity, !is_outside(from)) {
+                // A workload calls itself by way of another replica.
+                let is_same_pod = identity == to && self.groups[from].lone.contains(&to);
+                let is_listed = |&&to: &&usize| {
+                    !(is_outside(from) && is_outside(to) || is_same_pod && to == from)
+                };
+                row.extend(
+                    self.groups_of[to].iter().filter(is_listed).map(|&to| (to, ports.clone())),
+                );
+            }
         }
         if self.groups[from].host.is_some() {
             let beside = (0..self.groups.len()).filter(|&to| self.is_own_node(from, to));
@@ -219,16 +220,16 @@ impl<'a> Matrix<'a> {
         (from, to): (usize, usize),
         ports: &Ports,
     ) -> (Vec<Citation<'a>>, Ports) {
-        let mut lines = Vec::new();
+        /// Thousands of policies may isolate one pod, and a few are enough to find a cause among.
+        const ISOLATIONS: usize = 16;
+        let mut lines = IndexSet::new();
         let pairs = self.pairs(&self.groups[from].identities, &self.groups[to].identities);
         let allowed = pairs.into_iter().map(|pair| {
-            self.side(direction, pair, |line, hit| {
-                if hit.meets(ports) && !lines.contains(&line) {
-                    lines.push(line);
-                }
+            self.judge(direction, pair, ISOLATIONS, |line, hit| {
+                lines.extend(hit.meets(ports).then_some(line))
             })
         });
         let allowed = allowed.collect();
-        (lines, allowed)
+        (Vec::from_iter(lines), allowed)
     }
 }

@@ -38,33 +38,46 @@ impl Stance {
     }
 }
 
-/// Each set is one of identities, and each list has one for each peer.
+/// Each set is one of the identities of pods, and each list has an item for each peer.
 pub(super) struct Shortlist {
     matching: Vec<FixedBitSet>,
+    /// The other identities that match. There may be as many as peers, which rules out sets.
+    matching_outside: Vec<Vec<usize>>,
     welcoming: Vec<FixedBitSet>,
     barring: Vec<FixedBitSet>,
     unisolated: FixedBitSet,
+    identities: usize,
 }
 
 impl Shortlist {
-    pub fn of(policies: &[Compiled], identities: &[Identity], peers: usize) -> Self {
+    /// The first `inside` of `identities` are those of pods.
+    pub fn of(policies: &[Compiled], identities: &[Identity], inside: usize, peers: usize) -> Self {
         let empty = || vec![FixedBitSet::new(); peers];
         let (mut matching, mut welcoming, mut barring) = (empty(), empty(), empty());
-        let mut unisolated = FixedBitSet::with_capacity(identities.len());
-        for (at, identity) in identities.iter().enumerate() {
+        let mut unisolated = FixedBitSet::with_capacity(inside);
+        for (at, identity) in identities[..inside].iter().enumerate() {
             let stance = Stance::of(policies, identity, Direction::Ingress);
             unisolated.set(at, !stance.isolated);
             identity.peers.iter().for_each(|&peer| matching[peer].grow_and_insert(at));
             stance.welcome.iter().for_each(|&peer| welcoming[peer].grow_and_insert(at));
             stance.barred.iter().for_each(|&peer| barring[peer].grow_and_insert(at));
         }
-        Self { matching, welcoming, barring, unisolated }
+        let mut matching_outside = vec![Vec::new(); peers];
+        for (at, identity) in identities.iter().enumerate().skip(inside) {
+            identity.peers.iter().for_each(|&peer| matching_outside[peer].push(at));
+        }
+        let identities = identities.len();
+        Self { matching, matching_outside, welcoming, barring, unisolated, identities }
     }
 
-    /// Every identity that `source` can reach, and some that it cannot.
-    pub fn targets(&self, policies: &[Compiled], source: &Identity) -> FixedBitSet {
-        let stance = Stance::of(policies, source, Direction::Egress);
-        let mut out = FixedBitSet::with_capacity(self.unisolated.len());
+    /// Every identity of pods that `source` can reach, with `outside` every other one too, and some
+    /// that it cannot.
+    pub fn targets(&self, policies: &[Compiled], source: &Identity, outside: bool) -> FixedBitSet {
+        let (mut stance, inside) =
+            (Stance::of(policies, source, Direction::Egress), self.unisolated.len());
+        stance.welcome.sort_unstable();
+        stance.welcome.dedup();
+        let mut out = FixedBitSet::with_capacity(inside);
         out.set_range(.., !stance.isolated);
         stance.barred.iter().for_each(|&peer| out.difference_with(&self.matching[peer]));
         stance.welcome.iter().for_each(|&peer| out.union_with(&self.matching[peer]));
@@ -73,6 +86,13 @@ impl Shortlist {
         source.peers.iter().for_each(|&peer| into.difference_with(&self.barring[peer]));
         source.peers.iter().for_each(|&peer| into.union_with(&self.welcoming[peer]));
         out.intersect_with(&into);
+        if outside {
+            out.grow(self.identities);
+            out.set_range(inside.., !stance.isolated);
+            out.extend(
+                stance.welcome.iter().flat_map(|&peer| &self.matching_outside[peer]).copied(),
+            );
+        }
         out
     }
 }

@@ -1,8 +1,10 @@
 //! Sets of possible sources or targets.
 
+use std::rc::Rc;
+
 use weir_model::Family;
 
-use super::pods::Pods;
+use super::pods::{Member, Pods};
 use super::{Budget, TooIntricate};
 use crate::Addresses;
 
@@ -21,6 +23,21 @@ impl Who {
         pods.into_iter().chain(addresses.map(|set| End(Kind::Addresses(set))))
     }
 
+    /// All that some blocks match.
+    pub(super) fn union(blocks: &[&Self]) -> Self {
+        let pods = || blocks.iter().filter_map(|it| it.pods.as_ref());
+        let held = Addresses::union(pods().map(|it| &it.addresses));
+        Self {
+            pods: pods().next().map(|first| Pods { addresses: held, ..first.clone() }),
+            addresses: Addresses::union(blocks.iter().map(|it| &it.addresses)),
+        }
+    }
+
+    /// Its addresses among those of pods, or among the others.
+    pub(super) fn addresses_of(&self, pods: bool) -> Option<&Addresses> {
+        if pods { self.pods.as_ref().map(|it| &it.addresses) } else { Some(&self.addresses) }
+    }
+
     pub fn meets(&self, other: &Self) -> bool {
         self.pods.as_ref().zip(other.pods.as_ref()).is_some_and(|(a, b)| a.meets(b))
             || self.addresses.meets(&other.addresses)
@@ -33,16 +50,79 @@ pub struct End(pub(super) Kind);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kind {
-    Pods { all: Pods, except: Vec<Pods> },
+    Pods {
+        all: Pods,
+        except: Vec<Pods>,
+    },
     Addresses(Addresses),
+    /// A pod of the input.
+    One(Rc<Member>),
 }
 
 impl End {
     /// `None` for pods.
     pub fn addresses(&self) -> Option<&Addresses> {
         match &self.0 {
-            Kind::Pods { .. } => None,
+            Kind::Pods { .. } | Kind::One(_) => None,
             Kind::Addresses(set) => Some(set),
+        }
+    }
+
+    fn nobody() -> Self {
+        Self(Kind::Addresses(Addresses::default()))
+    }
+
+    /// Whether it is of pods, and the addresses that its members have. `None` for a single pod.
+    pub(super) fn extent(&self) -> Option<(bool, &Addresses)> {
+        match &self.0 {
+            Kind::Pods { all, .. } => Some((true, &all.addresses)),
+            Kind::Addresses(set) => Some((false, set)),
+            Kind::One(_) => None,
+        }
+    }
+
+    /// How many ranges of addresses it takes.
+    pub(super) fn size(&self) -> usize {
+        let size = |set: &Addresses| Family::ALL.map(|it| set.ranges(it).len()).iter().sum();
+        self.extent().map_or(0, |extent| size(extent.1))
+    }
+
+    /// Whether it may hold pods of namespaces that the input lacks, or asks nothing of labels.
+    pub(crate) fn is_broad(&self) -> bool {
+        match &self.0 {
+            Kind::Pods { all, .. } => all.homes.unknown.is_some() || all.labels.0.is_empty(),
+            Kind::Addresses(_) | Kind::One(_) => false,
+        }
+    }
+
+    /// Its members at some of its addresses.
+    pub(super) fn at(&self, addresses: Addresses) -> Self {
+        match &self.0 {
+            Kind::Addresses(_) => Self(Kind::Addresses(addresses)),
+            Kind::Pods { .. } if addresses.is_empty() => Self::nobody(),
+            Kind::Pods { all, except } => {
+                let all = Pods { homes: all.homes.clone(), labels: all.labels.clone(), addresses };
+                let except = except.iter().filter_map(|it| it.and(&all)).collect();
+                Self(Kind::Pods { all, except })
+            }
+            Kind::One(_) => self.clone(),
+        }
+    }
+
+    /// The same at every address, unless an exception is about addresses too.
+    pub(super) fn anywhere(&self) -> Option<Self> {
+        match &self.0 {
+            Kind::Addresses(_) => Some(Self(Kind::Addresses(Addresses::all()))),
+            Kind::Pods { all, except } => {
+                let widened = |it: &Pods| {
+                    let (homes, labels) = (it.homes.clone(), it.labels.clone());
+                    Pods { homes, labels, addresses: Addresses::all() }
+                };
+                let is_even = except.iter().all(|hole| hole.addresses == all.addresses);
+                let except = except.iter().map(widened).collect();
+                is_even.then(|| Self(Kind::Pods { all: widened(all), except }))
+            }
+            Kind::One(_) => None,
         }
     }
 
@@ -51,12 +131,24 @@ impl End {
         match &self.0 {
             Kind::Pods { all, .. } => who.pods.as_ref().is_some_and(|pods| all.meets(pods)),
             Kind::Addresses(set) => set.meets(&who.addresses),
+            Kind::One(member) => who.pods.as_ref().is_some_and(|pods| pods.contains(member)),
         }
+    }
+
+    /// True only if `who` matches all of it.
+    pub(super) fn is_matched_by(&self, who: &Who) -> bool {
+        self.may_meet(who)
+            && match &self.0 {
+                Kind::Pods { all, .. } => who.pods.as_ref().is_some_and(|it| all.is_within(it)),
+                Kind::Addresses(set) => who.addresses.covers(set),
+                Kind::One(_) => true,
+            }
     }
 
     pub(super) fn and(&self, who: &Who) -> Option<Self> {
         Some(Self(match &self.0 {
             Kind::Addresses(set) => Kind::Addresses(set.and(&who.addresses)),
+            Kind::One(_) => return self.may_meet(who).then(|| self.clone()),
             Kind::Pods { all, except } => {
                 let all = all.and(who.pods.as_ref()?)?;
                 Kind::Pods { except: except.iter().filter_map(|it| it.and(&all)).collect(), all }
@@ -67,8 +159,13 @@ impl End {
     pub(super) fn minus(mut self, who: &Who) -> Self {
         match &mut self.0 {
             Kind::Addresses(set) => *set = set.minus(&who.addresses),
+            Kind::One(_) => return if self.may_meet(who) { Self::nobody() } else { self },
             Kind::Pods { all, except } => {
                 if let Some(hole) = who.pods.as_ref().and_then(|pods| pods.and(all)) {
+                    if (&hole.homes, &hole.labels) == (&all.homes, &all.labels) {
+                        let left = all.addresses.minus(&hole.addresses);
+                        return self.at(left);
+                    }
                     except.retain(|smaller| !(smaller.meets(&hole) && smaller.is_within(&hole)));
                     except.push(hole);
                 }
@@ -85,13 +182,14 @@ impl End {
     ) -> Result<Option<Pods>, TooIntricate> {
         let Kind::Pods { all, except } = &self.0 else { return Ok(None) };
         let addresses = all.addresses.and(&Addresses::family(family));
-        (Pods { addresses, ..all.clone() }.checked())
+        (Pods { homes: all.homes.clone(), labels: all.labels.clone(), addresses }.checked())
             .map_or(Ok(None), |it| it.outside(except, budget))
     }
 
     pub(super) fn has(&self, family: Family, budget: &Budget) -> Result<bool, TooIntricate> {
         match &self.0 {
             Kind::Addresses(set) => Ok(set.last(family).is_some()),
+            Kind::One(member) => Ok(member.address.is_none_or(|it| family.holds(it))),
             Kind::Pods { .. } => Ok(self.some_pods(family, budget)?.is_some()),
         }
     }
@@ -99,7 +197,8 @@ impl End {
     /// True only if all of it is in `other`.
     pub(super) fn is_within(&self, other: &Self) -> bool {
         match (&self.0, &other.0) {
-            (Kind::Addresses(ours), Kind::Addresses(theirs)) => ours.minus(theirs).is_empty(),
+            (Kind::Addresses(ours), Kind::Addresses(theirs)) => theirs.covers(ours),
+            (Kind::One(ours), Kind::One(theirs)) => ours == theirs,
             (Kind::Pods { all, except }, Kind::Pods { all: theirs, except: holes }) => {
                 let is_ours =
                     |hole: Pods| except.iter().any(|it| it.meets(&hole) && hole.is_within(it));

@@ -34,7 +34,7 @@ impl Flows {
         if direction == Direction::Egress { (&self.from, &self.to) } else { (&self.to, &self.from) }
     }
 
-    pub(super) fn between(
+    pub(crate) fn between(
         direction: Direction,
         subject: End,
         peer: End,
@@ -48,6 +48,7 @@ impl Flows {
 
     /// Itself, tidied, if it holds a flow.
     pub(super) fn checked(mut self, budget: &Budget) -> Result<Option<Self>, TooIntricate> {
+        budget.handle(self.from.size() + self.to.size() + self.ports.numbers().len())?;
         let PortNames { with, without } = &mut self.names;
         for clash in with.iter().filter_map(|name| without.remove(name)) {
             self.ports = self.ports.minus(&clash);
@@ -142,21 +143,17 @@ impl Flows {
     /// True only if `statement` matches all of them.
     pub(crate) fn is_matched_by(&self, statement: &Statement) -> bool {
         let (scope, (subject, peer)) = (&statement.scope, self.roles(statement.line.direction));
-        let holds =
-            |who: &Who, end: &End| end.may_meet(who) && who.ends().any(|it| end.is_within(&it));
-        self.ports.meets(&scope.ports)
+        scope.ports.covers(&self.ports)
             && scope.port_name.as_ref().is_none_or(|name| self.names.with.contains(name))
-            && holds(&scope.peer, peer)
-            && holds(&scope.subject, subject)
-            && self.ports.minus(&scope.ports).is_empty()
+            && peer.is_matched_by(&scope.peer)
+            && subject.is_matched_by(&scope.subject)
     }
 
     /// True only if all of them are among `other`.
     pub(crate) fn is_within(&self, other: &Self) -> bool {
         (self.names == other.names || other.names == PortNames::default())
-            && self.ports.meets(&other.ports)
+            && other.ports.covers(&self.ports)
             && self.from.is_within(&other.from)
             && self.to.is_within(&other.to)
-            && self.ports.minus(&other.ports).is_empty()
     }
 }

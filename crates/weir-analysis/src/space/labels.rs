@@ -90,6 +90,12 @@ impl LabelSet {
         Some(self)
     }
 
+    /// The labels that it asks for by one value.
+    pub fn demands(&self) -> impl Iterator<Item = (&Name, &Name)> {
+        let single = self.0.iter().filter(|(_, it)| !it.inverted && it.listed.len() == 1);
+        single.filter_map(|(key, values)| Some((key, values.listed.first()?.as_ref()?)))
+    }
+
     pub fn contains(&self, labels: &Labels) -> bool {
         self.0.iter().all(|(key, values)| values.admits(&labels.get(key).cloned()))
     }

@@ -4,8 +4,11 @@
 
 mod end;
 mod flows;
+mod halves;
+mod index;
 mod labels;
 mod pods;
+mod pool;
 mod statement;
 mod tiers;
 mod universe;
@@ -15,6 +18,7 @@ use std::cell::Cell;
 
 pub use end::End;
 pub use flows::{Flows, PortNames};
+pub(crate) use halves::joined;
 pub(crate) use statement::Statement;
 pub(crate) use tiers::Tiers;
 pub use universe::{Sample, Universe};
@@ -40,6 +44,11 @@ impl Budget {
 
     pub fn glance(&self) -> Result<(), TooIntricate> {
         self.take(1)
+    }
+
+    /// For work on sets of this many ranges.
+    fn handle(&self, ranges: usize) -> Result<(), TooIntricate> {
+        self.take(ranges.saturating_sub(Self::GLANCES) * 8)
     }
 
     fn take(&self, glances: usize) -> Result<(), TooIntricate> {

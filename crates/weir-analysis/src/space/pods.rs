@@ -1,7 +1,9 @@
 //! Sets of possible pods: a namespace, labels and an address.
 
+use std::net::IpAddr;
+
 use fixedbitset::FixedBitSet;
-use weir_model::{Name, Namespace};
+use weir_model::{Labels, Name, Namespace};
 
 use super::labels::{LabelSet, Values};
 use super::{Budget, TooIntricate};
@@ -50,17 +52,38 @@ impl Homes {
     }
 }
 
+/// One pod, as sets of pods see it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Member {
+    /// The position of its namespace among the known ones, or else that namespace's labels.
+    pub home: Result<usize, Labels>,
+    pub labels: Labels,
+    /// `None` fits every set.
+    pub address: Option<IpAddr>,
+}
+
 /// The pods that one selector or block can name. Never empty.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Pods {
     pub homes: Homes,
     pub labels: LabelSet,
+    /// Spread, as [`Pool`](super::pool::Pool) describes.
     pub addresses: Addresses,
 }
 
 impl Pods {
     pub fn checked(self) -> Option<Self> {
         (!self.homes.is_empty() && !self.addresses.is_empty()).then_some(self)
+    }
+
+    pub fn contains(&self, member: &Member) -> bool {
+        let at_home = match &member.home {
+            Ok(at) => self.homes.known.contains(*at),
+            Err(labels) => self.homes.unknown.as_ref().is_some_and(|it| it.contains(labels)),
+        };
+        at_home
+            && self.labels.contains(&member.labels)
+            && member.address.is_none_or(|it| self.addresses.contains(it))
     }
 
     pub fn meets(&self, other: &Self) -> bool {
@@ -87,7 +110,10 @@ impl Pods {
     }
 
     pub fn is_within(&self, other: &Self) -> bool {
-        self.homes.known.is_subset(&other.homes.known) && self.minus(other).is_empty()
+        self.homes.known.is_subset(&other.homes.known)
+            && other.addresses.covers(&self.addresses)
+            && self.labels.minus(&other.labels).is_empty()
+            && self.homes.minus(&other.homes).is_empty()
     }
 
     /// Some part of it that is in none of `holes`, if there is one.

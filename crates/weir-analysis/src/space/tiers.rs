@@ -2,88 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use weir_model::{Action, Cluster, Direction, L4, Name, Policy, Protocol, Rule, Tier};
+use weir_model::policy::Audited;
+use weir_model::{Action, Cluster, Direction, Policy, Tier};
 
-use super::flows::{Flows, PortNames};
-use super::statement::{Scope, Statement};
+use super::end::End;
+use super::flows::Flows;
+use super::halves::{halves, joined};
+use super::index::{FEW, Index};
+use super::statement::Statement;
 use super::universe::Universe;
 use super::{Budget, TooIntricate};
-use crate::{Citation, Ports};
-
-impl<'a> Statement<'a> {
-    pub fn of_policy(
-        universe: &Universe,
-        cluster: &Cluster,
-        policy: &'a Policy,
-        direction: Direction,
-    ) -> Vec<Self> {
-        let subject = universe.selected(cluster, &policy.subject);
-        let mut statements = Vec::new();
-        for (index, rule) in policy.rules[direction].iter().enumerate() {
-            let peers = match &rule.peers {
-                None => vec![universe.anyone()],
-                Some(peers) => {
-                    peers.iter().map(|peer| universe.peer(cluster, &peer.value)).collect()
-                }
-            };
-            for (at, peer) in peers.into_iter().enumerate() {
-                statements.extend(ports(rule).map(|(ports, port_name)| Self {
-                    scope: Scope { subject: subject.clone(), peer: peer.clone(), ports, port_name },
-                    line: Citation { policy, direction, rule: Some((index, at)) },
-                }));
-            }
-        }
-        statements
-    }
-
-    fn meaning(&self) -> (&Scope, Action) {
-        (&self.scope, self.line.action())
-    }
-
-    /// All that it matches.
-    pub fn flows(&self, budget: &Budget) -> Result<Vec<Flows>, TooIntricate> {
-        let Scope { subject, peer, ports, port_name } = &self.scope;
-        let names = PortNames { with: port_name.iter().cloned().collect(), ..PortNames::default() };
-        let pairs =
-            subject.ends().flat_map(|subject| peer.ends().map(move |it| (subject.clone(), it)));
-        let flows = pairs.map(|(subject, peer)| {
-            Flows::between(self.line.direction, subject, peer, ports.clone(), names.clone())
-        });
-        flows.filter_map(|flows| flows.checked(budget).transpose()).collect()
-    }
-
-    /// Takes what it matches out of `open`, and returns that.
-    pub fn take(&self, open: &mut Vec<Flows>, budget: &Budget) -> Result<Vec<Flows>, TooIntricate> {
-        let (mut taken, mut rest, mut at) = (Vec::new(), Vec::new(), 0);
-        while let Some(flows) = open.get(at) {
-            budget.glance()?;
-            if let Some(inside) = flows.and(self, budget)? {
-                rest.extend(open.swap_remove(at).around(&inside, self, budget)?);
-                taken.push(inside);
-            } else {
-                at += 1;
-            }
-        }
-        open.extend(rest);
-        Ok(taken)
-    }
-}
-
-fn ports(rule: &Rule) -> impl Iterator<Item = (Ports, Option<Name>)> {
-    let numbered = Some((Ports::of_rule(rule, &[]), None)).filter(|it| !it.0.is_empty());
-    let named = rule.ports.iter().flatten().filter_map(|entry| {
-        let (name, protocol) = match &entry.value {
-            L4::Named { name, protocol } => (name, protocol),
-            L4::Ports { .. } => return None,
-            // PLACEHOLDER
-            L4::From { .. } | L4::Except { .. } | L4::Portless { .. } => return None,
-        };
-        let protocols =
-            Protocol::ALL.into_iter().filter(|&it| protocol.is_none_or(|only| only == it));
-        Some((protocols.map(|it| Ports::range(it, 1, u16::MAX)).collect(), Some(name.clone())))
-    });
-    numbered.into_iter().chain(named)
-}
+use crate::{Citation, in_force};
 
 /// The statements of one tier, in the order of evaluation: its rules, then its policies' isolation.
 struct TierStatements<'a> {
@@ -91,6 +20,9 @@ struct TierStatements<'a> {
     rule_count: usize,
     /// Every policy is an allow list, so the rules can be taken in any order.
     is_unordered: bool,
+    /// What flows are judged by: the same, with blocks put together where order allows.
+    bundled: Vec<Statement<'a>>,
+    index: Index,
 }
 
 impl<'a> TierStatements<'a> {
@@ -101,6 +33,47 @@ impl<'a> TierStatements<'a> {
     fn isolations(&self) -> &[Statement<'a>] {
         &self.all[self.rule_count..]
     }
+
+    fn near(
+        &self,
+        flows: &Flows,
+        direction: Direction,
+        budget: &Budget,
+    ) -> Result<Vec<&Statement<'a>>, TooIntricate> {
+        let near = self.index.near(flows, direction);
+        budget.take(near.len())?;
+        Ok(near.into_iter().map(|at| &self.bundled[at]).filter(|it| flows.may_meet(it)).collect())
+    }
+
+    /// The part of `flows` that gets `wanted` here, and the part that goes on to the next tier.
+    fn judge(
+        &self,
+        (flows, near): (Flows, Vec<&Statement>),
+        direction: Direction,
+        wanted: Action,
+        budget: &Budget,
+    ) -> Result<[Vec<Flows>; 2], TooIntricate> {
+        let (mut parts, mut is_cut) = (vec![(flows, near)], false);
+        let (mut found, mut onward) = (Vec::new(), Vec::new());
+        while let Some((flows, near)) = parts.pop() {
+            if near.len() > FEW
+                && let Some(halves) = halves(&flows, &near, direction)
+            {
+                budget.take(near.len())?;
+                for (half, near) in halves.into_iter().rev() {
+                    parts.extend(half.checked(budget)?.map(|half| (half, near)));
+                }
+                is_cut = true;
+            } else if near.is_empty() {
+                onward.push(flows);
+            } else if self.is_unordered {
+                onward.extend(in_any_order(&near, direction, flows, wanted, &mut found, budget)?);
+            } else {
+                onward.extend(in_order(&near, flows, wanted, &mut found, budget)?);
+            }
+        }
+        Ok([found, onward].map(|all| if is_cut { joined(all, direction) } else { all }))
+    }
 }
 
 pub(crate) struct Tiers<'a> {
@@ -109,13 +82,15 @@ pub(crate) struct Tiers<'a> {
 }
 
 impl<'a> Tiers<'a> {
-    pub fn of(universe: &Universe, cluster: &'a Cluster, direction: Direction) -> Self {
-        let in_force = cluster.enforced_policies().filter(|it| it.applies(direction));
-        let isolation = |&policy: &&'a Policy| {
-            let (subject, peer) = (universe.selected(cluster, &policy.subject), universe.anyone());
-            let scope = Scope { subject, peer, ports: Ports::all(), port_name: None };
-            Statement { scope, line: Citation { policy, direction, rule: None } }
-        };
+    pub fn of(
+        universe: &Universe,
+        cluster: &'a Cluster,
+        audited: Audited,
+        direction: Direction,
+    ) -> Self {
+        let in_force = in_force(cluster, audited).filter(|it| it.applies(direction));
+        let isolation =
+            |&policy: &&'a Policy| Statement::isolation(universe, cluster, policy, direction);
         let tiers = cluster.by_tier(in_force).into_iter().map(|(tier, policies)| {
             let rules = policies
                 .iter()
@@ -126,9 +101,31 @@ impl<'a> Tiers<'a> {
                 policies.iter().filter(|it| it.denies_by_default(tier, direction)).map(isolation),
             );
             let is_unordered = policies.iter().all(|it| it.is_allow_list(tier, direction));
-            (tier, TierStatements { all, rule_count, is_unordered })
+            let runs = all.chunk_by(|a, b| a.line.action() == b.line.action());
+            let bundled = Vec::from_iter(runs.flat_map(|run| Statement::bundled(run, 2)));
+            let index = Index::of(&bundled);
+            (tier, TierStatements { all, rule_count, is_unordered, bundled, index })
         });
         Self { direction, tiers: tiers.collect() }
+    }
+
+    /// How many statements there are.
+    pub fn size(&self) -> usize {
+        self.tiers.values().map(|tier| tier.all.len()).sum()
+    }
+
+    /// How many subjects may hold a member of `end`, counting no further than `most` in a tier.
+    pub fn subjects_in(&self, end: &End, most: usize) -> usize {
+        self.tiers.values().map(|tier| tier.index.count(end, most)).sum()
+    }
+
+    /// The lines that allow or pass some of `flows`.
+    pub fn admitting(&self, flows: &Flows, budget: &Budget) -> Vec<Citation<'a>> {
+        let near = self.tiers.values().flat_map(|tier| tier.near(flows, self.direction, budget));
+        let admits = |it: &&Statement| {
+            it.line.action() != Action::Deny && matches!(flows.and(it, budget), Ok(Some(_)))
+        };
+        near.flatten().filter(admits).map(|it| it.line).collect()
     }
 
     /// Statements that together match every flow that `self` allows and `strict` denies.
@@ -175,13 +172,16 @@ impl<'a> Tiers<'a> {
         wanted: Action,
         budget: &Budget,
     ) -> Result<Vec<Flows>, TooIntricate> {
-        let mut found = Vec::new();
-        let undecided =
-            self.tiers.values().try_fold(vec![flows], |open, tier| match tier.is_unordered {
-                true => in_any_order(tier, self.direction, open, wanted, &mut found, budget),
-                false => in_order(&tier.all, open, wanted, &mut found, budget),
-            })?;
-        found.extend(undecided.into_iter().filter(|_| wanted == Action::Allow));
+        let (mut found, mut open) = (Vec::new(), vec![flows]);
+        for tier in self.tiers.values() {
+            for flows in std::mem::take(&mut open) {
+                let near = tier.near(&flows, self.direction, budget)?;
+                let [got, onward] = tier.judge((flows, near), self.direction, wanted, budget)?;
+                found.extend(got);
+                open.extend(onward);
+            }
+        }
+        found.extend(open.into_iter().filter(|_| wanted == Action::Allow));
         Ok(found)
     }
 }
@@ -189,66 +189,58 @@ impl<'a> Tiers<'a> {
 /// As [`in_order`], for a tier of allow lists. No rule has to be cut out of the others, so it is
 /// far cheaper.
 fn in_any_order(
-    tier: &TierStatements,
+    near: &[&Statement],
     direction: Direction,
-    open: Vec<Flows>,
+    flows: Flows,
     wanted: Action,
     found: &mut Vec<Flows>,
     budget: &Budget,
-) -> Result<Vec<Flows>, TooIntricate> {
-    let mut unisolated = Vec::new();
-    for flows in open {
-        let is_near = |it: &&Statement| flows.roles(direction).0.may_meet(&it.scope.subject);
-        budget.spend(tier.all.len() / Budget::GLANCES)?;
-        let mut isolations = Vec::from_iter(tier.isolations().iter().filter(is_near));
-        let rules = tier.rules().iter().filter(is_near);
-        let subjects = isolations.iter().map(|isolation| &isolation.scope.subject);
-        let free = flows.apart_from(direction, subjects, budget)?;
-        if wanted == Action::Allow {
-            for rule in rules {
-                let allowed = flows.and(rule, budget)?;
-                if allowed.as_ref() == Some(&flows) {
-                    found.push(flows.clone());
-                    break;
-                }
-                found.extend(allowed);
+) -> Result<Option<Flows>, TooIntricate> {
+    let (rules, isolations) = near.split_at(near.partition_point(|it| it.line.rule.is_some()));
+    let subjects = isolations.iter().map(|isolation| &*isolation.scope.subject);
+    let free = flows.apart_from(direction, subjects, budget)?;
+    if wanted == Action::Allow {
+        for rule in rules {
+            let allowed = flows.and(rule, budget)?;
+            if allowed.as_ref() == Some(&flows) {
+                found.push(flows);
+                break;
             }
-        } else {
-            let mut denied = Vec::new();
-            if free.is_none() {
-                denied.push(flows.clone());
-                isolations.clear();
-            }
-            let mut rest = vec![flows.clone()];
-            for isolation in isolations {
-                denied.extend(isolation.take(&mut rest, budget)?);
-            }
-            // Wide rules first: what they take needs no cutting up by the narrow ones.
-            let mut rules = Vec::from_iter(rules);
-            rules.sort_by_cached_key(|rule| !flows.is_matched_by(rule));
-            for rule in rules {
-                rule.take(&mut denied, budget)?;
-            }
-            found.extend(denied);
+            found.extend(allowed);
         }
-        unisolated.extend(free);
+        return Ok(free);
     }
-    Ok(unisolated)
+    // Wide rules first: what they take needs no cutting up by the narrow ones.
+    let mut rules = rules.to_vec();
+    rules.sort_by_cached_key(|rule| !flows.is_matched_by(rule));
+    let (mut denied, mut rest) = (Vec::new(), vec![flows]);
+    if free.is_none() {
+        denied = rest;
+    } else {
+        for isolation in isolations {
+            denied.extend(isolation.take(&mut rest, budget)?);
+        }
+    }
+    for rule in rules {
+        rule.take(&mut denied, budget)?;
+    }
+    found.extend(denied);
+    Ok(free)
 }
 
 /// Runs an ordered tier. Adds what gets `wanted` to `found`, and returns what goes on to the next.
 fn in_order(
-    tier: &[Statement],
-    mut open: Vec<Flows>,
+    near: &[&Statement],
+    flows: Flows,
     wanted: Action,
     found: &mut Vec<Flows>,
     budget: &Budget,
 ) -> Result<Vec<Flows>, TooIntricate> {
     // After the last rule that decides, passing and going on are the same.
     let deciding =
-        tier.iter().rposition(|it| it.line.action() != Action::Pass).map_or(0, |at| at + 1);
-    let mut passed = Vec::new();
-    for statement in &tier[..deciding] {
+        near.iter().rposition(|it| it.line.action() != Action::Pass).map_or(0, |at| at + 1);
+    let (mut open, mut passed) = (vec![flows], Vec::new());
+    for statement in &near[..deciding] {
         let taken = statement.take(&mut open, budget)?;
         match statement.line.action() {
             Action::Pass => passed.extend(taken),

@@ -1,29 +1,28 @@
 //! The namespaces and addresses that a new pod could have.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use fixedbitset::FixedBitSet;
-use ipnet::IpNet;
 use weir_model::{
-    Cluster, Family, Labels, Name, Namespace, Namespaces, Peer, PodSelector, Settings,
+    Cluster, Family, Key, Labels, Name, Namespace, Namespaces, Peer, Pod, PodSelector, Settings,
 };
 
 use super::Budget;
 use super::end::{End, Kind, Who};
 use super::labels::LabelSet;
-use super::pods::{Homes, Pods};
-use crate::Addresses;
-
-/// Where pods are taken to be if nothing says so. IPv6 pods often have public addresses.
-const USUAL: [&str; 5] = ["10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "::/0"];
+use super::pods::{Homes, Member, Pods};
+use super::pool::Pool;
+use crate::{Addresses, workload_of};
 
 /// The namespaces and addresses that a new pod could have.
 pub struct Universe {
     /// By name. One that is on both sides of a diff has its labels of the first.
     pub(super) namespaces: Vec<Namespace>,
-    pub(super) pod_addresses: Addresses,
+    pub(super) pool: Pool,
+    /// The whole pool, spread.
+    anywhere: Addresses,
     /// Many rules share a selector of namespaces, and there may be many namespaces to try it on.
     matched: RefCell<HashMap<(*const Cluster, Namespaces), Homes>>,
 }
@@ -43,20 +42,18 @@ impl Universe {
             let keys = cluster.policies().map(|it| &it.key).chain(cluster.pods().map(|it| &it.key));
             let named =
                 keys.map(|key| &key.namespace).chain(cluster.namespaces().map(|it| &it.name));
-            let named = std::collections::BTreeSet::from_iter(named.filter(|it| !it.is_empty()));
+            let named = BTreeSet::from_iter(named.filter(|it| !it.is_empty()));
             namespaces.extend(named.into_iter().map(|it| (it, cluster.namespace(it).into_owned())));
         }
         let namespaces = namespaces.into_values().collect();
-        Self {
-            namespaces,
-            pod_addresses: pod_addresses(clusters, settings),
-            matched: RefCell::default(),
-        }
+        let pool = Pool::of(clusters, settings);
+        let anywhere = pool.spread(&Addresses::all());
+        Self { namespaces, pool, anywhere, matched: RefCell::default() }
     }
 
     /// Whether a new pod could get `address`.
     pub fn is_pod_address(&self, address: IpAddr) -> bool {
-        self.pod_addresses.contains(address)
+        self.pool.contains(address)
     }
 
     fn index_of(&self, name: &Name) -> Option<usize> {
@@ -67,7 +64,7 @@ impl Universe {
         let mut known = FixedBitSet::with_capacity(self.namespaces.len());
         known.insert_range(..);
         let homes = Homes { known, unknown: Some(Homes::named()) };
-        Pods { homes, labels: LabelSet::default(), addresses: self.pod_addresses.clone() }
+        Pods { homes, labels: LabelSet::default(), addresses: self.anywhere.clone() }
     }
 
     fn homes(&self, cluster: &Cluster, namespaces: &Namespaces) -> Homes {
@@ -110,14 +107,21 @@ impl Universe {
         let homes = (matched.entry((cluster, selector.namespaces.clone())))
             .or_insert_with(|| self.homes(cluster, &selector.namespaces));
         let pods = LabelSet::of(&selector.pods).and_then(|labels| {
-            Pods { homes: homes.clone(), labels, addresses: self.pod_addresses.clone() }.checked()
+            Pods { homes: homes.clone(), labels, addresses: self.anywhere.clone() }.checked()
         });
         Who { pods, addresses: Addresses::default() }
     }
 
     fn at(&self, addresses: Addresses) -> Who {
-        let pods = Pods { addresses: addresses.and(&self.pod_addresses), ..self.everywhere() };
+        let pods = Pods { addresses: self.pool.spread(&addresses), ..self.everywhere() };
         Who { pods: pods.checked(), addresses }
+    }
+
+    /// Whether `who` asks nothing but an address.
+    pub(super) fn is_block(&self, who: &Who) -> bool {
+        who.pods
+            .as_ref()
+            .is_none_or(|it| it.labels.0.is_empty() && it.homes == self.everywhere().homes)
     }
 
     pub(crate) fn anyone(&self) -> Who {
@@ -145,27 +149,36 @@ impl Universe {
         address: Option<IpAddr>,
     ) -> bool {
         let Kind::Pods { all, except } = &end.0 else { return false };
-        let known = self.index_of(&namespace.name);
-        let fits = |pods: &Pods| {
-            let at_home = match known {
-                Some(at) => pods.homes.known.contains(at),
-                None => {
-                    pods.homes.unknown.as_ref().is_some_and(|it| it.contains(&namespace.labels))
-                }
-            };
-            at_home
-                && pods.labels.contains(labels)
-                && address.is_none_or(|it| pods.addresses.contains(it))
-        };
-        fits(all)
-            && (address.is_some() || all.addresses == self.pod_addresses)
-            && !except.iter().any(fits)
+        let member = self.member(namespace, labels, address);
+        all.contains(&member)
+            && (address.is_some() || all.addresses == self.anywhere)
+            && !except.iter().any(|hole| hole.contains(&member))
     }
 
-    /// The namespaces of the input in which `end` may have pods.
-    pub(crate) fn known_in(&self, end: &End) -> Vec<&Namespace> {
-        let Kind::Pods { all, .. } = &end.0 else { return Vec::new() };
-        all.homes.known.ones().map(|at| &self.namespaces[at]).collect()
+    fn member(&self, namespace: &Namespace, labels: &Labels, address: Option<IpAddr>) -> Member {
+        let home = self.index_of(&namespace.name).ok_or_else(|| namespace.labels.clone());
+        Member { home, labels: labels.clone(), address }
+    }
+
+    /// The end that is this pod alone, at one of its addresses.
+    pub(crate) fn only(&self, cluster: &Cluster, pod: &Pod, address: IpAddr) -> End {
+        let namespace = cluster.namespace(&pod.key.namespace);
+        End(Kind::One(self.member(&namespace, &pod.labels, Some(address)).into()))
+    }
+
+    /// The workloads of `cluster` that have a pod in `end`.
+    pub(crate) fn workloads_in(&self, cluster: &Cluster, end: &End) -> BTreeSet<Key> {
+        let Kind::Pods { all, .. } = &end.0 else { return BTreeSet::new() };
+        let mut keys = BTreeSet::new();
+        for namespace in all.homes.known.ones().map(|at| &self.namespaces[at]) {
+            let held = cluster.pods_in(&namespace.name).filter(|pod| {
+                let given = |ip| Some(ip).filter(|&ip| !cluster.is_made_up(ip));
+                let holds = |&ip| self.holds(end, namespace, &pod.labels, given(ip));
+                pod.is_selectable() && pod.ips.iter().any(holds)
+            });
+            keys.extend(held.map(workload_of));
+        }
+        keys
     }
 
     /// A member of `end` with an address of `family`.
@@ -182,41 +195,8 @@ impl Universe {
             }
         };
         Some(Sample {
-            address: pods.addresses.last(family)?,
+            address: self.pool.narrow(&pods.addresses).last(family)?,
             pod: Some((namespace, pods.labels.sample())),
         })
     }
-}
-
-fn pod_addresses(clusters: &[&Cluster], settings: &Settings) -> Addresses {
-    let stated = Addresses::from_iter(clusters.iter().flat_map(|it| settings.pod_ranges(it)));
-    let held = Addresses::from_iter(clusters.iter().flat_map(|cluster| {
-        let ips = cluster.pods().filter(|pod| pod.is_selectable()).flat_map(|pod| &pod.ips);
-        ips.filter(|&&ip| !cluster.is_made_up(ip)).map(|&ip| IpNet::from(ip))
-    }));
-    let policies = clusters.iter().flat_map(|cluster| cluster.policies());
-    let rules = policies.flat_map(|it| it.rules.values().flatten());
-    let mut blocks = Vec::new();
-    for peer in rules.flat_map(|rule| rule.peers.iter().flatten()) {
-        if let Some((cidr, except)) = peer.value.as_cidr() {
-            blocks.extend(except.iter().copied().chain([cidr]));
-        }
-    }
-    // A pod's address is not for keeps, so a block of one address means something else.
-    let hosts = blocks.iter().copied().filter(|it: &IpNet| it.prefix_len() == it.max_prefix_len());
-    let usual = Addresses::from_iter(USUAL.iter().filter_map(|cidr| cidr.parse().ok()));
-    let (hosts, blocks) = (Addresses::from_iter(hosts), Addresses::from_iter(blocks.clone()));
-
-    let mut all = Addresses::default();
-    for family in Family::ALL.map(Addresses::family) {
-        let (seen, held) = (stated.or(&held), held.and(&family));
-        if !seen.is_empty() && !seen.meets(&family) && !blocks.meets(&family) {
-            continue;
-        }
-        // Some CNIs pay no heed to the Nodes' podCIDRs.
-        let choices = [stated.and(&family), usual.and(&family).minus(&hosts.minus(&held))];
-        let fitting = choices.into_iter().find(|it| !it.is_empty() && held.minus(it).is_empty());
-        all = all.or(&fitting.unwrap_or(family));
-    }
-    all
 }

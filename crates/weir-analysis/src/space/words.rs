@@ -15,6 +15,7 @@ impl Universe {
     pub fn words(&self, end: &End) -> String {
         let (all, except) = match &end.0 {
             Kind::Addresses(set) => return set.to_string(),
+            Kind::One(_) => return "one pod".into(),
             Kind::Pods { all, except } => (all, except),
         };
         let words = format!("any {}", self.pods(all, &self.everywhere(), "pod"));
@@ -35,10 +36,10 @@ impl Universe {
         if !missing.is_empty() {
             words.push(match Family::ALL.into_iter().find(is_family) {
                 Some(family) => format!("over {family}"),
-                None if missing.cidrs().len() < pods.addresses.cidrs().len() => {
-                    format!("not at {missing}")
+                None if self.pool.size(&missing) < self.pool.size(&pods.addresses) => {
+                    format!("not at {}", self.pool.narrow(&missing))
                 }
-                None => format!("at {}", pods.addresses),
+                None => format!("at {}", self.pool.narrow(&pods.addresses)),
             });
         }
         words.retain(|word| !word.is_empty());

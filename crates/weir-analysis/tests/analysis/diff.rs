@@ -1,5 +1,5 @@
 use fastrand::Rng;
-use weir_analysis::diff::{Diff, End, Flows, diff};
+use weir_analysis::diff::{Diff, Effect, End, Flows, diff};
 use weir_model::*;
 
 use crate::random::*;
@@ -11,6 +11,10 @@ fn change(seed: u64) -> (Rng, [Cluster; 2]) {
     let mut new = old.clone();
     (0..rng.usize(1..=2)).for_each(|_| edit(&mut rng, &mut new));
     (rng, [cluster(old, false), cluster(new, seed % 4 == 3)])
+}
+
+fn enforced<'e, 'a>(effects: &'e [Effect<'a>]) -> impl Iterator<Item = &'e Effect<'a>> {
+    effects.iter().filter(|effect| !effect.audited)
 }
 
 /// `cluster` with these pods in place of its own.
@@ -38,7 +42,7 @@ fn between_existing_pods_the_diff_is_exactly_what_the_trace_sees_change() {
             .filter(|(a, b)| a.pod != b.pod)
         {
             let blocks = [&diff.opened, &diff.closed].map(|effects| {
-                let blocks = effects.iter().flat_map(|effect| &effect.existing);
+                let blocks = enforced(effects).flat_map(|effect| &effect.existing);
                 Vec::from_iter(blocks.filter(|it| holds(&it.from, from) && holds(&it.to, to)))
             });
             for port in boundary_ports() {
@@ -122,7 +126,7 @@ fn every_edge_among_possible_pods_has_a_witness_whose_verdict_changes() {
         let diff = diff(&old, &new, &Settings::default());
         assert!(diff.complete, "seed {seed}");
         for (effects, want) in [(&diff.opened, [false, true]), (&diff.closed, [true, false])] {
-            for flows in effects.iter().flat_map(|effect| &effect.possible) {
+            for flows in enforced(effects).flat_map(|effect| &effect.possible) {
                 for port in edges_of(&flows.ports) {
                     let [from, to] = [&flows.from, &flows.to].map(|end| diff.universe.words(end));
                     match witness(&diff, [&old, &new], flows, port) {
@@ -170,7 +174,7 @@ fn no_change_for_a_new_pod_is_missing_from_the_diff_and_none_is_made_up() {
                     pod_of(to).is_some_and(|it| it.1.port_named(name, port.0) == Some(port.1))
                 };
                 let listed = [&diff.opened, &diff.closed].map(|effects| {
-                    effects.iter().flat_map(|effect| &effect.possible).any(|it| {
+                    enforced(effects).flat_map(|effect| &effect.possible).any(|it| {
                         it.ports.contains(port.0, port.1)
                             && it.names.with.iter().all(is_named)
                             && !it.names.without.iter().any(|(name, among)| {

@@ -1,11 +1,12 @@
 //! The difference in JSON, with an edge for each pair.
 
+use std::collections::HashSet;
 use std::io::{self, Write};
 
 use itertools::Itertools;
 use serde_json::json;
 use weir_analysis::diff::{Cause, Diff, Effect, End, Flows, Side};
-use weir_model::{Direction, Kind};
+use weir_model::{Direction, Key, Kind};
 
 use crate::output::edges::{self, List};
 
@@ -41,17 +42,20 @@ fn write_effect(list: &mut List, diff: &Diff, effect: &Effect) -> io::Result<()>
         "file": effect.location.file(),
         "line": effect.location.line(),
     }));
-    let mut all_pairs = |from: &[String], to: &[String], ports, with_self: bool| {
-        let fields = format!("{},\"cause\":{cause}", edges::ports(ports));
-        let [from, to] =
+    let mut all_pairs = |from: &[String], to: &[String], ports, is_meant: &dyn Fn(&str) -> bool| {
+        let audited = effect.audited;
+        let fields = format!("{},\"audited\":{audited},\"cause\":{cause}", edges::ports(ports));
+        let [sources, targets] =
             [from, to].map(|names| Vec::from_iter(names.iter().map(|it| edges::text(it.as_str()))));
-        let pairs = from.iter().cartesian_product(&to);
+        let pairs = (0..from.len()).cartesian_product(0..to.len());
         pairs
-            .filter(|(from, to)| with_self || from != to)
-            .try_for_each(|(from, to)| list.edge(from, to, &fields))
+            .filter(|&(source, target)| from[source] != to[target] || is_meant(&from[source]))
+            .try_for_each(|(source, target)| list.edge(&sources[source], &targets[target], &fields))
     };
     for block in &effect.existing {
-        all_pairs(&block.from.names(), &block.to.names(), &block.ports, false)?;
+        let replicated = HashSet::<_>::from_iter(block.replicated.iter().map(Key::to_string));
+        let is_replicated = |name: &str| replicated.contains(name);
+        all_pairs(&block.from.names(), &block.to.names(), &block.ports, &is_replicated)?;
     }
     for flows in &effect.possible {
         let Flows { from, to, ports, names } = flows;
@@ -71,7 +75,7 @@ fn write_effect(list: &mut List, diff: &Diff, effect: &Effect) -> io::Result<()>
                 Direction::Ingress => {}
             }
         }
-        all_pairs(&sources, &targets, ports, true)?;
+        all_pairs(&sources, &targets, ports, &|_| true)?;
     }
     Ok(())
 }

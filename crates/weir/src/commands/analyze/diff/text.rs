@@ -1,5 +1,7 @@
 //! The difference for a reviewer: a few lines under each line that caused them.
 
+use std::collections::HashSet;
+
 use anstyle::Style;
 use itertools::Itertools;
 use weir_analysis::diff::{Cause, Diff, Effect, Reroute, Side};
@@ -33,6 +35,7 @@ fn sections(diff: &Diff, all: bool) -> Vec<Section> {
 fn of_effect(diff: &Diff, effect: &Effect, (verb, sign): (&str, char), all: bool) -> Section {
     let end = |members: &Members| match members {
         Members::Addresses(set) => set.to_string(),
+        Members::Possible(words) => words.clone(),
         Members::Workloads(keys) if all || keys.len() <= MOST_NAMES => {
             list_workloads(keys).join(", ")
         }
@@ -60,7 +63,10 @@ fn of_effect(diff: &Diff, effect: &Effect, (verb, sign): (&str, char), all: bool
         lines.push((' ', format!("and {}, which --all shows", count(hidden, "more line"))));
     }
     Section {
-        title: format!("{verb} by {}", cause_words(effect)),
+        title: match effect.audited {
+            true => format!("{verb}, if audited policies are enforced, by {}", cause_words(effect)),
+            false => format!("{verb} by {}", cause_words(effect)),
+        },
         location: effect.location.clone(),
         lines,
     }
@@ -70,7 +76,7 @@ fn of_reroute(it: &Reroute, all: bool) -> Section {
     let port = it.port.map_or(String::new(), |(port, protocol)| format!(" {port}/{protocol}"));
     // What changed comes first, so that a shortened list still shows it.
     let list = |ours: &[String], theirs: &[String]| {
-        let mut ours = ours.to_vec();
+        let (mut ours, theirs) = (ours.to_vec(), HashSet::<_>::from_iter(theirs));
         ours.sort_by_cached_key(|item| theirs.contains(item));
         if ours.is_empty() {
             "none".into()
@@ -145,11 +151,15 @@ pub fn markdown(diff: &Diff, all: bool) -> String {
 }
 
 pub(super) fn cause_words(effect: &Effect) -> String {
-    match (&effect.cause, effect.side) {
+    let words = match (&effect.cause, effect.side) {
         (Cause::Policy(line), Side::New) => line.words(),
         (Cause::Policy(line), Side::Old) => format!("what was {}", line.words()),
         (Cause::Workload(key), Side::New) => format!("the new workload {key}"),
         (Cause::Workload(key), Side::Old) => format!("the removal of {key}"),
         (Cause::Placement, _) => "a change in the nodes or address families of pods".into(),
+    };
+    match effect.more_blocks {
+        0 => words,
+        more => format!("{words}, and {more} more blocks like it"),
     }
 }

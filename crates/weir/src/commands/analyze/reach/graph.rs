@@ -16,7 +16,7 @@ const MERMAID_BYTES: usize = 50_000;
 
 #[derive(Default)]
 struct Graph {
-    /// Ids and lines of text, by namespace. Addresses are in none.
+    /// Ids and lines of text, by namespace. Addresses and possible pods are in none.
     nodes: BTreeMap<Option<String>, Vec<(String, Vec<String>)>>,
     /// Source, target, label, and whether it is a Service's way in.
     arrows: Vec<(String, String, String, bool)>,
@@ -31,6 +31,7 @@ impl Graph {
             let lines = match members {
                 Members::Workloads(keys) => keys.iter().map(|key| key.name.to_string()).collect(),
                 Members::Addresses(set) => vec![set.to_string()],
+                Members::Possible(words) => vec![words.clone()],
             };
             add(
                 members.workloads().first().map(|key| key.namespace.to_string()),
@@ -64,11 +65,13 @@ impl Graph {
         graph
     }
 
-    /// One box for each namespace, and one for all addresses.
+    /// One box for each namespace, and one for all that is in none.
     fn by_namespace(&self) -> Self {
         let (mut graph, mut boxes) = (Self::default(), BTreeMap::new());
         for (at, (home, nodes)) in self.nodes.iter().enumerate() {
-            let label = home.as_ref().map_or("addresses".into(), |it| format!("namespace {it}"));
+            let label = home
+                .as_ref()
+                .map_or("addresses and other pods".into(), |it| format!("namespace {it}"));
             graph.nodes.entry(None).or_default().push((format!("g{at}"), vec![label]));
             boxes.extend(nodes.iter().map(|(id, _)| (id, at)));
         }

@@ -67,7 +67,14 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         );
     }
     progress::stage("Working out who can connect");
-    let reach = reach(&cluster, &filter);
+    let mut reach = reach(&cluster, &filter);
+    reach.add_possible_pods(&cluster, &filter);
+    if !reach.complete {
+        problems::caution(
+            "the selectors overlap in too many ways to list all that is open to pods outside the input",
+            "the answer is whole only for the workloads in the input; choose a part with --workload",
+        );
+    }
     let mut exposed = exposures(&cluster);
     exposed.retain(|it| {
         let leads_to =
@@ -118,14 +125,20 @@ fn json(out: &mut dyn Write, reach: &Reach, exposed: &[Exposure]) -> io::Result<
         reach.ends.iter().map(|end| Vec::from_iter(end.names().into_iter().map(edges::text)));
     let (names, ports) =
         (Vec::from_iter(names), Vec::from_iter(reach.ports.iter().map(edges::ports)));
-    let mut list = List::open(out, '{', "edges")?;
-    for &link in &reach.links {
-        let (sources, targets) = (&names[link.from as usize], &names[link.to as usize]);
-        for (from, to) in reach.pairs(link, (sources.len(), targets.len())) {
-            list.edge(&sources[from], &targets[to], &ports[link.ports as usize])?;
+    for (before, key, is_possible) in [('{', "edges", false), (',', "possible", true)] {
+        let mut list = List::open(out, before, key)?;
+        for &link in &reach.links {
+            let mut ends = [link.from, link.to].into_iter().map(|end| &reach.ends[end as usize]);
+            if ends.any(|end| end.possible().is_some()) != is_possible {
+                continue;
+            }
+            let (sources, targets) = (&names[link.from as usize], &names[link.to as usize]);
+            for (from, to) in reach.pairs(link, (sources.len(), targets.len())) {
+                list.edge(&sources[from], &targets[to], &ports[link.ports as usize])?;
+            }
         }
+        list.close()?;
     }
-    list.close()?;
     let mut list = List::open(out, ',', "exposed")?;
     for it in exposed {
         let kind = match it.kind {
@@ -145,5 +158,5 @@ fn json(out: &mut dyn Write, reach: &Reach, exposed: &[Exposure]) -> io::Result<
         }))])?;
     }
     list.close()?;
-    writeln!(out, "\n}}")
+    writeln!(out, ",\n  \"complete\": {}\n}}", reach.complete)
 }

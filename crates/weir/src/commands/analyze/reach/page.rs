@@ -29,6 +29,7 @@ pub fn html(reach: &Reach, exposed: &[Exposure]) -> Result<String> {
     let end = |(members, at): (&Members, u32)| match members {
         _ if !used.contains(&at) => Value::Null,
         Members::Addresses(set) => json!({"names": [set.to_string()]}),
+        Members::Possible(words) => json!({"names": [clean(words)]}),
         Members::Workloads(keys) => json!({
             "namespace": keys.first().map(|key| clean(&key.namespace)),
             "names": Vec::from_iter(keys.iter().map(|key| clean(&key.name))),

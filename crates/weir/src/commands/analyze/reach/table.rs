@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use indexmap::IndexMap;
 use weir_analysis::exposure::Exposure;
 use weir_analysis::reach::Reach;
-use weir_analysis::{list_workloads, workload_of};
+use weir_analysis::{Addresses, list_workloads, workload_of};
 use weir_model::services::FrontendKind;
 use weir_model::{Cluster, Key, Name};
 
@@ -99,8 +99,13 @@ fn cell(reach: &Reach, sizes: &HashMap<Name, usize>, ends: &[u32]) -> Vec<String
             lines.extend(keys.chunks(fitting).flat_map(list_workloads));
         }
     }
-    let addresses = ends().filter_map(|end| end.addresses()).cloned().reduce(|a, b| a.or(&b));
-    lines.extend(addresses.iter().flat_map(|set| wrap(&set.to_string())));
+    let addresses = Addresses::union(ends().filter_map(|end| end.addresses()));
+    lines.extend(wrap(&addresses.to_string()).into_iter().filter(|line| !line.is_empty()));
+    // Several may share a cell, so the lines that continue one are indented.
+    for words in ends().filter_map(|end| end.possible()) {
+        let indented = |(at, line)| if at > 0 { format!("  {line}") } else { line };
+        lines.extend(wrap(words).into_iter().enumerate().map(indented));
+    }
     lines
 }
 

@@ -1,6 +1,8 @@
 //! Who can connect to whom.
 
-use std::collections::BTreeMap;
+mod possible;
+
+use std::collections::{BTreeMap, HashMap};
 
 use indexmap::IndexSet;
 use itertools::Itertools;
@@ -38,7 +40,7 @@ impl Filter {
 
 /// A link between two ends: every member of one can connect to every member of the other. A
 /// workload connects to itself only if it has several pods.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Link {
     pub from: u32,
     pub to: u32,
@@ -47,7 +49,8 @@ pub struct Link {
 
 /// The graph of all connections that policy allows between existing workloads and addresses.
 pub struct Reach<'a> {
-    /// Workloads that policy treats alike share an end. Sets of addresses come last.
+    /// Workloads that policy treats alike share an end. Sets of addresses come after them, and
+    /// then pods that the input lacks.
     pub ends: Vec<Members>,
     pub ports: Vec<Ports>,
     /// Sorted. Its numbers are indices into `ends` and `ports`.
@@ -55,6 +58,10 @@ pub struct Reach<'a> {
     matrix: Matrix<'a>,
     /// The groups that make up each end.
     groups: Vec<Vec<usize>>,
+    /// False if [`Self::add_possible_pods`] ran out of steps, so that some of its links are missing.
+    pub complete: bool,
+    /// The rules behind the links that it added.
+    cited: HashMap<Link, Vec<Citation<'a>>>,
 }
 
 pub fn reach<'a>(cluster: &'a Cluster, filter: &Filter) -> Reach<'a> {
@@ -99,11 +106,12 @@ pub fn reach<'a>(cluster: &'a Cluster, filter: &Filter) -> Reach<'a> {
         [one] => groups[one].members.clone(),
         _ => {
             let sets = parts.iter().filter_map(|&at| groups[at].members.addresses());
-            Members::Addresses(sets.fold(Addresses::default(), |all, set| all.or(set)))
+            Members::Addresses(Addresses::union(sets))
         }
     };
     let ends = parts.iter().map(members).collect();
-    Reach { ends, ports: Vec::from_iter(ports), links, groups: Vec::from_iter(parts), matrix }
+    let (ports, groups) = (Vec::from_iter(ports), Vec::from_iter(parts));
+    Reach { ends, ports, links, groups, matrix, complete: true, cited: HashMap::new() }
 }
 
 /// Whether a block may decide something about a pod whose address the input does not give.
@@ -149,20 +157,18 @@ impl<'a> Reach<'a> {
     }
 
     pub fn allowed_by(&self, link: Link) -> AllowedBy<'a> {
-        let mut allowed_by = AllowedBy::default();
+        let (mut rules, mut own_node) = (IndexSet::<Citation>::new(), false);
+        rules.extend(self.cited.get(&link).into_iter().flatten());
         for &from in &self.groups[link.from as usize] {
             for &to in &self.groups[link.to as usize] {
-                allowed_by.own_node |= self.matrix.is_own_node(from, to);
+                own_node |= self.matrix.is_own_node(from, to);
                 for direction in Direction::ALL {
                     let ports = &self.ports[link.ports as usize];
-                    for line in self.matrix.trace(direction, (from, to), ports).0 {
-                        if line.action() != Action::Deny && !allowed_by.rules.contains(&line) {
-                            allowed_by.rules.push(line);
-                        }
-                    }
+                    let lines = self.matrix.trace(direction, (from, to), ports).0;
+                    rules.extend(lines.into_iter().filter(|line| line.action() != Action::Deny));
                 }
             }
         }
-        allowed_by
+        AllowedBy { rules: Vec::from_iter(rules), own_node }
     }
 }
