@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use itertools::Itertools;
-use weir_model::services::{Endpoints, Viewpoint};
+use weir_model::services::{Endpoints, Viewpoint, headless};
 use weir_model::{Cluster, Family, Key, Pod, Service, ServicePort, TrafficPolicy};
 
 use crate::workload_of;
@@ -18,6 +18,12 @@ pub(crate) fn behind<'a>(
     service: &Service,
     port: &ServicePort,
 ) -> Vec<Backend<'a>> {
+    if service.headless && cluster.slices_of(&service.key).next().is_none() {
+        let backend = |headless::Record { ip, pod }| {
+            Some(Backend { address: SocketAddr::new(ip, port.target_on(pod?)?), pod })
+        };
+        return headless::records(cluster, service).into_iter().filter_map(backend).collect();
+    }
     let mut backends = Vec::new();
     for family in Family::ALL {
         // No hint names this node, so none narrows the set.

@@ -10,7 +10,7 @@ use weir_agent::cni::call;
 use weir_input::Problem;
 use weir_input::files::{self, Manifests};
 use weir_model::complete::{Gaps, complete};
-use weir_model::trace::{resolve, trace};
+use weir_model::trace;
 use weir_model::{Cluster, Query, Settings, Touched};
 use weir_plan::policy::PolicyOptions;
 use weir_plan::{Device, IfIndex, NodeFacts, Planner, Role};
@@ -47,8 +47,8 @@ fn can_be_shown(problem: &Problem) {
 }
 
 fn ask(cluster: &Cluster, settings: &Settings, query: &Query) {
-    if let Ok(flow) = resolve(cluster, query) {
-        assert!(!trace(cluster, settings, &flow).steps.is_empty(), "{query:?}");
+    if let Ok(answer) = trace::ask(cluster, settings, query) {
+        assert!(!answer.trace.steps.is_empty(), "{query:?}");
     }
 }
 

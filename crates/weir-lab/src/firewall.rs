@@ -1,5 +1,7 @@
 //! The nftables rules that other software puts on real nodes, and the one that the world needs.
 
+use std::net::{IpAddr, SocketAddr};
+
 use ipnet::IpNet;
 use itertools::Itertools;
 use weir_model::{Family, Pod};
@@ -7,7 +9,7 @@ use weir_model::{Family, Pod};
 use crate::layout::NodeLayout;
 use crate::presets::by_family;
 use crate::server::ANY_PORT;
-use crate::{Dnat, Options};
+use crate::{Dnat, HostPort, Options};
 
 /// Hands TCP and UDP for any address and port to one server, with the packet unchanged.
 pub fn world() -> String {
@@ -59,17 +61,28 @@ fn masquerade(node: &NodeLayout, pod_ranges: &[IpNet]) -> String {
     table("flannel", &[chain("nat", "postrouting", 100, &rules)])
 }
 
+/// The hostPorts on `node`, each with an address of its pod.
+pub fn mappings(options: &Options, node: &NodeLayout, pods: &[Pod]) -> Vec<(HostPort, IpAddr)> {
+    let here = pods.iter().filter(|pod| !pod.host_network && pod.node.as_ref() == Some(&node.name));
+    let of_pod = |pod: &Pod| {
+        HostPort::all_of(pod, &options.host_ports).into_iter().cartesian_product(pod.ips.clone())
+    };
+    here.flat_map(of_pod).collect()
+}
+
 fn host_ports(options: &Options, node: &NodeLayout, pods: &[Pod]) -> String {
     let mut rules = Vec::new();
-    for port in &options.host_ports {
-        let here = |pod: &&Pod| pod.key == port.pod && pod.node.as_ref() == Some(&node.name);
-        for &address in pods.iter().filter(here).flat_map(|pod| &pod.ips) {
-            let ip = header(Family::of(address));
-            let wanted = format!("fib daddr type local {} dport {}", port.protocol, port.host_port);
-            let target = std::net::SocketAddr::new(address, port.container_port);
-            rules.push(format!("{wanted} {ip} saddr {address} meta mark set mark | 0x2000"));
-            rules.push(format!("{wanted} dnat {ip} to {target}"));
-        }
+    for (port, address) in mappings(options, node, pods) {
+        let Some(only) = port.address_in(Family::of(address)) else { continue };
+        let ip = header(Family::of(address));
+        let to = only.map_or("fib daddr type local".into(), |only| format!("{ip} daddr {only}"));
+        let wanted = format!("{to} {} dport {}", port.protocol, port.host_port);
+        let target = SocketAddr::new(address, port.container_port);
+        let localhost = if address.is_ipv4() { ", 127.0.0.1" } else { "" };
+        rules.push(format!(
+            "{wanted} {ip} saddr {{ {address}{localhost} }} meta mark set mark | 0x2000"
+        ));
+        rules.push(format!("{wanted} dnat {ip} to {target}"));
     }
     if rules.is_empty() {
         return String::new();

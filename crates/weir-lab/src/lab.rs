@@ -1,7 +1,6 @@
 //! A running lab, as its users see it.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -9,15 +8,16 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use weir_model::trace::{Flow, Origin};
-use weir_model::{Cluster, Key, Protocol, Service};
+use weir_model::{Cluster, Key, Pod, Protocol};
 
+use crate::hosts::hosts;
 use crate::layout::NodeLayout;
 use crate::network::{Network, pod_ranges};
 use crate::probe::{Stragglers, probe};
 use crate::wiring::router_link;
 use crate::{
-    Agent, AgentCommand, Host, Listener, Options, Outcome, Switch, Tap, in_parallel, lock,
-    preflight, wait_for,
+    Agent, AgentCommand, Host, Listener, Options, Outcome, PodWiring, Switch, Tap, in_parallel,
+    lock, preflight, wait_for,
 };
 
 /// The most flows that are probed at once, which bounds threads and sockets.
@@ -34,6 +34,12 @@ pub struct Lab {
 impl Lab {
     /// Builds the nodes and pods of a completed cluster, with their servers and no agent yet.
     pub fn new(cluster: Cluster, options: &Options) -> Result<Self> {
+        // On a bridge, the replies from a hostPort to its neighbours meet netfilter only so.
+        let maps =
+            |pod: &Pod| pod.is_selectable() && pod.ports.iter().any(|it| it.host_port.is_some());
+        let needs_it = matches!(options.pods, PodWiring::Bridge { .. }) && cluster.pods().any(maps);
+        let options =
+            &Options { br_netfilter: options.br_netfilter || needs_it, ..options.clone() };
         preflight(options)?;
         let network = Network::build(&cluster, options)?;
         network.sandbox.set_hosts(&hosts(&cluster))?;
@@ -214,19 +220,4 @@ impl Lab {
         }
         Ok(outcomes.into_values().collect())
     }
-}
-
-/// Lines for `/etc/hosts` that stand in for the cluster's DNS.
-fn hosts(cluster: &Cluster) -> String {
-    let plain = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-    let namesakes = cluster.services().counts_by(|service| &service.key.name);
-    let mut text = String::new();
-    for Service { key: Key { namespace, name }, cluster_ips, .. } in cluster.services() {
-        let (long, short) =
-            (format!("{name}.{namespace}"), if namesakes[name] == 1 { name.as_str() } else { "" });
-        for address in cluster_ips.iter().filter(|_| plain(name) && plain(namespace)) {
-            let _ = writeln!(text, "{address} {long}.svc.cluster.local {long}.svc {long} {short}");
-        }
-    }
-    text
 }

@@ -15,6 +15,7 @@ mod agent;
 mod client;
 mod firewall;
 mod host;
+mod hosts;
 pub mod interrupt;
 mod lab;
 mod layout;

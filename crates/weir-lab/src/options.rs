@@ -1,8 +1,8 @@
 //! The ways in which a lab's network can be built. Each copies something that real clusters have.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
-use weir_model::{Key, Pod, Protocol};
+use weir_model::{Family, Key, Pod, Protocol};
 
 use crate::Preset;
 
@@ -78,10 +78,18 @@ pub struct HostPort {
     pub pod: Key,
     pub protocol: Protocol,
     pub host_port: u16,
+    /// Without one, every address of the node.
+    pub host_ip: Option<IpAddr>,
     pub container_port: u16,
 }
 
 impl HostPort {
+    /// `None` if it does not serve `family`, else the one address that it serves, if only one.
+    pub(crate) fn address_in(&self, family: Family) -> Option<Option<IpAddr>> {
+        let serves = self.host_ip.is_none_or(|ip| family.holds(ip));
+        serves.then_some(self.host_ip.filter(|ip| !ip.is_unspecified()))
+    }
+
     /// Those of the pod's manifest, and its share of `more`.
     pub(crate) fn all_of(pod: &Pod, more: &[Self]) -> Vec<Self> {
         let declared = pod.ports.iter().filter_map(|port| {
@@ -90,6 +98,7 @@ impl HostPort {
                 pod: pod.key.clone(),
                 protocol,
                 host_port: port.host_port?.port,
+                host_ip: port.host_port?.address,
                 container_port,
             })
         });

@@ -102,6 +102,10 @@ impl Wiring {
             return setup;
         }
         setup.nft(firewall::node(&self.options, node, pod_ranges, pods));
+        if !firewall::mappings(&self.options, node, pods).is_empty() {
+            // As portmap does, so that a hostPort answers on 127.0.0.1.
+            setup.sysctl("ipv4/conf/all/route_localnet", "1");
+        }
         setup.ip(format!("link set {uplink} mtu {mtu} txqueuelen 10000 up"));
         for Stack { family, primary, .. } in &node.stacks {
             let (all, hop) = (everywhere(*family), self.default_hop(*family));

@@ -111,6 +111,8 @@ pub(crate) struct MadeUp {
     /// The pods that are there so that their workload can call itself. No Service lists them, since
     /// the first replica stands for all.
     pub second_replicas: BTreeSet<Key>,
+    /// Those of them that their workload does not ask for.
+    pub twins: BTreeSet<Key>,
 }
 
 impl MadeUp {

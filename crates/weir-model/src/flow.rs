@@ -34,9 +34,10 @@ pub enum Source {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     pub host: Host,
-    pub port: u16,
+    /// `None` for a Service's only port, whose protocol then counts too.
+    pub port: Option<u16>,
     pub protocol: Protocol,
-    /// ICMP or another protocol without ports. `port` is then 0, and `protocol` means nothing.
+    /// ICMP or another protocol without ports. `port` is then `None`, and `protocol` means nothing.
     pub portless: Option<Portless>,
 }
 
@@ -45,7 +46,7 @@ pub struct Target {
 pub enum Host {
     /// A pod or a workload.
     Pod(Key),
-    /// Its cluster IP.
+    /// Its cluster IP, or if it is headless, its pods.
     Service(Key),
     Node(Name),
     Address(IpAddr),
@@ -57,7 +58,7 @@ pub enum FlowSyntaxError {
     #[error("`{0}` is not a source; write NAMESPACE/NAME, node:NAME or an IP address")]
     Source(String),
     #[error(
-        "`{0}` is not a target; write NAMESPACE/NAME:PORT, svc:NAMESPACE/NAME:PORT, node:NAME:PORT, \
+        "`{0}` is not a target; write NAMESPACE/NAME:PORT, svc:NAMESPACE/NAME[:PORT], node:NAME:PORT, \
          IP:PORT or [IPv6]:PORT, then /tcp, /udp or /sctp if you like"
     )]
     Target(String),
@@ -107,6 +108,14 @@ impl FromStr for Target {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let text = text.trim();
         let malformed = || FlowSyntaxError::Target(text.into());
+        if let Some(service) = text.strip_prefix("svc:").and_then(key) {
+            return Ok(Self {
+                host: Host::Service(service),
+                port: None,
+                protocol: Protocol::Tcp,
+                portless: None,
+            });
+        }
         let (host, tail) = text.rsplit_once(':').ok_or_else(malformed)?;
         let host = if let Some(service) = host.strip_prefix("svc:") {
             key(service).map(Host::Service)
@@ -123,11 +132,13 @@ impl FromStr for Target {
         let host = host.ok_or_else(malformed)?;
 
         if let portless @ Some(_) = Portless::parse(tail) {
-            return Ok(Self { host, port: 0, protocol: Protocol::default(), portless });
+            return Ok(Self { host, port: None, protocol: Protocol::default(), portless });
         }
         let (port, protocol) = tail.split_once('/').unwrap_or((tail, "tcp"));
         match (port.parse(), Protocol::named(protocol)) {
-            (Ok(port @ 1..), Some(protocol)) => Ok(Self { host, port, protocol, portless: None }),
+            (Ok(port @ 1..), Some(protocol)) => {
+                Ok(Self { host, port: Some(port), protocol, portless: None })
+            }
             _ => Err(FlowSyntaxError::Port(tail.into())),
         }
     }
@@ -135,14 +146,15 @@ impl FromStr for Target {
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let port = self.portless.map_or_else(|| self.port.to_string(), |it| it.to_string());
         match &self.host {
-            Host::Pod(key) => write!(f, "{key}:{port}"),
-            Host::Service(key) => write!(f, "svc:{key}:{port}"),
-            Host::Node(name) => write!(f, "node:{name}:{port}"),
-            Host::Address(IpAddr::V4(address)) => write!(f, "{address}:{port}"),
-            Host::Address(IpAddr::V6(address)) => write!(f, "[{address}]:{port}"),
+            Host::Pod(key) => write!(f, "{key}"),
+            Host::Service(key) => write!(f, "svc:{key}"),
+            Host::Node(name) => write!(f, "node:{name}"),
+            Host::Address(IpAddr::V4(address)) => write!(f, "{address}"),
+            Host::Address(IpAddr::V6(address)) => write!(f, "[{address}]"),
         }?;
+        self.port.iter().try_for_each(|port| write!(f, ":{port}"))?;
+        self.portless.iter().try_for_each(|portless| write!(f, ":{portless}"))?;
         match self.protocol {
             Protocol::Tcp => Ok(()),
             other @ (Protocol::Udp | Protocol::Sctp) => write!(f, "/{other}"),
@@ -238,6 +250,11 @@ pub struct FlowTest {
 }
 
 impl FlowTest {
+    /// Every query of `tests`.
+    pub fn queries(tests: &[Self]) -> impl Iterator<Item = &Query> {
+        tests.iter().flat_map(|test| &test.flows).map(|flow| &flow.query)
+    }
+
     /// What its flows are traced under, given the flags.
     pub fn settings(&self, flags: &Settings) -> Settings {
         let mut settings = flags.clone();

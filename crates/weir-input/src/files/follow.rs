@@ -169,7 +169,15 @@ fn load(
         let help = "to remove all its objects on purpose, leave only a comment in it";
         return Err(problem.help(help).into());
     }
-    let updates = complete(manifests.objects, manifests.workloads, gaps).into_updates();
+    let mut cluster = complete(manifests.objects, manifests.workloads, gaps);
+    if gaps == Gaps::MakeUp {
+        // The agents of a lab must know every pod that `weir test --packets` sends from.
+        weir_model::complete::add_twins(
+            &mut cluster,
+            weir_model::FlowTest::queries(&manifests.tests),
+        );
+    }
+    let updates = cluster.into_updates();
     Ok(State { updates, warnings: manifests.warnings, sources })
 }
 

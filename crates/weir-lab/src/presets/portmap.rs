@@ -25,8 +25,10 @@ pub fn pod(link: &str, device: &str, address: IpAddr, ports: &[HostPort], setup:
     let (family, chain) = (Family::of(address), format!("CNI-DN-{link}"));
     let nat = setup.iptables(family, "nat");
     nat.add(format!("-N {chain}"));
-    for HostPort { protocol, host_port, container_port, .. } in ports {
-        let wanted = format!("-p {protocol} --dport {host_port}");
+    for port @ HostPort { protocol, host_port, container_port, .. } in ports {
+        let Some(only) = port.address_in(family) else { continue };
+        let only = only.map(|ip| format!("-d {ip} ")).unwrap_or_default();
+        let wanted = format!("{only}-p {protocol} --dport {host_port}");
         let target = SocketAddr::new(address, *container_port);
         nat.add(format!("-A {chain} -s {address} {wanted} -j CNI-HOSTPORT-SETMARK"));
         if family == Family::V4 {

@@ -30,6 +30,16 @@ impl Outcome {
         }
     }
 
+    /// The tries of two flows as those of one.
+    pub fn and(mut self, other: Self) -> Self {
+        self.reports.extend(other.reports);
+        self.foreign += other.foreign;
+        self.rejected += other.rejected;
+        self.silent += other.silent;
+        self.sticky |= other.sticky;
+        self
+    }
+
     /// The addresses on which servers were reached.
     pub fn addresses(&self) -> BTreeSet<SocketAddr> {
         self.reports.iter().map(|report| report.local).collect()

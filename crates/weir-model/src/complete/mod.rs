@@ -6,9 +6,11 @@ mod pool;
 mod schedule;
 mod slices;
 mod stand_ins;
+mod twins;
 mod workloads;
 
 use self::draft::Draft;
+pub use self::twins::add_twins;
 use crate::{Cluster, Object, Workload};
 
 /// The choice of what to do about pods, nodes and Services to which the manifests give no address.

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::draft::{Draft, free_key};
 use crate::{
-    Distribution, Endpoint, EndpointSlice, Family, Hints, Key, Name, Node, Pod, Service,
-    ServicePort, SlicePort, TargetPort,
+    Distribution, Endpoint, EndpointSlice, Family, Hints, Key, Name, Node, Pod, Service, SlicePort,
 };
 
 pub(super) fn add(draft: &mut Draft) {
@@ -64,7 +63,7 @@ fn slices<'a>(
 ) -> impl Iterator<Item = EndpointSlice> + use<'a> {
     let mut groups = BTreeMap::<_, Vec<Endpoint>>::new();
     for pod in index.selected_by(service) {
-        let numbers: Vec<_> = service.ports.iter().map(|port| target_port(port, pod)).collect();
+        let numbers: Vec<_> = service.ports.iter().map(|port| port.target_on(pod)).collect();
         for family in Family::ALL.into_iter().filter(|&family| service.served_ip(family).is_some())
         {
             let Some(ip) = family.first(pod.ips.iter().copied()) else { continue };
@@ -93,14 +92,6 @@ fn slices<'a>(
             ..EndpointSlice::default()
         }
     })
-}
-
-fn target_port(port: &ServicePort, pod: &Pod) -> Option<u16> {
-    match &port.target {
-        None => Some(port.port),
-        Some(TargetPort::Number(number)) => Some(*number),
-        Some(TargetPort::Named(name)) => pod.port_named(name, port.protocol),
-    }
 }
 
 fn hints(service: &Service, pod: &Pod, nodes: &BTreeMap<Name, Node>) -> Option<Box<Hints>> {

@@ -6,6 +6,8 @@ use crate::{Key, OwnerRef, Pod, Replicas, Workload};
 /// The most pods that one workload gets where each has labels of its own.
 const MOST_NUMBERED: usize = 100;
 
+pub(super) const POD_INDEX: &str = "apps.kubernetes.io/pod-index";
+
 pub(super) fn add(draft: &mut Draft, workloads: Vec<Workload>) {
     let mut seconds = Vec::new();
     for Workload { kind, template, replicas, other_templates, .. } in workloads {
@@ -16,10 +18,7 @@ pub(super) fn add(draft: &mut Draft, workloads: Vec<Workload>) {
             Replicas::OnEachNode if pod.node.is_none() => Vec::from_iter(
                 draft.nodes.keys().map(|it| Pod { node: Some(it.clone()), ..suffixed(&pod, it) }),
             ),
-            Replicas::Ordinals(ordinals) => numbered(&pod, ordinals, |pod, ordinal| {
-                let name = ("statefulset.kubernetes.io/pod-name", &*pod.key.name);
-                pod.labels = pod.labels.with([name, ("apps.kubernetes.io/pod-index", ordinal)]);
-            }),
+            Replicas::Ordinals(ordinals) => numbered(&pod, ordinals, label_ordinal),
             Replicas::Indexes(count) => numbered(&pod, 0..count, |pod, index| {
                 pod.labels = pod.labels.with([("batch.kubernetes.io/job-completion-index", index)]);
             }),
@@ -39,6 +38,12 @@ pub(super) fn add(draft: &mut Draft, workloads: Vec<Workload>) {
         let key = insert(draft, pod);
         draft.made_up.second_replicas.insert(key);
     }
+}
+
+/// As the StatefulSet controller does.
+pub(super) fn label_ordinal(pod: &mut Pod, ordinal: &str) {
+    let name = ("statefulset.kubernetes.io/pod-name", &*pod.key.name);
+    pod.labels = pod.labels.with([name, (POD_INDEX, ordinal)]);
 }
 
 fn suffixed(pod: &Pod, suffix: &str) -> Pod {

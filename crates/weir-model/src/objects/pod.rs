@@ -75,6 +75,12 @@ impl Pod {
         }
     }
 
+    /// Its own name, where that is the one that it would have in a cluster, else [`Self::shown`].
+    pub fn own_name(&self) -> Key {
+        let kind = self.owner_ref.as_ref().and_then(|owner_ref| owner_ref.kind.as_ref());
+        if kind == Some(&WorkloadKind::StatefulSet) { self.key.clone() } else { self.shown() }
+    }
+
     /// Whether it is a pod of the workload that `key` names.
     pub fn belongs_to(&self, key: &Key) -> bool {
         self.key.namespace == key.namespace

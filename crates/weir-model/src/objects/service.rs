@@ -2,7 +2,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::{Family, Key, Labels, Located, Location, Name, Protocol, Timestamp};
+use crate::{Family, Key, Labels, Located, Location, Name, Pod, Protocol, Timestamp};
 
 /// A Kubernetes Service.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -109,6 +109,17 @@ pub struct ServicePort {
     pub node_port: Option<u16>,
     /// `None` means `port`. Read only to make up slices.
     pub target: Option<TargetPort>,
+}
+
+impl ServicePort {
+    /// The port that it leads to on `pod`, unless the pod lacks the name.
+    pub fn target_on(&self, pod: &Pod) -> Option<u16> {
+        match &self.target {
+            None => Some(self.port),
+            Some(TargetPort::Number(number)) => Some(*number),
+            Some(TargetPort::Named(name)) => pod.port_named(name, self.protocol),
+        }
+    }
 }
 
 /// The port on the backends that a Service port leads to.

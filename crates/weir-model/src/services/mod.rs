@@ -2,6 +2,7 @@
 
 mod endpoints;
 mod frontends;
+pub mod headless;
 
 pub use endpoints::{Candidate, Endpoints, LeftOut, Viewpoint};
 pub use frontends::{Frontend, FrontendKind, Rank, SourceRanges, frontends};

@@ -65,6 +65,8 @@ pub(super) enum Fact<'a> {
         groups: Vec<(Snat, Vec<Backend>)>,
     },
     NearMisses(Vec<(&'a Service, NearMiss<'a>)>),
+    /// The target is a hostPort, which leads to this port of this pod.
+    HostPort(&'a Pod, u16),
     Untranslated(Option<&'a Pod>),
     /// The target is the calling pod's own address.
     StaysInPod,

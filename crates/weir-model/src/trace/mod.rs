@@ -3,9 +3,11 @@
 //!
 //! The stages decide, and note what they found as facts. Only `render` puts facts into words.
 
+mod ask;
 mod backends;
 mod facts;
 mod flow;
+mod host_ports;
 mod nearest;
 mod outcome;
 mod policies;
@@ -16,10 +18,13 @@ mod services;
 mod suggest;
 mod tracer;
 
+use std::net::Ipv4Addr;
+
+pub use self::ask::{Answer, ask};
 use self::facts::{Client, Fact};
 pub use self::flow::{Flow, Origin, QueryError};
 pub use self::outcome::{Backend, Step, Trace};
-pub use self::resolve::resolve;
+pub use self::resolve::{resolve, resolve_all};
 use self::tracer::{Hop, Refusal, Tracer};
 use crate::{Cluster, Settings, Verdict};
 
@@ -27,21 +32,11 @@ pub fn trace(cluster: &Cluster, settings: &Settings, flow: &Flow) -> Trace {
     let mut tracer = Tracer { cluster, settings, flow, facts: vec![Fact::Start] };
     let outcome = tracer.follow();
     let steps = render::steps(cluster, flow, &tracer.facts);
+    let is_late = |fact: &Fact| matches!(fact, Fact::Forwarded(_) | Fact::HostPort(..));
+    let translated_late = tracer.facts.iter().any(is_late);
     match outcome {
-        Ok(backends) => {
-            // Where the backends' reasons differ, egress is reported, which a packet meets first.
-            let reason = backends.iter().filter_map(|backend| backend.reason).min();
-            let any_allowed = backends.iter().any(|backend| backend.verdict == Verdict::Allow);
-            let verdict = match (reason, any_allowed) {
-                (None, _) => Verdict::Allow,
-                (Some(_), true) => Verdict::Partial,
-                (Some(_), false) => Verdict::Drop,
-            };
-            Trace { verdict, reason, backends, steps }
-        }
-        Err(Refusal(verdict, reason)) => {
-            Trace { verdict, reason: Some(reason), backends: Vec::new(), steps }
-        }
+        Ok(backends) => Trace { translated_late, ..Trace::of(backends, steps) },
+        Err(Refusal(verdict, reason)) => Trace::refused(verdict, reason, steps),
     }
 }
 
@@ -68,19 +63,28 @@ impl<'a> Tracer<'a> {
         let is_local = self.cluster.node(&flow.node).is_some_and(|node| node.holds(target));
         if let Some(next) = self.cluster.node_at(target).filter(|_| !is_local) {
             self.facts.push(Fact::Forwarded(next));
-            // Egress is enforced where the client is, and there the flow is still untranslated.
-            let mut sent = vec![backends::allowed(None, flow.target, false)];
-            self.enforce_egress(&mut sent);
-            if sent.iter().any(|backend| backend.verdict != Verdict::Allow) {
-                return Ok(sent);
+            if let Some(stopped) = self.stopped_as_sent() {
+                return Ok(stopped);
             }
             let hop = Hop { node: &next.name, client: self.stranger() };
             if let Some(mut backends) = self.serve(hop)? {
                 self.enforce_ingress(&next.name, &mut backends);
                 return Ok(backends);
             }
+            if let Some(mapping) = self.host_port(&next.name) {
+                return Ok(self.map_port(&next.name, mapping));
+            }
             self.note_near_misses();
             return Ok(vec![self.untranslated()]);
+        }
+        // portmap takes the node's own calls to 127.0.0.1 too.
+        let is_localhost = flow.origin == Origin::Node && target == Ipv4Addr::LOCALHOST;
+        if (is_local || is_localhost)
+            && let Some(mapping) = self.host_port(&flow.node)
+        {
+            return Ok(self
+                .stopped_as_sent()
+                .unwrap_or_else(|| self.map_port(&flow.node, mapping)));
         }
         self.note_near_misses();
         let mut backends = vec![self.untranslated()];
@@ -91,6 +95,13 @@ impl<'a> Tracer<'a> {
             self.facts.push(Fact::StaysInPod);
         }
         Ok(backends)
+    }
+
+    /// Egress is enforced where the client is, and there the flow is still untranslated.
+    fn stopped_as_sent(&mut self) -> Option<Vec<Backend>> {
+        let mut sent = vec![backends::allowed(None, self.flow.target, false)];
+        self.enforce_egress(&mut sent);
+        sent.iter().any(|backend| backend.verdict != Verdict::Allow).then_some(sent)
     }
 
     /// What the client is to a node that the flow reaches from the network.

@@ -13,6 +13,27 @@ pub struct Trace {
     /// and one that a Service refuses has none.
     pub backends: Vec<Backend>,
     pub steps: Vec<Step>,
+    /// Whether the flow leaves its client untranslated, so that egress policy sees its target and
+    /// not its backends. So it is with a hostPort, and with a node port of another node.
+    pub translated_late: bool,
+}
+
+impl Trace {
+    pub(super) fn of(backends: Vec<Backend>, steps: Vec<Step>) -> Self {
+        // Where the backends' reasons differ, egress is reported, which a packet meets first.
+        let reason = backends.iter().filter_map(|backend| backend.reason).min();
+        let any_allowed = backends.iter().any(|backend| backend.verdict == Verdict::Allow);
+        let verdict = match (reason, any_allowed) {
+            (None, _) => Verdict::Allow,
+            (Some(_), true) => Verdict::Partial,
+            (Some(_), false) => Verdict::Drop,
+        };
+        Self { verdict, reason, backends, steps, translated_late: false }
+    }
+
+    pub(super) fn refused(verdict: Verdict, reason: Reason, steps: Vec<Step>) -> Self {
+        Self { verdict, reason: Some(reason), backends: Vec::new(), steps, translated_late: false }
+    }
 }
 
 /// One address that a flow may be delivered to, and its verdict there.

@@ -95,7 +95,8 @@ impl<'a> Tracer<'a> {
         let flow = self.flow;
         let mask = (self.cluster.node(translator))
             .and_then(|node| node.primary_ip(Family::of(flow.source)))
-            .filter(|_| backend.snat && !is_local);
+            .filter(|_| backend.snat && !is_local)
+            .or_else(|| self.hairpin_mask());
         let (peer, peer_pod, seen) = match mask {
             Some(address) if address != flow.source => (address, None, Seen::Masked(translator)),
             _ if is_local && flow.origin == Origin::Node && flow.node == translator => {

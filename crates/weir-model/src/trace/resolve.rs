@@ -4,7 +4,11 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::flow::{Flow, Origin, QueryError};
 use super::suggest;
-use crate::{Cluster, Family, Host, Key, Name, Node, Pod, Query, Source};
+use crate::services::headless;
+use crate::{
+    Cluster, Family, Host, Key, Name, Node, Pod, Protocol, Query, Service, ServicePort, Source,
+    Target, some_of,
+};
 
 /// The sending end, before a family is chosen.
 struct Sender {
@@ -15,24 +19,112 @@ struct Sender {
     addresses: Vec<IpAddr>,
 }
 
+/// The flow that `query` means. Of the flows to a headless Service's pods, it is the first.
 pub fn resolve(cluster: &Cluster, query: &Query) -> Result<Flow, QueryError> {
+    let first = resolve_all(cluster, query)?.into_iter().next();
+    first.ok_or_else(|| QueryError(format!("the target {} has no address", query.to)))
+}
+
+/// One flow, or for a headless Service one to each address that DNS gives, which may be none.
+pub fn resolve_all(cluster: &Cluster, query: &Query) -> Result<Vec<Flow>, QueryError> {
     let via = query.via.as_deref().map(|name| node(cluster, name)).transpose()?;
-    let sender = sender(cluster, &query.from, via)?;
-    let mut targets = targets(cluster, &query.to.host)?;
-    if let Some(portless) = query.to.portless {
-        if let Host::Service(key) = &query.to.host {
-            return Err(QueryError(format!(
-                "Service {key} has only ports; for {portless}, name a pod or an address"
-            )));
+    let mut sender = sender(cluster, &query.from, via, None)?;
+    let port = port(cluster, &query.to)?;
+    let headless = headless_target(cluster, query);
+    let mut targets = match headless {
+        Some(service) => records(cluster, service)?,
+        None => targets(cluster, &query.to.host, None)?,
+    };
+    // A workload that calls itself means another replica, at whichever end leaves the choice open.
+    if let Origin::Pod(caller) = sender.origin.clone()
+        && let Some(own) = cluster.pod(&caller).map(|pod| &pod.ips)
+        && targets.iter().any(|ip| own.contains(ip))
+    {
+        let mut others = match headless {
+            Some(_) => targets.clone(),
+            None => self::targets(cluster, &query.to.host, Some(&caller))?,
+        };
+        others.retain(|ip| !own.contains(ip));
+        let stands_for_all = cluster.made_up.second_replicas.iter().any(|key| {
+            cluster.pod(key).zip(cluster.pod(&caller)).is_some_and(|(a, b)| a.shown() == b.shown())
+        });
+        if others.is_empty() || headless.is_some() && stands_for_all {
+            sender = self::sender(cluster, &query.from, via, Some(&caller))?;
+        } else {
+            targets = others;
         }
-        targets.retain(|&ip| portless.family().is_none_or(|family| family.holds(ip)));
-        if let Some(family) = portless.family().filter(|_| targets.is_empty()) {
+    }
+    if let Some(family) = query.to.portless.and_then(|portless| portless.family()) {
+        targets.retain(|&ip| family.holds(ip));
+        if targets.is_empty() {
             return Err(QueryError(format!(
                 "the target {} has no {family} address; /icmp is for IPv4, and /icmpv6 for IPv6",
                 query.to
             )));
         }
     }
+    if headless.is_none() {
+        return Ok(vec![flow(cluster, query, &sender, via, &targets, port)?]);
+    } else if targets.is_empty() {
+        return Ok(Vec::new());
+    }
+    let family = Family::of(flow(cluster, query, &sender, via, &targets, port)?.source);
+    let each = targets.into_iter().filter(|&ip| family.holds(ip));
+    each.map(|ip| flow(cluster, query, &sender, via, &[ip], port)).collect()
+}
+
+pub(super) fn headless_target<'a>(cluster: &'a Cluster, query: &Query) -> Option<&'a Service> {
+    let Host::Service(key) = &query.to.host else { return None };
+    cluster.service(key).filter(|service| service.headless)
+}
+
+fn records(cluster: &Cluster, service: &Service) -> Result<Vec<IpAddr>, QueryError> {
+    if service.selector.is_empty() && cluster.slices_of(&service.key).next().is_none() {
+        return Err(QueryError(format!(
+            "Service {} is headless and has no selector, so its addresses are not known; name one",
+            service.key
+        )));
+    }
+    Ok(headless::records(cluster, service).iter().map(|record| record.ip).collect())
+}
+
+pub(super) fn port(cluster: &Cluster, target: &Target) -> Result<(u16, Protocol), QueryError> {
+    if let Some(portless) = target.portless {
+        return match &target.host {
+            Host::Service(key) => Err(QueryError(format!(
+                "Service {key} has only ports; for {portless}, name a pod or an address"
+            ))),
+            Host::Pod(_) | Host::Node(_) | Host::Address(_) => Ok((0, target.protocol)),
+        };
+    }
+    let key = match (target.port, &target.host) {
+        (Some(port), _) => return Ok((port, target.protocol)),
+        (None, Host::Service(key)) => key,
+        (None, _) => return Err(QueryError(format!("the target {target} has no port"))),
+    };
+    let service = cluster.service(key).ok_or_else(|| suggest::no_service(cluster, key))?;
+    let written =
+        |it: &ServicePort| Target { port: Some(it.port), protocol: it.protocol, ..target.clone() };
+    match &service.ports[..] {
+        [only] => Ok((only.port, only.protocol)),
+        [] => Err(QueryError(format!("Service {key} has no port; write {target}:PORT"))),
+        several => Err(QueryError(format!(
+            "Service {key} has {} ports; write one of {}",
+            several.len(),
+            some_of(several.iter().map(written), 6)
+        ))),
+    }
+}
+
+/// The flow to the first of `targets` that is in a family which the sender has.
+fn flow(
+    cluster: &Cluster,
+    query: &Query,
+    sender: &Sender,
+    via: Option<&Node>,
+    targets: &[IpAddr],
+    (port, protocol): (u16, Protocol),
+) -> Result<Flow, QueryError> {
     let home = sender.node.as_deref().and_then(|name| cluster.node(name));
 
     let named_node = sender.origin == Origin::Node && !matches!(query.from, Source::Address(_));
@@ -45,24 +137,23 @@ pub fn resolve(cluster: &Cluster, query: &Query) -> Result<Flow, QueryError> {
     let (source, target) = (targets.iter())
         .filter_map(|&target| Some((source_for(target)?, target)))
         .min_by_key(|&(source, _)| cluster.is_made_up(source))
-        .ok_or_else(|| no_common_family(query, &targets))?;
+        .ok_or_else(|| no_common_family(query, targets))?;
 
     let entry = || {
         via.or_else(|| cluster.node_at(target))
             .or_else(|| cluster.made_up.default_node(cluster.nodes()))
             .map(|node| node.name.clone())
     };
-    let node = (sender.node.or_else(entry))
+    let node = (sender.node.clone().or_else(entry))
         .ok_or_else(|| QueryError("there is no node by which outside traffic can enter".into()))?;
-    let target = SocketAddr::new(target, query.to.port);
-    let Sender { origin, host_pod, .. } = sender;
+    let (origin, host_pod) = (sender.origin.clone(), sender.host_pod.clone());
     Ok(Flow {
         origin,
         host_pod,
         node,
         source,
-        target,
-        protocol: query.to.protocol,
+        target: SocketAddr::new(target, port),
+        protocol,
         portless: query.to.portless,
     })
 }
@@ -75,7 +166,13 @@ fn no_common_family(query: &Query, targets: &[IpAddr]) -> QueryError {
     })
 }
 
-fn sender(cluster: &Cluster, source: &Source, via: Option<&Node>) -> Result<Sender, QueryError> {
+/// `avoided` is a pod that a workload means only if it has no other.
+fn sender(
+    cluster: &Cluster,
+    source: &Source,
+    via: Option<&Node>,
+    avoided: Option<&Key>,
+) -> Result<Sender, QueryError> {
     let as_node = |node: &Node, addresses| Sender {
         origin: Origin::Node,
         host_pod: None,
@@ -92,7 +189,7 @@ fn sender(cluster: &Cluster, source: &Source, via: Option<&Node>) -> Result<Send
     match source {
         Source::Node(name) => node(cluster, name).map(|node| as_node(node, primary_ips(node))),
         Source::Pod(key) => {
-            let pod = pod(cluster, key, via)?;
+            let pod = pod(cluster, key, via, avoided)?;
             match pod.node.as_deref().and_then(|name| cluster.node(name)) {
                 Some(node) if pod.host_network => as_pod(pod, primary_ips(node)),
                 _ => as_pod(pod, pod.ips.clone()),
@@ -121,11 +218,15 @@ fn sender(cluster: &Cluster, source: &Source, via: Option<&Node>) -> Result<Send
     }
 }
 
-fn targets(cluster: &Cluster, host: &Host) -> Result<Vec<IpAddr>, QueryError> {
+fn targets(
+    cluster: &Cluster,
+    host: &Host,
+    avoided: Option<&Key>,
+) -> Result<Vec<IpAddr>, QueryError> {
     match host {
         Host::Address(ip) => Ok(vec![*ip]),
         Host::Node(name) => node(cluster, name).map(primary_ips),
-        Host::Pod(key) => pod(cluster, key, None).map(|pod| pod.ips.clone()),
+        Host::Pod(key) => pod(cluster, key, None, avoided).map(|pod| pod.ips.clone()),
         Host::Service(key) => {
             let service = cluster.service(key).ok_or_else(|| suggest::no_service(cluster, key))?;
             match service.why_ignored() {
@@ -148,16 +249,17 @@ fn primary_ips(node: &Node) -> Vec<IpAddr> {
 }
 
 /// The pod of that name, else the best of the workload's: one on `via`, then one that is running.
-fn pod<'a>(cluster: &'a Cluster, key: &Key, via: Option<&Node>) -> Result<&'a Pod, QueryError> {
-    let of_workload = |pod: &&Pod| {
-        pod.key.namespace == key.namespace
-            && (pod.owner_ref.as_ref().is_some_and(|owner_ref| owner_ref.name == key.name)
-                || pod.deployment() == Some(&key.name))
-    };
+fn pod<'a>(
+    cluster: &'a Cluster,
+    key: &Key,
+    via: Option<&Node>,
+    avoided: Option<&Key>,
+) -> Result<&'a Pod, QueryError> {
     let best = || {
-        cluster.pods().filter(of_workload).min_by_key(|pod| {
+        cluster.pods_in(&key.namespace).filter(|pod| pod.belongs_to(key)).min_by_key(|pod| {
             let elsewhere = via.is_some_and(|node| pod.node.as_ref() != Some(&node.name));
-            (pod.finished, pod.ips.is_empty(), elsewhere, pod.terminating, !pod.ready)
+            let is_avoided = avoided == Some(&pod.key);
+            (pod.finished, pod.ips.is_empty(), is_avoided, elsewhere, pod.terminating, !pod.ready)
         })
     };
     let exact = cluster.pod(key);

@@ -18,7 +18,7 @@ fn snapshot() -> Cluster {
         Pod { finished: true, ..pod("done", "a", "10.244.1.40") }.into(),
         service("web", "fd00:96::1 10.96.0.1").into(),
         service("six", "fd00:96::2").into(),
-        Service { headless: true, ..service("bare", "") }.into(),
+        Service { headless: true, selector: Labels::default(), ..service("bare", "") }.into(),
     ];
     three_nodes().into_iter().chain(more).collect()
 }
@@ -35,7 +35,7 @@ fn names_mean_their_first_address_in_a_family_that_both_ends_have() {
         ("172.18.0.2 ns/host:80", "node b 172.18.0.2 172.18.0.2:80"),
         ("node:d 192.0.2.1:80", "node d 192.0.2.1 192.0.2.1:80"),
         ("node:a 127.0.0.1:80", "node a 127.0.0.1 127.0.0.1:80"),
-        ("ns/api ns/api-5d9:80", "api-5d9-b b 10.244.2.30 10.244.2.30:80"),
+        ("ns/api ns/api-5d9:80", "api-5d9-b b 10.244.2.30 10.244.1.30:80"),
         ("ns/api node:a:80 a", "api-5d9-a a 10.244.1.30 172.18.0.1:80"),
         ("203.0.113.9 10.96.0.1:80", "outside a 203.0.113.9 10.96.0.1:80"),
         ("203.0.113.9 192.0.2.1:80", "outside d 203.0.113.9 192.0.2.1:80"),

@@ -102,3 +102,31 @@ fn a_custom_workload_whose_pods_are_in_the_input_needs_no_stand_in() {
     let reach = piped("reach -f - -o json", &owned("shop/etcd", "", "kind: Node, name: n"));
     assert!(reach.stdout.contains("shop/etcd") && !reach.stdout.contains("shop/n"), "{reach:?}");
 }
+
+#[test]
+fn the_cases_of_replicas_headless_services_and_host_ports_hold() {
+    for case in ["replicas", "host-ports"] {
+        let run = run_in(ROOT, &format!("test -f tests/cases/workloads/{case}.yaml"));
+        assert_eq!(run.code, 0, "{run:?}");
+    }
+}
+
+#[test]
+fn a_port_may_be_left_out_only_where_there_is_one() {
+    let input = pod("shop/web")
+        + &service("shop/dns", "ports: [{name: a, port: 53}, {name: b, port: 53, protocol: UDP}]");
+    piped("explain -f - --from shop/web --to svc:shop/dns", &input)
+        .refused(&["svc:shop/dns:53, svc:shop/dns:53/udp"]);
+}
+
+#[test]
+fn reach_and_diff_show_what_replicas_may_send_each_other() {
+    let own = |list: &serde_json::Value| edges(list).contains(&"shop/w > shop/w: all".into());
+    let scaled = |kind, count| workload(kind, &format!("replicas: {count}, template: @"));
+    for kind in ["apps/v1 Deployment", "apps/v1 StatefulSet"] {
+        for count in [1, 2] {
+            let reach = piped("reach -f - -o json", &scaled(kind, count));
+            assert_eq!(own(&reach.json()["edges"]), count == 2, "{kind} of {count}");
+        }
+    }
+}

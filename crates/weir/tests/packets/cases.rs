@@ -58,3 +58,8 @@ fn on_a_bridge_with_socket_translation() {
 fn on_a_bridge_without_socket_translation() {
     all_hold("bridge", "off");
 }
+
+#[test]
+fn replicas_headless_services_and_host_ports() {
+    hold(files("workloads").into_iter().map(|file| vec![file]), &[]);
+}

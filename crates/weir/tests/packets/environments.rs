@@ -17,6 +17,7 @@ fn strict(options: Options) -> Options {
         pod: key(WEB_A),
         protocol,
         host_port: HOST_PORT,
+        host_ip: None,
         container_port: BACKEND_PORT,
     };
     Options {

@@ -247,7 +247,7 @@ impl TestCluster {
         };
         let to = Target {
             host: weir_model::Host::Address(target.ip()),
-            port: target.port(),
+            port: Some(target.port()),
             protocol,
             portless: None,
         };

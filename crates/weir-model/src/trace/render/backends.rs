@@ -4,7 +4,7 @@ use super::renderer::{Cite, Renderer};
 use crate::services::{Frontend, FrontendKind, LeftOut};
 use crate::trace::facts::{Client, Member, Snat};
 use crate::trace::outcome::Backend;
-use crate::{Family, Located, Selector, Service, TargetPort};
+use crate::{Family, Located, Pod, Selector, Service, TargetPort};
 
 impl Renderer<'_> {
     /// `short_circuited` is the client, if it gets the short circuit.
@@ -47,7 +47,7 @@ impl Renderer<'_> {
     fn backend(&self, backend: &Member) -> (String, Cite) {
         let (candidate, made_up) = (backend.candidate, &self.cluster.made_up);
         let address = self.address(candidate.address);
-        let mut text = match backend.name() {
+        let mut text = match backend.pod.map(Pod::own_name).or_else(|| backend.name()) {
             Some(name) if self.cluster.is_made_up(candidate.address.ip()) => {
                 format!("{name}, {address}")
             }

@@ -2,6 +2,7 @@
 
 mod backends;
 mod frontend;
+pub(super) mod headless;
 mod policies;
 mod redirects;
 mod renderer;
@@ -51,6 +52,7 @@ impl Renderer<'_> {
             Fact::Affinity(service, seconds) => self.affinity(service, seconds),
             Fact::Snat { frontend, node, groups } => self.snat(frontend, node, groups),
             Fact::NearMisses(misses) => self.near_misses(misses),
+            Fact::HostPort(pod, port) => self.host_port(pod, *port),
             Fact::Untranslated(pod) => self.untranslated(*pod),
             Fact::StaysInPod => self.say(
                 "egress",
@@ -84,6 +86,12 @@ impl Renderer<'_> {
             }
         };
         self.say("client", text, cite);
+        let ends = [*source, self.flow.target.ip()].map(|ip| self.cluster.pod_at(ip));
+        let twins = &self.cluster.made_up.twins;
+        if let Some(twin) = ends.into_iter().flatten().find(|pod| twins.contains(&pod.key)) {
+            let workload = twin.shown();
+            self.guess(format!("{workload} has one replica, so weir made up a second."));
+        }
     }
 
     fn forwarded(&mut self, next: &Node) {
@@ -96,7 +104,15 @@ impl Renderer<'_> {
     fn untranslated(&mut self, pod: Option<&Pod>) {
         let ip = self.flow.target.ip();
         let (whose, cite) = if let Some(pod) = pod {
-            (format!("It goes straight to {}.", describe(pod)), Cite::pod(pod))
+            let caller = self.cluster.pod_at(self.flow.source);
+            let is_sibling =
+                caller.is_some_and(|it| it.key != pod.key && it.own_name() == pod.own_name());
+            let whom = if is_sibling {
+                format!("another replica of {}", pod.shown())
+            } else {
+                describe(pod)
+            };
+            (format!("It goes straight to {whom}."), Cite::pod(pod))
         } else if let Some(node) = self.holder() {
             (format!("It goes to the own network of {}.", node.name), self.cite_node(&node.name))
         } else if ip.is_loopback() {
@@ -105,6 +121,18 @@ impl Renderer<'_> {
             ("It follows the node's routes.".into(), Cite::default())
         };
         self.say("target", format!("No Service translates {}. {whose}", self.target()), cite);
+    }
+
+    fn host_port(&mut self, pod: &Pod, port: u16) {
+        let (target, whom) = (capitalised(&self.target()), describe(pod));
+        let text = format!("{target} is a hostPort, which the CNI sends to port {port} of {whom}.");
+        self.say("target", text, Cite::pod(pod));
+        let Flow { origin, node, .. } = self.flow;
+        if matches!(origin, Origin::Pod(_)) && pod.node.as_ref() != Some(node) {
+            let text =
+                format!("If the CNI masquerades what pods send to nodes, it comes from {node}.");
+            self.say("target", text, Cite::default());
+        }
     }
 
     /// The node that holds the target, the client's own before any other.

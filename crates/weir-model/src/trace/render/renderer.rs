@@ -42,7 +42,7 @@ pub(super) fn kind_of(pod: &Pod) -> &str {
 }
 
 pub(super) fn describe(pod: &Pod) -> String {
-    if pod.stand_in {
+    if pod.stand_in && pod.own_name() == pod.shown() {
         format!("a pod of {} {}", kind_of(pod), pod.shown())
     } else {
         format!("pod {}", pod.key)

@@ -3,7 +3,8 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use weir_model::trace::{resolve, trace};
+use weir_model::complete::add_twins;
+use weir_model::trace::ask;
 use weir_model::{Name, Query, Source, Target, Verdict};
 
 use crate::args::{Format, InputArgs, OutputArgs, SettingsArgs};
@@ -17,7 +18,7 @@ pub struct Args {
     #[arg(long, value_name = "SOURCE")]
     from: Source,
 
-    /// NS/NAME:PORT, svc:NS/NAME:PORT, node:NAME:PORT, IP:PORT or [IPv6]:PORT; may end in /udp or /sctp
+    /// NS/NAME:PORT, svc:NS/NAME[:PORT], node:NAME:PORT, IP:PORT or [IPv6]:PORT; may end in /udp or /sctp
     #[arg(long, value_name = "TARGET")]
     to: Target,
 
@@ -34,10 +35,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let cluster = input::load(&args.input)?.cluster;
+    let mut cluster = input::load(&args.input)?.cluster;
     let query = Query { from: args.from.clone(), to: args.to.clone(), via: args.via.clone() };
-    let flow = resolve(&cluster, &query)?;
-    let trace = trace(&cluster, &args.settings.settings(), &flow);
+    add_twins(&mut cluster, [&query]);
+    let trace = ask(&cluster, &args.settings.settings(), &query)?.trace;
     match args.output.format {
         Format::Text => output::print(&trace::text(Pen::of(&std::io::stdout()), &query, &trace)),
         Format::Json => output::print_json(&trace::json(&cluster, &trace)),

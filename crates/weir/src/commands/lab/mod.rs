@@ -117,7 +117,7 @@ fn to_itself(source: &Source, via: Option<Name>) -> Query {
     };
     Query {
         from: source.clone(),
-        to: Target { host, port: 1, protocol: Protocol::Tcp, portless: None },
+        to: Target { host, port: Some(1), protocol: Protocol::Tcp, portless: None },
         via,
     }
 }

@@ -129,6 +129,7 @@ fn what_the_node_routes_or_translates_back_to_a_pod_is_checked_there() {
         pod: key(WEB_A),
         protocol: Protocol::Tcp,
         host_port: 8888,
+        host_ip: None,
         container_port: BACKEND_PORT,
     };
     let options = Options { host_ports: vec![host_port], ..switched() };

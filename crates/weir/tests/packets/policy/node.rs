@@ -87,6 +87,7 @@ fn what_netfilter_gives_the_nodes_address_is_not_the_nodes_own() {
         pod: key(WEB_A),
         protocol,
         host_port: 7000,
+        host_ip: None,
         container_port: BACKEND_PORT,
     };
     let host_ports = [Protocol::Tcp, Protocol::Udp].map(host_port).into();

@@ -40,8 +40,11 @@ pub fn read(paths: &[PathBuf], cluster: &Cluster) -> Result<Vec<Demand>> {
             let Some((port, protocol)) = port.filter(|_| passed) else { continue };
             let from = pod(cluster, &seen.from).map_or(Source::Address(seen.from.ip), Source::Pod);
             let host = pod(cluster, &seen.to).map_or(Host::Address(seen.to.ip), Host::Pod);
-            let query =
-                Query { from, to: Target { host, port, protocol, portless: None }, via: None };
+            let query = Query {
+                from,
+                to: Target { host, port: Some(port), protocol, portless: None },
+                via: None,
+            };
             if known.insert(format!("{} {}", query.from, query.to)) {
                 demands.push(Demand { query, allow: true, location });
             }

@@ -7,8 +7,8 @@ use anyhow::{Result, bail};
 use itertools::Itertools;
 use serde::Serialize;
 use weir_input::{Errors, Problem};
-use weir_model::trace::{Flow, Trace, resolve, trace};
-use weir_model::{Cluster, Expectation, FlowTest, Settings};
+use weir_model::trace::{Answer, Backend, Flow, Trace, ask};
+use weir_model::{Cluster, Expectation, FlowTest, Pod, Settings};
 
 use crate::output::{clean, trace};
 
@@ -16,7 +16,8 @@ use crate::output::{clean, trace};
 pub struct Check<'a> {
     pub test: &'a FlowTest,
     pub expectation: &'a Expectation,
-    pub flow: Flow,
+    /// One, unless the target is a headless Service.
+    pub flows: Vec<Flow>,
     pub trace: Trace,
     /// Empty if the flow holds.
     pub failures: Vec<Failure>,
@@ -38,11 +39,10 @@ pub(super) fn check_all<'a>(
     for test in tests {
         let settings = &test.settings(settings);
         for expectation in &test.flows {
-            match resolve(cluster, &expectation.query) {
-                Ok(flow) => {
-                    let trace = trace(cluster, settings, &flow);
+            match ask(cluster, settings, &expectation.query) {
+                Ok(Answer { trace, flows }) => {
                     let failures = compare(cluster, expectation, &trace);
-                    checks.push(Check { test, expectation, flow, trace, failures });
+                    checks.push(Check { test, expectation, flows, trace, failures });
                 }
                 Err(error) => {
                     unresolved.push(Problem::new(clean(error)).at(expectation.location.clone()))
@@ -65,7 +65,16 @@ pub(super) fn compare(cluster: &Cluster, want: &Expectation, got: &Trace) -> Vec
         return vec![Failure { expected, got: trace::outcome(got.verdict, got.reason) }];
     }
     let pods = want.pods.as_ref().and_then(|pods| {
-        differ("pods", pods, got.backends.iter().filter_map(|backend| backend.pod.as_ref()))
+        // A StatefulSet's pods may be listed one by one, or all together by its name.
+        let name = |backend: &Backend| {
+            let own = cluster.pod_at(backend.address.ip()).map(Pod::own_name);
+            let shown = backend.pod.clone()?;
+            Some(
+                own.filter(|_| !pods.contains(&shown) && cluster.pod(&shown).is_none())
+                    .unwrap_or(shown),
+            )
+        };
+        differ("pods", pods, got.backends.iter().filter_map(name))
     });
     let addresses = want.addresses.as_ref().and_then(|addresses| {
         let known = got.backends.iter().map(|backend| trace::known_address(cluster, backend));

@@ -8,8 +8,9 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use serde::Serialize;
-use weir_model::Cluster;
+use weir_model::complete::add_twins;
 use weir_model::trace::Step;
+use weir_model::{Cluster, FlowTest};
 
 use self::check::{Check, Failure, check_all, failed};
 use crate::args::{Format, InputArgs, OutputArgs, SettingsArgs};
@@ -38,10 +39,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     if args.input.files.is_empty() {
         bail!("a FlowTest is read from files; name them with -f");
     }
-    let (input::Input { cluster, tests }, files) = match args.packets {
+    let (input::Input { mut cluster, tests }, files) = match args.packets {
         true => Files::load(&args.input).map(|(input, files)| (input, Some(files)))?,
         false => (input::load(&args.input)?, None),
     };
+    add_twins(&mut cluster, FlowTest::queries(&tests));
     let mut checks = check_all(&cluster, &args.settings.settings(), &tests)?;
     if let Some(files) = files {
         // Tests that set different ranges need agents with different flags.
@@ -105,7 +107,8 @@ struct FlowJson<'a> {
     line: Option<u32>,
     from: String,
     to: String,
-    node: &'a str,
+    /// `None` where a headless Service has no pod, so that nothing is sent.
+    node: Option<&'a str>,
     passed: bool,
     failures: &'a [Failure],
     #[serde(flatten)]
@@ -113,13 +116,13 @@ struct FlowJson<'a> {
 }
 
 fn json<'a>(cluster: &Cluster, checks: &'a [Check]) -> Json<'a> {
-    let flows = checks.iter().map(|Check { test, expectation, flow, trace, failures }| FlowJson {
+    let flows = checks.iter().map(|Check { test, expectation, flows, trace, failures }| FlowJson {
         test: &test.name,
         file: expectation.location.file(),
         line: expectation.location.line(),
         from: expectation.query.from.to_string(),
         to: expectation.query.to.to_string(),
-        node: &flow.node,
+        node: flows.first().map(|flow| flow.node.as_str()),
         passed: failures.is_empty(),
         failures,
         got: trace::json(cluster, trace),

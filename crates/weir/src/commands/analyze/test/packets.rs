@@ -16,8 +16,12 @@ pub fn check(lab: &Lab, checks: &mut [&mut Check]) -> Result<()> {
     let (partial, whole): (Vec<_>, Vec<_>) =
         checks.iter_mut().partition(|check| check.expectation.verdict == Verdict::Partial);
     for (checks, stragglers) in [(whole, Stragglers::Repeated), (partial, Stragglers::GivenUp)] {
-        let flows: Vec<_> = checks.iter().map(|check| check.flow.clone()).collect();
-        for (check, outcome) in checks.into_iter().zip(lab.probe_with(&flows, stragglers)?) {
+        let flows: Vec<_> = checks.iter().flat_map(|check| check.flows.clone()).collect();
+        let mut outcomes = lab.probe_with(&flows, stragglers)?.into_iter();
+        for check in checks {
+            // A headless Service without pods leaves no address to send to.
+            let own = outcomes.by_ref().take(check.flows.len());
+            let Some(outcome) = own.reduce(Outcome::and) else { continue };
             let failure = compare(&cluster, check, &outcome);
             check.failures.extend(failure);
         }
@@ -58,8 +62,8 @@ fn compare(cluster: &Cluster, check: &Check, outcome: &Outcome) -> Option<Failur
             && (cluster.pod_at(ip).is_some() || cluster.node_at(ip).is_some());
         if leaked { format!("the outside at {}", report.local) } else { describe(report.local) }
     });
-    let got: BTreeSet<_> =
-        got.chain((outcome.foreign > 0).then(|| describe(check.flow.target))).collect();
+    let foreign = check.flows.iter().filter(|_| outcome.foreign > 0);
+    let got: BTreeSet<_> = got.chain(foreign.map(|flow| describe(flow.target))).collect();
 
     let holds = if outcome.sticky { got.is_subset(&want) } else { got == want };
     let list = |set: BTreeSet<String>| format!("[{}]", set.iter().join(", "));
