@@ -19,7 +19,7 @@ spec: {nodeName: node-a, containers: [{name: main, image: app}]}
 ---
 apiVersion: v1
 kind: Pod
-metadata: {name: far, namespace: shop, labels: {app: friend}}
+metadata: {name: far, namespace: shop, labels: {app: far}}
 spec: {nodeName: node-b, containers: [{name: main, image: app}]}
 ---
 apiVersion: v1

@@ -1,31 +1,33 @@
 //! Least-privilege policies from the flows that must work.
 
+mod addresses;
+mod demand;
 mod parties;
 mod proof;
+mod recording;
+mod sighting;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use addresses::{in_pod_range, is_a_nodes, snat_addresses};
+pub use demand::{Demand, Doubt, Need};
+use ipnet::IpNet;
 use parties::Parties;
+use proof::without_policies;
 pub use proof::{Objection, prove};
-use weir_model::trace::{Origin, resolve, trace};
+pub use recording::Recording;
+pub use sighting::{Party, Sighting};
+use weir_model::trace::{Flow, Origin, trace};
 use weir_model::{
     Cluster, Direction, Family, Key, L4, Location, Name, Namespaces, Peer, PerDirection, Pod,
-    PodSelector, Policy, Protocol, Query, Requirement, Rule, Settings, Verdict,
+    PodSelector, Policy, Protocol, Requirement, Rule, Settings,
 };
 
 pub use crate::dns::ASSUMPTION;
 use crate::dns::{self, Dns};
 use crate::reach::Filter;
 use crate::{Ports, workload_of};
-
-/// A requirement that a flow be allowed, or that it be denied.
-#[derive(Clone, Debug)]
-pub struct Demand {
-    pub query: Query,
-    pub allow: bool,
-    pub location: Location,
-}
 
 /// An error that keeps policies from being generated, with the location that causes it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,6 +42,10 @@ pub struct Plan {
     pub policies: Vec<Policy>,
     /// Whether it rests on [`ASSUMPTION`].
     pub assumes_dns: bool,
+    /// Whether it allows the nodes' own addresses, as those to which they SNAT.
+    pub assumes_snat: bool,
+    /// By the index of the demand that cannot be proven.
+    pub doubts: BTreeMap<usize, Doubt>,
     /// The ports that are needed from a source to a target.
     grants: BTreeMap<(Peer, Peer), Ports>,
     subjects: BTreeSet<PodSelector>,
@@ -58,6 +64,9 @@ pub fn plan(
         parties: Parties::new(cluster, group_by),
         subjects: BTreeMap::new(),
         grants: BTreeMap::new(),
+        pod_ranges: settings.pod_ranges(cluster),
+        assumes_snat: false,
+        doubt: None,
     };
     let pods = Vec::from_iter(
         cluster.pods().filter(|pod| pod.is_selectable() && chosen.chooses(&workload_of(pod))),
@@ -75,10 +84,17 @@ pub fn plan(
                 .into();
         return Err(IsolateError { message, location: Location::default() });
     }
-    for demand in demands.iter().filter(|demand| demand.allow) {
-        planner
-            .allow(settings, &demand.query)
-            .map_err(|message| IsolateError { message, location: demand.location.clone() })?;
+    // A trace ends where a policy stops it, and the plan must see where each flow would go.
+    let (open, mut doubts) = (without_policies(cluster), BTreeMap::new());
+    for (at, demand) in demands.iter().enumerate().filter(|(_, it)| it.need != Need::Stopped) {
+        let location = || demand.location.clone();
+        let allow =
+            |flows: Vec<Flow>| flows.iter().try_for_each(|it| planner.allow(&open, settings, it));
+        (demand.flows(cluster).and_then(allow))
+            .map_err(|message| IsolateError { message, location: location() })?;
+        doubts.extend(
+            planner.doubt.take().map(|message| (at, Doubt { message, location: location() })),
+        );
     }
     let assumes_dns = !planner
         .allow_dns(settings)
@@ -110,6 +126,8 @@ pub fn plan(
     Ok(Plan {
         policies: policies.collect(),
         assumes_dns,
+        assumes_snat: planner.assumes_snat,
+        doubts,
         subjects: planner.subjects.into_keys().collect(),
         grants: planner.grants,
     })
@@ -120,6 +138,10 @@ struct Planner<'a> {
     parties: Parties<'a>,
     subjects: BTreeMap<PodSelector, Key>,
     grants: BTreeMap<(Peer, Peer), Ports>,
+    pod_ranges: Vec<IpNet>,
+    assumes_snat: bool,
+    /// About the demand at hand.
+    doubt: Option<String>,
 }
 
 impl<'a> Planner<'a> {
@@ -127,13 +149,19 @@ impl<'a> Planner<'a> {
         pod.is_some_and(|pod| self.subjects.keys().any(|it| self.cluster.selects(it, pod)))
     }
 
-    fn peer(&mut self, pod: Option<&'a Pod>, address: IpAddr) -> Result<Peer, String> {
+    /// `None` for an address that no rule may name.
+    fn peer(&mut self, pod: Option<&'a Pod>, address: IpAddr) -> Result<Option<Peer>, String> {
+        let is_a_pods = self.pod_ranges.iter().any(|range| range.contains(&address));
         match pod.filter(|pod| pod.is_selectable()) {
-            Some(pod) => Ok(Peer::Pods(self.parties.of(pod)?.1)),
+            Some(pod) => Ok(Some(Peer::Pods(self.parties.of(pod)?.1))),
             None if self.cluster.is_made_up(address) => {
                 Err("a rule for this flow must name a node's address, and the input gives none; add the Nodes".into())
             }
-            None => Ok(Peer::Cidr { cidr: address.into(), except: Vec::new() }),
+            None if is_a_pods && !is_a_nodes(self.cluster, address) => {
+                self.doubt = Some(in_pod_range(address));
+                Ok(None)
+            }
+            None => Ok(Some(Peer::Cidr { cidr: address.into(), except: Vec::new() })),
         }
     }
 
@@ -143,34 +171,46 @@ impl<'a> Planner<'a> {
     }
 
     /// Grants the flow as policy will see it: at each backend, from each source that it may bear.
-    fn allow(&mut self, settings: &Settings, query: &Query) -> Result<(), String> {
+    fn allow(&mut self, open: &Cluster, settings: &Settings, flow: &Flow) -> Result<(), String> {
         let cluster = self.cluster;
-        let flow = resolve(cluster, query).map_err(|error| error.to_string())?;
+        if flow.portless.is_some() {
+            return Err(
+                "no NetworkPolicy can allow a protocol without ports, short of allowing all".into(),
+            );
+        }
         let client = if let Origin::Pod(key) = &flow.origin { cluster.pod(key) } else { None };
-        for backend in trace(cluster, settings, &flow).backends {
+        let trace = trace(open, settings, flow);
+        if trace.translated_late && self.is_subject(client) {
+            let ends = self.peer(client, flow.source)?.zip(self.peer(None, flow.target.ip())?);
+            ends.into_iter()
+                .for_each(|(from, to)| self.grant(from, to, flow.protocol, flow.target.port()));
+        }
+        for backend in trace.backends {
             let server = cluster.pod_at(backend.address.ip());
-            if !self.is_subject(client) && !self.is_subject(server) {
+            let has_egress = self.is_subject(client) && !trace.translated_late;
+            if !has_egress && !self.is_subject(server) {
                 continue;
             }
-            let to = self.peer(server, backend.address.ip())?;
-            let mut sources = vec![self.peer(client, flow.source)?];
-            // Whichever node takes it in may send it on under its own address.
-            if backend.snat
-                && flow.source != backend.address.ip()
-                && self.is_subject(server)
-                && cluster.nodes().nth(1).is_some()
-            {
-                for address in
-                    cluster.nodes().filter_map(|node| node.primary_ip(Family::of(flow.source)))
-                {
-                    sources.push(self.peer(None, address)?);
-                }
+            let Some(to) = self.peer(server, backend.address.ip())? else { continue };
+            let mut sources = Vec::from_iter(self.peer(client, flow.source)?);
+            if backend.snat && flow.source != backend.address.ip() && self.is_subject(server) {
+                sources.extend(self.masks(Family::of(flow.source)));
             }
-            sources.into_iter().for_each(|from| {
-                self.grant(from, to.clone(), flow.protocol, backend.address.port())
-            });
+            for from in sources {
+                self.grant(from, to.clone(), flow.protocol, backend.address.port());
+            }
         }
         Ok(())
+    }
+
+    /// The nodes, as the sources of what they SNAT.
+    fn masks(&mut self, family: Family) -> Vec<Peer> {
+        let addresses = snat_addresses(self.cluster, family).unwrap_or_else(|doubt| {
+            self.doubt = Some(doubt);
+            Vec::new()
+        });
+        self.assumes_snat |= !addresses.is_empty();
+        addresses.into_iter().map(|ip| Peer::Cidr { cidr: ip.into(), except: Vec::new() }).collect()
     }
 
     /// Says whether the input holds cluster DNS.
@@ -178,12 +218,13 @@ impl<'a> Planner<'a> {
         let found = Dns::find(self.cluster);
         let (cluster, mut targets) = (self.cluster, Vec::new());
         let resolutions = crate::redirects::resolutions(cluster, settings);
+        let pods = [Requirement::equals(dns::LABEL.0, dns::LABEL.1)].into_iter().collect();
+        let namespaces = Namespaces::Named(dns::NAMESPACE.into());
+        let (assumed, mut is_known) =
+            (Peer::Pods(PodSelector { namespaces, pods }), found.is_some());
         for (at, protocol) in dns::PROTOCOLS.into_iter().enumerate() {
             let Some(found) = &found else {
-                let pods = [Requirement::equals(dns::LABEL.0, dns::LABEL.1)].into_iter().collect();
-                let assumed =
-                    PodSelector { namespaces: Namespaces::Named(dns::NAMESPACE.into()), pods };
-                targets.push((Peer::Pods(assumed), protocol, dns::PORT));
+                targets.push((assumed.clone(), protocol, dns::PORT));
                 continue;
             };
             // A node without a backend of the redirect sends queries to the Service.
@@ -193,8 +234,11 @@ impl<'a> Planner<'a> {
                 clients.filter_map(|pod| found.redirected(cluster, &resolutions, pod, protocol)),
             );
             for backend in found.backends[at].iter().chain(detours.iter().flat_map(|it| &it.1)) {
+                // A slice may list pods that the input lacks.
+                let peer = self.peer(backend.pod, backend.address.ip())?;
+                is_known &= peer.is_some();
                 targets.push((
-                    self.peer(backend.pod, backend.address.ip())?,
+                    peer.unwrap_or_else(|| assumed.clone()),
                     protocol,
                     backend.address.port(),
                 ));
@@ -205,7 +249,7 @@ impl<'a> Planner<'a> {
                 self.grant(Peer::Pods(subject.clone()), to.clone(), *protocol, *port);
             }
         }
-        Ok(found.is_some())
+        Ok(is_known)
     }
 
     /// Peers that need the same ports share a rule.
@@ -226,21 +270,5 @@ impl<'a> Planner<'a> {
             Rule { peers: Some(peers), ports: Some(entries.collect()), ..Rule::default() }
         };
         by_ports.into_iter().map(rule).collect()
-    }
-}
-
-fn is_met(cluster: &Cluster, settings: &Settings, demand: &Demand) -> Result<(), String> {
-    let flow = resolve(cluster, &demand.query).map_err(|error| error.to_string())?;
-    let trace = trace(cluster, settings, &flow);
-    let Query { from, to, .. } = &demand.query;
-    let reason = trace.reason.map_or(String::new(), |reason| format!(" ({reason})"));
-    match (demand.allow, trace.verdict) {
-        (true, Verdict::Allow) | (false, Verdict::Drop | Verdict::Reject) => Ok(()),
-        (true, verdict) => {
-            Err(format!("{from} -> {to} must work, but its verdict would be {verdict}{reason}"))
-        }
-        (false, verdict) => {
-            Err(format!("{from} -> {to} must not work, but its verdict would be {verdict}"))
-        }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use itertools::Itertools;
 use weir_model::{Cluster, Key, Kind, Location, Object, Peer, Pod, Settings, Touched, Update};
 
-use super::{Demand, Plan, is_met};
+use super::{Demand, Plan};
 use crate::diff::{Cause, diff};
 use crate::reach::{Filter, reach};
 use crate::{Addresses, Ports, workload_of};
@@ -29,10 +29,7 @@ pub fn prove(
 ) -> Vec<Objection> {
     let mut together = cluster.clone();
     together.extend(written.iter().cloned());
-    let mut alone = cluster.clone();
-    for &kind in Kind::ALL.iter().filter(|kind| kind.as_policy().is_some()) {
-        alone.apply(Update::Replace(kind, Vec::new()), &mut Touched::default());
-    }
+    let mut alone = without_policies(cluster);
     alone.extend(written);
 
     let fatal = |message, location: &Location| Objection {
@@ -40,9 +37,9 @@ pub fn prove(
         location: location.clone(),
         fatal: true,
     };
-    let unmet = demands
-        .iter()
-        .filter_map(|it| Some(fatal(is_met(&together, settings, it).err()?, &it.location)));
+    let provable = demands.iter().enumerate().filter(|(at, _)| !plan.doubts.contains_key(at));
+    let unmet = provable
+        .filter_map(|(_, it)| Some(fatal(it.check(&together, settings).err()?, &it.location)));
     let mut objections = Vec::from_iter(unmet);
     objections.extend(surplus(&alone, plan).map(|message| fatal(message, &Location::default())));
     if together
@@ -72,6 +69,14 @@ pub fn prove(
         }
     }
     objections
+}
+
+pub(super) fn without_policies(cluster: &Cluster) -> Cluster {
+    let mut open = cluster.clone();
+    for &kind in Kind::ALL.iter().filter(|kind| kind.as_policy().is_some()) {
+        open.apply(Update::Replace(kind, Vec::new()), &mut Touched::default());
+    }
+    open
 }
 
 /// A connection of an isolated pod that no flow asked for.

@@ -1,5 +1,6 @@
 //! The analysis against the trace, on seeded random clusters.
 
 mod diff;
+mod isolate;
 mod random;
 mod reach;

@@ -1,3 +1,4 @@
+use serde_json::json;
 use weir_agent::api::monitor::{End, FlowEvent};
 
 use crate::manifests::*;
@@ -180,4 +181,75 @@ fn dns_is_allowed_where_a_redirect_sends_it() {
         reach_of("--workload shop/db", &together)
             .contains(&"shop/db > kube-system/cache: tcp 8080-8080 udp 8080-8080".into())
     );
+}
+
+/// Isolates the two pods behind a load balancer, given lines as `node from-ip from-pod from-node`,
+/// each of a flow to `shop/web-1`, with `-` for what the agent does not know.
+fn isolate_web(lines: &[&str]) -> Run {
+    let line = |line: &&str| {
+        let words = Vec::from_iter(line.split(' ').map(|word| Some(word).filter(|it| *it != "-")));
+        let from = json!({"ip": words[1], "port": 40000, "pod": words[2], "node": words[3]});
+        let to = json!({"ip": "10.244.1.13", "port": 8080, "pod": "shop/web-1"});
+        let seen = json!({"node": words[0], "verdict": "allow", "protocol": "tcp", "from": from, "to": to});
+        format!("{seen}\n")
+    };
+    let words = "isolate shop -f tests/offline/isolate-recording/app.yaml --group-by app --flows -";
+    Run::of(command(words, &String::from_iter(lines.iter().map(line))).current_dir(ROOT))
+}
+
+#[test]
+fn no_address_among_the_pods_is_pinned_and_no_probe_gets_a_rule() {
+    for (case, lines, code, says) in [
+        ("a pod that has gone", &["n1 10.244.2.9 - -"][..], 1, "# Not proven"),
+        ("one of a node that has gone", &["n1 10.244.7.9 - -"], 1, "# Not proven"),
+        ("one that the input has", &["n1 10.244.2.13 - -"], 0, "# Proven: 1 flow"),
+        (
+            "one that its own node names",
+            &["n1 10.244.2.9 - -", "n2 10.244.2.9 shop/web-2 -"],
+            0,
+            "# Proven: 1 flow",
+        ),
+        ("a probe from the gateway", &["n1 10.244.1.1 - n1"], 0, "# Left out: 1 flow"),
+        ("a probe from the node's address", &["n1 172.18.0.11 - n1"], 0, "# Left out: 1 flow"),
+    ] {
+        let run = isolate_web(lines);
+        let holds = run.code == code && run.stdout.contains(says) && !run.stdout.contains("cidr");
+        assert!(holds, "{case}: {run:?}");
+    }
+    assert!(isolate_web(&["n1 172.18.0.12 - n2"]).stdout.contains("172.18.0.12/32"));
+}
+
+#[test]
+fn snat_is_not_proven_without_the_nodes() {
+    let run =
+        piped("isolate shop/db -f -", &(shop() + &flows(&[("192.0.2.7", "svc:shop/db", "allow")])));
+    assert!(
+        run.code == 1
+            && run.stdout.contains("# Not proven")
+            && run.stderr.contains("add the Nodes"),
+        "{run:?}"
+    );
+}
+
+#[test]
+fn what_is_written_for_replicas_headless_services_and_host_ports_passes_their_tests() {
+    let case = |name: &str| {
+        let text =
+            std::fs::read_to_string(format!("{ROOT}/tests/cases/workloads/{name}.yaml")).unwrap();
+        let is_kept = |part: &&str| !part.contains("NetworkPolicy") && !part.contains("FlowTest");
+        String::from_iter(text.split_inclusive("---\n").filter(is_kept))
+    };
+    let replicas = [
+        ("shop/single", "shop/single:1", "allow"),
+        ("shop/ring", "svc:shop/ring", "allow"),
+        ("shop/pair", "shop/pair:1", "drop"),
+        ("shop/pair", "svc:shop/ring", "drop"),
+    ];
+    let host_ports =
+        [("shop/near", "node:node-a:80", "allow"), ("shop/far", "node:node-a:90", "allow")];
+    for input in [case("replicas") + &flows(&replicas), case("host-ports") + &flows(&host_ports)] {
+        let run = piped("isolate shop -f -", &input);
+        assert_eq!(run.code, 0, "{run:?}");
+        assert_eq!(piped("test -f -", &(input + &run.stdout)).code, 0, "{run:?}");
+    }
 }

@@ -128,5 +128,8 @@ fn reach_and_diff_show_what_replicas_may_send_each_other() {
             let reach = piped("reach -f - -o json", &scaled(kind, count));
             assert_eq!(own(&reach.json()["edges"]), count == 2, "{kind} of {count}");
         }
+        let closed = scaled(kind, 2) + &policy("shop/deny", "podSelector: {}");
+        let files = folder(&[("old.yaml", &scaled(kind, 2)), ("new.yaml", &closed)]);
+        assert!(own(&run_in(&files, "diff old.yaml new.yaml -o json").json()["closed"]), "{kind}");
     }
 }

@@ -7,10 +7,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use weir_analysis::isolate::{ASSUMPTION, Demand, plan, prove};
+use itertools::Itertools;
+use weir_analysis::isolate::{ASSUMPTION, Demand, Doubt, Need, Plan, Recording, plan, prove};
 use weir_analysis::reach::Filter;
 use weir_input::Problem;
 use weir_input::files::{self, Source};
+use weir_model::complete::add_twins;
 use weir_model::{Name, Verdict};
 
 use super::reach;
@@ -20,7 +22,7 @@ use crate::output::{self, count, problems, progress};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exits with 0 if it printed proven policies, 1 if the proof failed, and 2 on bad input."
+    after_help = "Exits with 0 if it printed proven policies, 1 if they are refuted or cannot be proven, and 2 on bad input."
 )]
 pub struct Args {
     /// A workload, or a namespace with all that is in it
@@ -49,7 +51,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         bail!("standard input can be read only once");
     }
     progress::stage("Reading the input");
-    let input::Input { cluster, tests } = input::load(&args.input)?;
+    let input::Input { mut cluster, tests } = input::load(&args.input)?;
     let mut chosen = Filter::default();
     for name in &args.chosen {
         match args::workload(name) {
@@ -65,16 +67,19 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         tests.into_iter().flat_map(|test| test.flows).filter(|it| it.verdict != Verdict::Partial);
     let mut demands = Vec::from_iter(expected.map(|it| Demand {
         query: it.query,
-        allow: it.verdict == Verdict::Allow,
+        need: if it.verdict == Verdict::Allow { Need::Allowed } else { Need::Stopped },
         location: it.location,
     }));
-    demands.extend(flows::read(&args.flows, &cluster)?);
-    if demands.is_empty() {
+    let sightings = flows::read(&args.flows)?;
+    if demands.is_empty() && sightings.is_empty() {
         bail!("there are no flows to allow; add a FlowTest to the input, or give --flows");
     }
+    let settings = args.settings.settings();
+    let mut recording = Recording::of(&cluster, &settings, (&chosen, &args.group_by), sightings);
+    demands.append(&mut recording.demands);
+    add_twins(&mut cluster, demands.iter().map(|demand| &demand.query));
 
     progress::stage("Writing policies");
-    let settings = args.settings.settings();
     let plan = plan(&cluster, &settings, &chosen, &args.group_by, &demands)
         .map_err(|error| Problem::new(error.message).at(error.location))?;
     let text = match args.output.format {
@@ -100,13 +105,41 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     if plan.assumes_dns {
         problems::caution(ASSUMPTION, "if it is elsewhere, add its Service and pods to the input");
     }
+    let doubts = Vec::from_iter(recording.doubts.iter().chain(plan.doubts.values()));
+    for Doubt { message, location } in &doubts {
+        problems::report(
+            &Problem::new(format!("not proven: {message}")).at(location.clone()).into(),
+        );
+    }
     if args.output.format == Format::Text {
-        let needed = demands.iter().filter(|demand| demand.allow).count();
-        let (needed, forbidden) = (count(needed, "flow"), demands.len() - needed);
-        output::print(&format!(
-            "# Proven: {needed} that must work, {forbidden} that must not, and no other connection but DNS.\n"
-        ))?;
+        output::print(&heading(&plan, &recording, &demands))?;
     }
     output::print(&source.text)?;
-    Ok(ExitCode::SUCCESS)
+    Ok(if doubts.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Comments that say how far the policies are proven.
+fn heading(plan: &Plan, recording: &Recording, demands: &[Demand]) -> String {
+    let (doubts, probes) = (plan.doubts.len() + recording.doubts.len(), recording.probes);
+    let needing = |need| demands.iter().filter(move |demand| demand.need == need);
+    // One line of a recording may make several demands.
+    let recorded = needing(Need::NotStopped).map(|demand| &demand.location).dedup().count();
+    let needed = count(needing(Need::Allowed).count() + recorded, "flow");
+    let forbidden = needing(Need::Stopped).count();
+    let mut text = match doubts {
+        0 => format!(
+            "# Proven: {needed} that must work, {forbidden} that must not, and no other connection but DNS.\n"
+        ),
+        _ => format!("# Not proven: these may stop {} that must work.\n", count(doubts, "flow")),
+    };
+    if plan.assumes_snat || recording.assumes_snat {
+        text += "# This takes each node to SNAT to its own address. Over an overlay it uses its tunnel's.\n";
+    }
+    if probes > 0 {
+        let probes = count(probes, "flow");
+        text += &format!(
+            "# Left out: {probes} from a pod's own node, such as probes, which need no rule.\n"
+        );
+    }
+    text
 }
