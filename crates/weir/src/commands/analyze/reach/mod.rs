@@ -90,7 +90,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Format::Json => output::stream(|out| json(out, &reach, &exposed)),
         Format::Dot => output::stream(|out| graph::dot(out, &reach, &exposed)),
         Format::Mermaid => output::stream(|out| graph::mermaid(out, &reach, &exposed)),
-        Format::Html => output::print(&page::html(&reach, &exposed)?),
+        Format::Html => output::print(&page::html(&cluster, &filter, &reach, &exposed)?),
     }?;
     Ok(ExitCode::SUCCESS)
 }
