@@ -8,7 +8,7 @@ use crate::backends::{self, Backend};
 use crate::redirects::Resolutions;
 
 /// What most distributions call it, and then what the others do.
-const SERVICES: [(&str, &str); 4] = [
+pub(crate) const SERVICES: [(&str, &str); 4] = [
     (NAMESPACE, "kube-dns"),
     (NAMESPACE, "coredns"),
     (NAMESPACE, "rke2-coredns-rke2-coredns"),
@@ -45,19 +45,22 @@ impl<'a> Dns<'a> {
         (!redirect.skipped.contains(&pod.key)).then(|| (&redirect.policy, backends.collect()))
     }
 
+    /// `None` unless the input has the Service, and a backend for its UDP port.
+    pub fn of(cluster: &'a Cluster, service: &Key) -> Option<Self> {
+        let service = cluster.service(service)?;
+        let backends = PROTOCOLS.map(|protocol| {
+            let ports =
+                service.ports.iter().filter(|it| (it.protocol, it.port) == (protocol, PORT));
+            Vec::from_iter(ports.flat_map(|port| backends::behind(cluster, service, port)))
+        });
+        (!backends[0].is_empty()).then(|| Self { service: service.key.clone(), backends })
+    }
+
     /// By its Service, else by the label of its pods.
     pub fn find(cluster: &'a Cluster) -> Option<Self> {
-        let services = SERVICES
+        let by_service = SERVICES
             .iter()
-            .filter_map(|&(namespace, name)| cluster.service(&Key::new(namespace, name)));
-        let by_service = services.map(|service| Self {
-            service: service.key.clone(),
-            backends: PROTOCOLS.map(|protocol| {
-                let ports =
-                    service.ports.iter().filter(|it| (it.protocol, it.port) == (protocol, PORT));
-                ports.flat_map(|port| backends::behind(cluster, service, port)).collect()
-            }),
-        });
+            .filter_map(|&(namespace, name)| Self::of(cluster, &Key::new(namespace, name)));
         let by_label = Self {
             service: Key::new(NAMESPACE, LABEL.1),
             backends: PROTOCOLS.map(|_| {

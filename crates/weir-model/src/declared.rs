@@ -40,7 +40,7 @@ pub enum Caller {
 }
 
 /// A connection that a [`Caller`] must be able to make.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Call {
     pub callee: Callee,
     pub protocol: Protocol,
@@ -57,7 +57,7 @@ pub enum Callee {
 }
 
 /// The way in which a [`Call`] names its port.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum CalledPort {
     /// Whichever the target has.
     Any,

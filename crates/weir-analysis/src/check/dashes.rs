@@ -1,14 +1,14 @@
 //! Stray dashes, each of which turns an AND into an OR. Both shapes are also written on purpose, so
 //! the pods decide whether one is a warning.
 
-use weir_model::{
-    Direction, Located, Namespace, Namespaces, Peer, PodSelector, Policy, PolicyKind, Rule,
-};
+use weir_model::{Direction, Located, Namespaces, Peer, PodSelector, Policy, PolicyKind, Rule};
 
+use super::dns::is_for_dns;
+use super::matched::names;
 use super::report::{Culprit, Report, Severity};
+use super::resolvers::is_dns_label;
 use super::rules::Check;
-use super::scene::{Scene, names, pods_of, rules_of};
-use crate::dns::{LABEL, NAMESPACE, PORT, PROTOCOLS};
+use super::scene::{MANY, Scene, pods_of, rules_of};
 use crate::{Ports, words};
 
 pub(super) fn check(scene: &Scene, report: &mut Report) {
@@ -37,23 +37,25 @@ fn split_peer(scene: &Scene, policy: &Policy, pair: &[Located<Peer>], report: &m
         _ if is_pods(first) && is_namespaces(second) => (second, first, "below"),
         _ => return,
     };
-    if !scene.labelled(pods).is_empty() {
+    if !scene.matched(pods).is_empty() {
         return;
     }
     let joined = PodSelector { namespaces: namespaces.namespaces.clone(), pods: pods.pods.clone() };
-    let there = scene.labelled(&joined);
-    let is_dns = scene.dns.is_none()
-        && joined.namespaces.matches(&Namespace::implied(NAMESPACE))
-        && joined.pods.matches(&[LABEL].into_iter().collect())
-        && joined.pods.requirements().iter().any(|it| it.key == LABEL.0);
+    let there = scene.matched(&joined);
+    let is_dns = scene.stand_ins.resolvers.iter().filter_map(|it| it.stand_in()).any(|pod| {
+        scene.cluster.selects(&joined, pod) && joined.pods.exact_labels().any(is_dns_label)
+    });
     let (here, away) = (&policy.key.namespace, words::namespaces(&joined.namespaces));
     let message = if !there.is_empty() || is_dns {
-        let who =
-            if there.is_empty() { "cluster DNS".into() } else { names(there.iter().copied()) };
+        let who = if there.is_empty() {
+            "cluster DNS".into()
+        } else {
+            names(there.with_hosts().take(MANY))
+        };
         format!(
             "this `podSelector` matches no pod in {here}, but matches {who} in the namespace named just {side} it"
         )
-    } else if scene.homes(&joined.namespaces).next().is_none() {
+    } else if scene.census.homes(&joined.namespaces).is_empty() {
         format!(
             "this `podSelector` matches no pod in {here}, and may be meant for the namespace named just {side} it"
         )
@@ -86,10 +88,23 @@ fn split_rule(
         _ => return,
     };
     let targets = scene.targets(policy, direction, of_peers).unwrap_or_default();
-    let declared = Vec::from_iter(targets.iter().flat_map(|pod| pod.ports.iter().cloned()));
-    let (ports, served) = (Ports::of_rule(of_ports, &declared), scene.serves(&targets));
-    let dns = Ports::from_iter(PROTOCOLS.map(|protocol| Ports::one(protocol, PORT)));
     let peers = || of_peers.peers.iter().flatten();
+    let is_own_or_dns = |peer: &Located<Peer>| {
+        pods_of(peer).is_some_and(|it| {
+            let is_own = *it == policy.subject && !it.pods.is_empty();
+            is_own || it.pods.exact_labels().any(is_dns_label)
+        })
+    };
+    // "Any port among the replicas" and "any port to DNS" are whole rules, as is "DNS anywhere".
+    if is_for_dns(of_ports) || peers().all(is_own_or_dns) {
+        return;
+    }
+    let declared = Vec::from_iter(targets.iter().flat_map(|it| it.declared.iter().cloned()));
+    let ports = Ports::of_rule(of_ports, &declared);
+    let served = Ports::from_iter(targets.iter().map(|it| it.serves.clone()));
+    // Authors often list a Service's port beside its target port.
+    let fronts = targets.iter().flat_map(|it| it.fronts.keys()).map(|it| Ports::one(it.0, it.1));
+    let beyond = ports.minus(&served).minus(&fronts.collect());
     let is_specific = peers().any(|peer| match pods_of(peer) {
         Some(PodSelector { namespaces: Namespaces::Matching(labels), .. })
             if !labels.is_empty() =>
@@ -98,13 +113,12 @@ fn split_rule(
         }
         selector => selector.is_none_or(|it| !it.pods.is_empty()),
     });
-    let serves_all = !ports.is_empty() && ports.minus(&served).is_empty();
-    // "DNS anywhere, and these peers" is a common pair, as is "this port for all, and all for
-    // these".
-    let sure = serves_all && is_specific && (direction == Direction::Egress || served == ports);
-    if !sure
-        && (!serves_all && !served.is_empty() || !ports.is_empty() && ports.minus(&dns).is_empty())
-    {
+    let serves_all = beyond.is_empty() && ports.meets(&served);
+    // "This port for all, and all for these" is a common pair.
+    let sure = serves_all
+        && is_specific
+        && (direction == Direction::Egress || served.minus(&ports).is_empty());
+    if !beyond.is_empty() && !served.is_empty() {
         return;
     }
     let list = if direction == Direction::Egress { "to" } else { "from" };

@@ -1,46 +1,80 @@
 //! Finds mistakes. A warning is for what is almost never meant; what is often meant is a note.
 
+mod allow_all;
+mod blocks;
+mod callers;
+mod census;
+mod clients;
+mod coverage;
 mod dashes;
 mod dns;
+mod index;
+mod matched;
 mod options;
 mod overlap;
 mod policies;
+mod refusals;
 mod repeats;
 mod report;
+mod resolvers;
 mod rules;
 mod scene;
+mod selection;
 mod services;
+mod slips;
+mod stand_ins;
 mod translation;
 
-use weir_model::{Cluster, Declaration, Settings};
+use std::collections::HashSet;
 
+use weir_model::{Cluster, Declaration, Location, Settings};
+
+use self::census::Census;
 pub use self::options::{DnsServer, Options};
 pub use self::repeats::fold;
 use self::report::{Culprit, Report};
 pub use self::report::{Finding, Severity};
 pub use self::rules::Check;
 use self::scene::Scene;
+use self::stand_ins::StandIns;
 
 /// Every finding that its object does not silence. [`fold`] makes them fit to be shown.
 pub fn check(
     cluster: &Cluster,
-    _declarations: &[Declaration],
+    declarations: &[Declaration],
     settings: &Settings,
-    _options: &Options,
+    options: &Options,
 ) -> Vec<Finding> {
-    let (scene, mut report) = (Scene::of(cluster, settings), Report::default());
-    dns::check(&scene, &mut report);
-    dashes::check(&scene, &mut report);
-    policies::check(&scene, &mut report);
-    overlap::check(&scene, &mut report);
-    translation::check(&scene, &mut report);
-    services::check(&scene, &mut report);
-    for culprit in cluster
-        .policies()
-        .map(Culprit::Policy)
-        .chain(cluster.services().map(Culprit::Service))
-        .chain(cluster.redirects().map(Culprit::Redirect))
-    {
+    let census = Census::of(cluster);
+    let stand_ins = StandIns::of(&census, settings, options);
+    let scene = Scene::of(&census, &stand_ins, declarations, settings);
+    let mut report = Report::default();
+    for check in [
+        dns::check,
+        dashes::check,
+        policies::check,
+        overlap::check,
+        allow_all::check,
+        coverage::check,
+        blocks::check,
+        translation::check,
+        services::check,
+        selection::check,
+        callers::check,
+        clients::check,
+        annotations,
+    ] {
+        check(&scene, &mut report);
+    }
+    without_echoes(report)
+}
+
+fn annotations(scene: &Scene, report: &mut Report) {
+    let culprits = (scene.cluster.policies().map(Culprit::Policy))
+        .chain(scene.cluster.services().map(Culprit::Service))
+        .chain(scene.cluster.redirects().map(Culprit::Redirect))
+        .chain(scene.declarations.iter().map(|it| Culprit::Declared(it)));
+    for culprit in culprits {
         let (_, location, silenced) = culprit.parts();
         for name in silenced.iter().filter(|&name| Check::ALL.iter().all(|it| it.name() != name)) {
             let message = format!("`weir.dev/ignore` names `{name}`, which is no check");
@@ -49,13 +83,24 @@ pub fn check(
                 .help("use the name that stands in the finding's brackets");
         }
     }
-    let mut findings = Vec::from_iter(report.0.into_iter().filter(|it| !it.1).map(|it| it.0));
-    // Such a selector is the evidence for the stray dash, and no second mistake.
-    let split = findings.iter().filter(|it| it.check == Check::SplitPeer);
-    let split = Vec::from_iter(split.map(|it| (it.object.clone(), it.location.clone())));
-    let is_told = |it: &Finding| {
-        split.iter().any(|(object, location)| (object, location) == (&it.object, &it.location))
+}
+
+/// Leaves out what is silenced, and the notes that are only the evidence for another finding.
+fn without_echoes(Report(all): Report) -> Vec<Finding> {
+    let place = |it: &Location| (it.file().map(String::from), it.line());
+    let (mut selectors, mut open_rules) = (HashSet::new(), HashSet::new());
+    for (finding, _) in &all {
+        if matches!(finding.check, Check::SplitPeer | Check::IdlePolicy) {
+            selectors.insert((finding.object.clone(), place(&finding.location)));
+        } else if finding.check == Check::AllowAll && finding.location.file().is_some() {
+            open_rules.insert(place(&finding.location));
+        }
+    }
+    let is_echo = |it: &Finding| {
+        it.check == Check::UnmatchedSelector
+            && selectors.contains(&(it.object.clone(), place(&it.location)))
+            || it.check == Check::RedundantRule
+                && it.related.as_ref().is_some_and(|wide| open_rules.contains(&place(&wide.0)))
     };
-    findings.retain(|it| it.check != Check::UnmatchedSelector || !is_told(it));
-    findings
+    all.into_iter().filter(|(it, silenced)| !silenced && !is_echo(it)).map(|it| it.0).collect()
 }

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use weir_model::{Action, Direction, PerDirection, Pod, Policy, Rule};
 
+use super::matched::names;
 use super::report::{Culprit, Report, Severity};
 use super::rules::Check;
-use super::scene::{Scene, names, pods_of, rules_of};
+use super::scene::{MANY, Scene, pods_of, rules_of};
 use crate::space::{Budget, Flows, Statement, TooIntricate, Universe};
-use crate::{Citation, Ports};
+use crate::{Citation, Ports, workload_of};
 
 /// What the search for pointless rules may spend. Past it, the remaining rules are not compared.
 const STEPS: usize = 1_000_000;
@@ -59,10 +60,12 @@ fn equal_priorities(scene: &Scene, universe: &Universe, policies: &[&Policy], re
                         .into_iter()
                         .any(|way| has_rules(later, way) && has_rules(earlier, way))
             };
-            let colliding = equals[..at].iter().find(collides);
+            let colliding = equals[..at].iter().take(MANY).find(collides);
             let earlier = colliding.unwrap_or(&equals[0]);
             let effect = if colliding.is_some() {
                 "can apply to the same traffic"
+            } else if at > MANY {
+                "so do many others"
             } else {
                 "applies to other traffic for now"
             };
@@ -95,9 +98,12 @@ fn pointless(
         |rule: &&[Statement]| rule.iter().map(|it| it.flows(budget)).flatten_ok().collect();
     let flows: Vec<Vec<Flows>> = rules.iter().map(flows_of).collect::<Result<_, _>>()?;
     let covers = |wide: usize, narrow: usize| {
-        budget.glance()?;
-        if !flows[narrow].iter().all(|flows| rules[wide].iter().any(|it| flows.may_meet(it))) {
-            return Ok(false);
+        for flows in &flows[narrow] {
+            let mut meeting =
+                rules[wide].iter().map(|it| budget.glance().map(|()| flows.may_meet(it)));
+            if meeting.find(|it| *it != Ok(false)).transpose()?.is_none() {
+                return Ok(false);
+            }
         }
         let mut left = flows[narrow].clone();
         rules[wide].iter().try_for_each(|statement| statement.take(&mut left, budget).map(drop))?;
@@ -146,22 +152,24 @@ fn report_pointless(narrow: Citation, wide: Citation, report: &mut Report) {
 /// An egress rule that singles out pods, which then refuse every pod that it is for.
 fn refused(scene: &Scene, policy: &Policy, rule: &Rule, report: &mut Report) {
     let matrix = &scene.matrix;
-    let sources = scene.selected(&policy.subject);
-    let identities = sources.iter().flat_map(|pod| matrix.identities_of(pod)).copied();
-    let identities = identities.sorted_unstable().dedup().collect_vec();
+    let sources = scene.matched(&policy.subject);
+    let identities = &sources.identities;
     for (peer, selector) in rule.peers.iter().flatten().filter_map(|it| Some((it, pods_of(it)?))) {
-        if selector.pods.is_empty() {
+        let targets = scene.matched(selector);
+        // A rule between crowds singles out nobody.
+        if selector.pods.is_empty() || identities.len() * targets.pods.len() > 10 * MANY {
             continue;
         }
         let (mut shut, mut any_open) = (Vec::<(&Pod, Citation)>::new(), false);
-        for target in scene
-            .selected(selector)
-            .into_iter()
-            .filter(|it| sources.len() > 1 || !sources.contains(it))
-        {
+        // A lone pod's calls to itself pass no policy.
+        let is_alone = |target: &Pod| {
+            matches!(sources.pods[..], [only] if only.key == target.key)
+                && scene.replicas(&workload_of(target)).len() < 2
+        };
+        for target in targets.pods.iter().copied().filter(|it| !is_alone(it)) {
             let (ports, mut cause) = (Ports::of_rule(rule, &target.ports), None);
             let is_open =
-                matrix.pairs(&identities, matrix.identities_of(target)).into_iter().any(|pair| {
+                matrix.pairs(identities, matrix.identities_of(target)).into_iter().any(|pair| {
                     let note = |line: Citation<'_>, hit: &Ports| {
                         line.action() == Action::Deny && hit.meets(&ports)
                     };
@@ -175,10 +183,8 @@ fn refused(scene: &Scene, policy: &Policy, rule: &Rule, report: &mut Report) {
         }
         let Some(&(_, cause)) = shut.first() else { continue };
         let targets = names(shut.iter().map(|it| it.0));
-        let message = format!(
-            "this lets {} out to {targets}, whose ingress refuses it",
-            names(sources.iter().copied())
-        );
+        let message =
+            format!("this lets {} out to {targets}, whose ingress refuses it", sources.names);
         let sure = !any_open && !policy.subject.pods.is_empty();
         (report.add(Check::IngressRefuses, Severity::warning_if(sure), Culprit::Policy(policy), &peer.location, message))
             .help("a connection needs both ends: allow it in the target's ingress too, or remove this peer")

@@ -2,26 +2,36 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
 use weir_model::{
-    Action, Direction, Location, Namespace, Namespaces, Operator, PodSelector, Policy, PolicyKind,
-    Rule,
+    Action, Direction, L4, Location, Namespace, Namespaces, Operator, PodSelector, Policy,
+    PolicyKind, Rule,
 };
 
+use super::index::SubjectIndex;
+use super::matched::names;
 use super::report::{Culprit, Report, Severity};
 use super::rules::Check;
-use super::scene::{Scene, names, pods_of, rules_of};
+use super::scene::{MANY, Scene, pods_of, rules_of};
 use crate::{Ports, some_of, words};
 
 pub(super) fn check(scene: &Scene, report: &mut Report) {
+    let on_purpose = SubjectIndex::of(scene.cluster.enforced_policies().filter(|it| {
+        it.isolates.ingress && (!it.rules.ingress.is_empty() || it.policy_types.is_some())
+    }));
+    let knows_namespaces = scene
+        .cluster
+        .namespaces()
+        .any(|it| it.labels.iter().count() > 1 || it.location.file().is_some());
     for policy in scene.cluster.policies() {
-        policy_types(scene, policy, report);
-        selector(scene, policy, &policy.subject, None, report);
+        policy_types(&on_purpose, policy, report);
+        selector(scene, knows_namespaces, policy, &policy.subject, None, report);
         for (direction, rule) in rules_of(policy) {
             port_names(scene, policy, direction, rule, report);
             for (peer, pods) in
                 rule.peers.iter().flatten().filter_map(|it| Some((it, pods_of(it)?)))
             {
-                selector(scene, policy, pods, Some(&peer.location), report);
+                selector(scene, knows_namespaces, policy, pods, Some(&peer.location), report);
                 if rule.action == Action::Allow {
                     claimable(policy, direction, pods, &peer.location, report);
                 }
@@ -43,7 +53,8 @@ pub(super) fn check(scene: &Scene, report: &mut Report) {
     }
 }
 
-fn policy_types(scene: &Scene, policy: &Policy, report: &mut Report) {
+/// `on_purpose` holds the policies that mean to isolate their pods for ingress.
+fn policy_types(on_purpose: &SubjectIndex, policy: &Policy, report: &mut Report) {
     let culprit = Culprit::Policy(policy);
     if let Some(ignored) = &policy.ignored_rules {
         let (direction, word) =
@@ -60,14 +71,7 @@ fn policy_types(scene: &Scene, policy: &Policy, report: &mut Report) {
     }
     let implied = policy.kind == PolicyKind::Network && policy.policy_types.is_none();
     if implied && policy.isolates.egress && policy.rules.ingress.is_empty() {
-        let isolates_too = |other: &Policy| {
-            let deliberate = other.isolates.ingress
-                && (!other.rules.ingress.is_empty() || other.policy_types.is_some());
-            let theirs = other.subject.pods.requirements();
-            let wider = theirs.iter().all(|it| policy.subject.pods.requirements().contains(it));
-            deliberate && wider && !scene.cluster.is_audited(other)
-        };
-        let harmless = scene.cluster.policies_in(&policy.key.namespace).any(isolates_too);
+        let harmless = on_purpose.wider(policy).next().is_some();
         let message = format!(
             "without `policyTypes`, this policy also shuts all ingress to {}{}",
             words::selector(&policy.subject),
@@ -87,16 +91,17 @@ fn policy_types(scene: &Scene, policy: &Policy, report: &mut Report) {
 /// `peer` is where it stands, unless it is the policy's subject.
 fn selector(
     scene: &Scene,
+    knows_namespaces: bool,
     policy: &Policy,
     selector: &PodSelector,
     peer: Option<&Location>,
     report: &mut Report,
 ) {
     let (culprit, location) = (Culprit::Policy(policy), peer.unwrap_or(&policy.location));
-    let pods = scene.labelled(selector);
-    let on_host = Vec::from_iter(pods.iter().copied().filter(|pod| pod.host_network));
+    let pods = scene.matched(selector);
+    let on_host = &pods.on_host;
     if !on_host.is_empty() && (peer.is_none() || !selector.pods.is_empty()) {
-        let sure = on_host.len() == pods.len() && !selector.pods.is_empty();
+        let sure = pods.pods.is_empty() && !selector.pods.is_empty();
         let (effect, help) = match peer {
             None => (
                 "this policy does not apply to",
@@ -104,21 +109,24 @@ fn selector(
             ),
             Some(_) => ("this peer does not match", "name the nodes' addresses in an `ipBlock`"),
         };
-        let message = format!("{effect} {}, because of `hostNetwork: true`", names(on_host));
+        let message = format!(
+            "{effect} {}, because of `hostNetwork: true`",
+            names(on_host.iter().copied().take(MANY))
+        );
         report
             .add(Check::HostNetwork, Severity::warning_if(sure), culprit, location, message)
             .help(help);
     }
     // Of a namespace whose pods are not in the input, nothing can be said.
-    if pods.is_empty() && scene.homes(&selector.namespaces).next().is_some() {
-        let near = scene.labelled(&PodSelector {
-            namespaces: selector.namespaces.clone(),
-            ..PodSelector::default()
-        });
-        let keys = BTreeSet::from_iter(selector.pods.requirements().iter().map(|it| &it.key));
-        let seen =
-            near.iter().flat_map(|pod| pod.labels.iter()).filter(|label| keys.contains(&label.0));
-        let seen = BTreeSet::from_iter(seen.map(|(key, value)| format!("{key}={value}")));
+    let homes = scene.census.homes(&selector.namespaces);
+    if pods.is_empty() && !homes.is_empty() {
+        let mut seen = BTreeSet::new();
+        for (home, wanted) in
+            homes.iter().cartesian_product(selector.pods.requirements()).take(MANY)
+        {
+            let values = scene.census.pods.values(Some(home), &wanted.key);
+            seen.extend(values.take(MANY).map(|value| format!("{}={value}", wanted.key)));
+        }
         let help = if seen.is_empty() {
             "check the spelling; no pod there has such a label".into()
         } else {
@@ -130,11 +138,8 @@ fn selector(
     } else if let Namespaces::Matching(labels) = &selector.namespaces
         && pods.is_empty()
         && words::named_namespace(&selector.namespaces).is_none()
-        && scene
-            .cluster
-            .namespaces()
-            .any(|it| it.labels.iter().count() > 1 || it.location.file().is_some())
-        && !scene.cluster.namespaces().any(|it| labels.matches(&it.labels))
+        && knows_namespaces
+        && scene.census.namespaces(&selector.namespaces).next().is_none()
     {
         let message = format!("the input has no namespace with {labels}");
         (report.add(Check::UnmatchedSelector, Severity::Note, culprit, location, message))
@@ -149,25 +154,33 @@ fn port_names(
     rule: &Rule,
     report: &mut Report,
 ) {
-    for entry in
-        rule.ports.iter().flatten().filter(|it| matches!(it.value, weir_model::L4::Named { .. }))
-    {
-        let only_addresses = direction == Direction::Egress
-            && rule
-                .peers
-                .as_ref()
-                .is_some_and(|peers| peers.iter().all(|it| pods_of(it).is_none()));
-        let targets = scene.targets(policy, direction, rule).unwrap_or_default();
-        let has_it = |pod: &&weir_model::Pod| !Ports::of_entry(&entry.value, &pod.ports).is_empty();
+    let mut named =
+        rule.ports.iter().flatten().filter(|it| matches!(it.value, L4::Named { .. })).peekable();
+    if named.peek().is_none() {
+        return;
+    }
+    let only_addresses = direction == Direction::Egress
+        && rule
+            .peers
+            .as_ref()
+            .is_some_and(|peers| peers.iter().all(|it| it.value.as_cidr().is_some()));
+    let targets = scene.targets(policy, direction, rule).unwrap_or_default();
+    let pods = || targets.iter().flat_map(|it| it.pods.iter().copied()).take(MANY);
+    for entry in named {
+        let is_declared =
+            targets.iter().any(|it| !Ports::of_entry(&entry.value, &it.declared).is_empty());
         let (sure, message, help) = if only_addresses {
             let message = format!(
                 "the port `{}` is a name, which matches nothing at an address that is no pod",
                 entry.value
             );
             (false, message, "write its number".into())
-        } else if !targets.is_empty() && !targets.iter().any(has_it) {
-            let declared =
-                targets.iter().flat_map(|pod| pod.ports.iter()).filter(|it| !it.name.is_empty());
+        } else if pods().next().is_some() && !is_declared {
+            let declared = targets
+                .iter()
+                .flat_map(|it| &it.declared)
+                .filter(|it| !it.name.is_empty())
+                .take(MANY);
             let declared =
                 BTreeSet::from_iter(declared.map(|it| format!("{}/{}", it.name, it.protocol)));
             let help = match declared.is_empty() {
@@ -178,9 +191,9 @@ fn port_names(
             let sure = match direction {
                 Direction::Ingress => !policy.subject.pods.is_empty(),
                 Direction::Egress => (rule.peers.iter().flatten().filter_map(pods_of))
-                    .all(|it| !it.pods.is_empty() && !scene.labelled(it).is_empty()),
+                    .all(|it| !it.pods.is_empty() && !scene.matched(it).is_empty()),
             };
-            (sure, format!("no container port of {} is `{}`", names(targets), entry.value), help)
+            (sure, format!("no container port of {} is `{}`", names(pods()), entry.value), help)
         } else {
             continue;
         };

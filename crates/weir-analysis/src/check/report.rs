@@ -1,6 +1,6 @@
 //! Findings, and the list that the checks add them to.
 
-use weir_model::{Kind, Location, Name, Policy, RedirectPolicy, Service};
+use weir_model::{Declaration, Kind, Location, Name, Pod, Policy, RedirectPolicy, Service};
 
 use super::rules::Check;
 
@@ -49,16 +49,20 @@ pub(super) enum Culprit<'a> {
     Policy(&'a Policy),
     Service(&'a Service),
     Redirect(&'a RedirectPolicy),
+    Declared(&'a Declaration),
+    Pod(&'a Pod),
 }
 
 impl<'a> Culprit<'a> {
     pub(super) fn parts(self) -> (String, &'a Location, &'a [Name]) {
-        let (kind, key, location, silenced) = match self {
-            Self::Policy(it) => (it.kind.into(), &it.key, &it.location, &it.silenced),
-            Self::Redirect(it) => (it.kind.into(), &it.key, &it.location, &it.silenced),
-            Self::Service(it) => (Kind::Service, &it.key, &it.location, &it.silenced),
+        let (kind, key, location, silenced): (_, _, _, &[Name]) = match self {
+            Self::Policy(it) => (Kind::from(it.kind).name(), &it.key, &it.location, &it.silenced),
+            Self::Redirect(it) => (Kind::from(it.kind).name(), &it.key, &it.location, &it.silenced),
+            Self::Service(it) => (Kind::Service.name(), &it.key, &it.location, &it.silenced),
+            Self::Declared(it) => (it.kind.as_str(), &it.key, &it.location, &it.silenced),
+            Self::Pod(it) => (Kind::Pod.name(), &it.key, &it.location, &[]),
         };
-        (format!("{}/{key}", kind.name()), location, silenced)
+        (format!("{kind}/{key}"), location, silenced)
     }
 }
 

@@ -1,19 +1,28 @@
 //! What several checks need to know of the cluster, worked out once.
 
 use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
+use indexmap::IndexMap;
 use weir_model::{
-    Cluster, Direction, Key, Located, Namespace, Namespaces, Peer, Pod, PodSelector, Policy, Rule,
-    Service, ServicePort, Settings,
+    Cluster, Declaration, Declared, Direction, Key, Located, Name, Peer, Pod, PodSelector, Policy,
+    Rule, Service, ServicePort, Settings,
 };
 
+use super::census::Census;
+use super::index::SubjectIndex;
+use super::matched::{Front, Matched};
+use super::report::Culprit;
+use super::stand_ins::StandIns;
 use crate::backends::{self, Backend};
-use crate::dns::Dns;
 use crate::matrix::Matrix;
 use crate::redirects::{Resolutions, resolutions};
-use crate::{Ports, some_of, words, workload_of};
+use crate::workload_of;
+
+/// How many objects a check looks through for evidence about one finding. The bound keeps its cost
+/// in line with the input.
+pub(super) const MANY: usize = 100;
 
 pub(super) struct Served<'a> {
     pub service: &'a Service,
@@ -24,69 +33,90 @@ pub(super) struct Served<'a> {
 pub(super) struct Scene<'a> {
     pub cluster: &'a Cluster,
     pub settings: &'a Settings,
+    pub census: &'a Census<'a>,
+    pub stand_ins: &'a StandIns<'a>,
     pub resolutions: Resolutions,
+    /// It knows the stand-ins too.
     pub matrix: Matrix<'a>,
-    pub dns: Option<Dns<'a>>,
+    /// The identities of an address outside the cluster.
+    pub outsider: Vec<usize>,
+    /// By Service.
     pub served: Vec<Served<'a>>,
-    /// The namespaces that have pods.
-    inhabited: Vec<Namespace>,
-    targeted: HashMap<&'a Key, Ports>,
-    matched: RefCell<HashMap<PodSelector, Rc<[&'a Pod]>>>,
+    /// Of namesakes, the last.
+    pub declarations: Vec<&'a Declaration>,
+    /// The pods of each workload that still run, by namespace and name.
+    pub workloads: BTreeMap<Name, BTreeMap<Name, Vec<&'a Pod>>>,
+    pub subjects: SubjectIndex<'a>,
+    fronts: HashMap<&'a Key, Vec<Front>>,
+    /// The declarations of pods and workloads.
+    habits: HashMap<&'a Key, &'a Declaration>,
+    matched: RefCell<HashMap<PodSelector, Rc<Matched<'a>>>>,
 }
 
 impl<'a> Scene<'a> {
-    pub fn of(cluster: &'a Cluster, settings: &'a Settings) -> Self {
-        let (mut served, mut targeted) = (Vec::new(), HashMap::<_, Ports>::new());
+    pub fn of(
+        census: &'a Census<'a>,
+        stand_ins: &'a StandIns<'a>,
+        declarations: &'a [Declaration],
+        settings: &'a Settings,
+    ) -> Self {
+        let cluster = census.cluster;
+        let (mut served, mut fronts) = (Vec::new(), HashMap::<_, Vec<_>>::new());
         for service in cluster.services() {
             for port in &service.ports {
                 let backends = backends::behind(cluster, service, port);
-                for (pod, number) in
-                    backends.iter().filter_map(|it| Some((it.pod?, it.address.port())))
-                {
-                    let ports = targeted.entry(&pod.key).or_default();
-                    *ports = ports.or(&Ports::one(port.protocol, number));
+                for (at, backend) in backends.iter().enumerate() {
+                    let Some(pod) = backend.pod else { continue };
+                    fronts.entry(&pod.key).or_default().push(Front {
+                        served: served.len(),
+                        backend: at,
+                        protocol: port.protocol,
+                        port: port.port,
+                        target: backend.address.port(),
+                    });
                 }
                 served.push(Served { service, port, backends });
             }
         }
-        let names = BTreeSet::from_iter(cluster.pods().map(|pod| &pod.key.namespace));
+        let mut workloads = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
+        for pod in cluster.pods().filter(|pod| !pod.finished) {
+            let Key { namespace, name } = workload_of(pod);
+            workloads.entry(namespace).or_default().entry(name).or_default().push(pod);
+        }
+        let declarations = declarations.iter().map(|it| ((&it.kind, &it.key), it));
+        let declarations = Vec::from_iter(IndexMap::<_, _>::from_iter(declarations).into_values());
+        let habits = declarations.iter().filter(|it| matches!(it.declared, Declared::Pods(_)));
+        let matrix = Matrix::of(&stand_ins.cluster, |_| false);
         Self {
             cluster,
             settings,
+            census,
+            stand_ins,
             resolutions: resolutions(cluster, settings),
-            matrix: Matrix::of(cluster, |_| false),
-            dns: Dns::find(cluster),
+            outsider: StandIns::OUTSIDE
+                .iter()
+                .filter_map(|&it| matrix.identity_at(it, None))
+                .collect(),
+            matrix,
             served,
-            inhabited: names.into_iter().map(|name| cluster.namespace(name).into_owned()).collect(),
-            targeted,
+            habits: habits.map(|&it| (&it.key, it)).collect(),
+            declarations,
+            workloads,
+            subjects: SubjectIndex::of(cluster.policies()),
+            fronts,
             matched: RefCell::default(),
         }
     }
 
-    /// Those of `namespaces` that have pods in the input.
-    pub fn homes(&self, namespaces: &Namespaces) -> impl Iterator<Item = &Namespace> {
-        let near = match words::named_namespace(namespaces) {
-            Some(name) => {
-                let at = self.inhabited.binary_search_by(|it| it.name.as_str().cmp(name));
-                at.map_or(&[][..], |at| &self.inhabited[at..=at])
-            }
-            None => &self.inhabited,
-        };
-        near.iter().filter(|namespace| namespaces.matches(namespace))
-    }
-
-    /// The pods whose labels match, hostNetwork ones too.
-    pub fn labelled(&self, selector: &PodSelector) -> Rc<[&'a Pod]> {
+    pub fn matched(&self, selector: &PodSelector) -> Rc<Matched<'a>> {
         let find = || {
-            let pods =
-                self.homes(&selector.namespaces).flat_map(|it| self.cluster.pods_in(&it.name));
-            pods.filter(|pod| !pod.finished && self.cluster.selects(selector, pod)).collect()
+            Rc::new(Matched::of(
+                self.census.labelled(selector).collect(),
+                &self.matrix,
+                &self.fronts,
+            ))
         };
         self.matched.borrow_mut().entry(selector.clone()).or_insert_with(find).clone()
-    }
-
-    pub fn selected(&self, selector: &PodSelector) -> Vec<&'a Pod> {
-        self.labelled(selector).iter().copied().filter(|pod| pod.is_selectable()).collect()
     }
 
     /// The pods whose ports a rule is about. `None` if it may be about addresses, or anyone.
@@ -95,21 +125,46 @@ impl<'a> Scene<'a> {
         policy: &Policy,
         direction: Direction,
         rule: &Rule,
-    ) -> Option<Vec<&'a Pod>> {
+    ) -> Option<Vec<Rc<Matched<'a>>>> {
         if direction == Direction::Ingress {
-            return Some(self.selected(&policy.subject));
+            return Some(vec![self.matched(&policy.subject)]);
         }
-        let each = rule.peers.as_ref()?.iter().map(|peer| Some(self.selected(pods_of(peer)?)));
-        Some(each.collect::<Option<Vec<_>>>()?.concat())
+        rule.peers.as_ref()?.iter().map(|peer| Some(self.matched(pods_of(peer)?))).collect()
     }
 
-    /// The ports that some of `pods` declare, or that a Service sends to.
-    pub fn serves(&self, pods: &[&Pod]) -> Ports {
-        let declared = pods
-            .iter()
-            .flat_map(|pod| pod.ports.iter())
-            .map(|it| Ports::one(it.protocol, it.number));
-        declared.chain(pods.iter().filter_map(|pod| self.targeted.get(&pod.key).cloned())).collect()
+    /// The policies that select `pod`, audited ones too, in the order of evaluation.
+    pub fn policies_of(&self, pod: &Pod) -> Vec<&'a Policy> {
+        let labels = pod.labels.iter().map(|(key, value)| (&**key, &**value));
+        let near = self.subjects.near(&pod.key.namespace, labels);
+        let mut policies = Vec::from_iter(near.filter(|it| self.cluster.selects(&it.subject, pod)));
+        policies.sort_by_key(|policy| (self.cluster.tier_of(policy), policy.rank()));
+        policies
+    }
+
+    pub fn ports_of(&self, service: &Key) -> &[Served<'a>] {
+        let from_there =
+            &self.served[self.served.partition_point(|it| it.service.key < *service)..];
+        &from_there[..from_there.partition_point(|it| it.service.key == *service)]
+    }
+
+    /// The Service ports that lead to `pod`.
+    pub fn fronts_of(&self, pod: &Pod) -> &[Front] {
+        self.fronts.get(&pod.key).map_or(&[], Vec::as_slice)
+    }
+
+    /// The pods of one workload.
+    pub fn replicas(&self, workload: &Key) -> &[&'a Pod] {
+        let pods = self.workloads.get(&workload.namespace).and_then(|it| it.get(&workload.name));
+        pods.map_or(&[], Vec::as_slice)
+    }
+
+    /// That of `pod`'s workload, else its own.
+    pub fn declaration_of(&self, pod: &Pod) -> Option<&'a Declaration> {
+        self.habits.get(&workload_of(pod)).or_else(|| self.habits.get(&pod.key)).copied()
+    }
+
+    pub fn culprit(&self, pod: &'a Pod) -> Culprit<'a> {
+        self.declaration_of(pod).map_or(Culprit::Pod(pod), Culprit::Declared)
     }
 }
 
@@ -123,9 +178,4 @@ pub(super) fn rules_of(policy: &Policy) -> impl Iterator<Item = (Direction, &Rul
         .into_iter()
         .flat_map(|way| policy.rules[way].iter().map(move |it| (way, it)));
     all.filter(|(_, rule)| !rule.failed_closed)
-}
-
-/// The workloads of some pods, for a message.
-pub(super) fn names<'p>(pods: impl IntoIterator<Item = &'p Pod>) -> String {
-    some_of(BTreeSet::from_iter(pods.into_iter().map(workload_of)), 4)
 }

@@ -1,23 +1,22 @@
 //! Services that are more open, or more shut, than they seem.
 
-use std::cell::LazyCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use weir_model::services::{Frontend, FrontendKind, frontends};
-use weir_model::{Action, Direction, Family, Pod, Service, ServiceType};
+use weir_model::{Declared, Family, Pod, Service, ServiceType};
 
+use super::matched::names;
+use super::refusals::Port;
 use super::report::{Culprit, Report, Severity};
 use super::rules::Check;
-use super::scene::{Scene, Served, names, pods_of, rules_of};
+use super::scene::{Scene, Served};
 use crate::exposure::admitted;
-use crate::{Addresses, Ports, some_of};
+use crate::{Addresses, some_of};
 
 pub(super) fn check(scene: &Scene, report: &mut Report) {
-    let reachable = LazyCell::new(|| scene.matrix.reachable());
+    let mut reachable = HashMap::new();
     for ports in scene.served.chunk_by(|a, b| a.service.key == b.service.key) {
-        if scene.cluster.enforced_policies().next().is_some() {
-            unreachable(scene, ports, &reachable, report);
-        }
+        unreachable(scene, ports, &mut reachable, report);
         if ports[0].service.why_ignored().is_none() {
             ranges(ports[0].service, report);
         }
@@ -53,50 +52,47 @@ fn rejected_redirects(scene: &Scene, report: &mut Report) {
     }
 }
 
-fn unreachable(scene: &Scene, ports: &[Served], reachable: &[Ports], report: &mut Report) {
+fn unreachable<'s>(
+    scene: &'s Scene,
+    ports: &[Served],
+    reachable: &mut HashMap<(&'s [usize], Port), bool>,
+    report: &mut Report,
+) {
     let is_shut = |served: &&Served| {
-        let protocol = served.port.protocol;
         let is_shut = |backend: &crate::backends::Backend| {
-            let (Some(pod), port) =
-                (backend.pod.filter(|pod| pod.is_selectable()), backend.address.port())
-            else {
-                return false;
-            };
-            !scene
-                .matrix
-                .identities_of(pod)
-                .iter()
-                .any(|&identity| reachable[identity].contains(protocol, port))
-                && !awaits_clients(scene, pod, &Ports::one(protocol, port))
+            let Some(pod) = backend.pod.filter(|pod| pod.is_selectable()) else { return false };
+            let port = (served.port.protocol, backend.address.port());
+            let key = (scene.matrix.identities_of(pod), port);
+            !*reachable.entry(key).or_insert_with(|| scene.is_reachable(pod, port))
         };
         !served.backends.is_empty() && served.backends.iter().all(is_shut)
     };
     let shut = Vec::from_iter(ports.iter().filter(is_shut));
     let Some(first) = shut.first() else { return };
+    // A StatefulSet must name a headless Service, whether anybody calls it or not. What its
+    // replicas need of it has a check of its own.
+    let is_for_peers = |pod: &Pod| {
+        let declared = scene.declaration_of(pod).map(|it| &it.declared);
+        let Some(Declared::Pods(habits)) = declared else { return false };
+        habits.peer_service.as_ref().is_some_and(|it| it.value == first.service.key.name)
+    };
+    if first.service.headless
+        && (shut.len() < ports.len() || first.backends[0].pod.is_some_and(is_for_peers))
+    {
+        return;
+    }
     let listed = some_of(shut.iter().map(|it| format!("{}/{}", it.port.port, it.port.protocol)), 4);
     let message = format!("policy lets nobody reach Service {} on {listed}", first.service.key);
     let pods = names(first.backends.iter().filter_map(|it| it.pod));
     let port = some_of(first.backends.iter().take(1).map(|it| it.address.port()), 1);
     (report.add(
         Check::ServiceUnreachable,
-        Severity::warning_if(shut.len() == ports.len()),
+        Severity::warning_if(shut.len() == ports.len() && !first.service.headless),
         Culprit::Service(first.service),
         &first.port.location,
         message,
     ))
     .help(format!("allow port {port} in the ingress of {pods}, and in the egress of its clients"));
-}
-
-/// Whether a rule lets in pods that are not in the input, as a chart's rules often do.
-fn awaits_clients(scene: &Scene, pod: &Pod, port: &Ports) -> bool {
-    let policies =
-        scene.cluster.policies_of(pod).into_iter().filter(|it| !scene.cluster.is_audited(it));
-    policies.flat_map(rules_of).any(|(direction, rule)| {
-        let mut peers = rule.peers.iter().flatten().filter_map(pods_of);
-        (direction, rule.action) == (Direction::Ingress, Action::Allow)
-            && Ports::of_rule(rule, &pod.ports).meets(port)
-            && peers.any(|peer| peer.pods.is_empty() || scene.labelled(peer).is_empty())
-    })
 }
 
 fn ranges(service: &Service, report: &mut Report) {
@@ -181,13 +177,14 @@ fn ranges(service: &Service, report: &mut Report) {
 }
 
 fn clashes(scene: &Scene, report: &mut Report) {
+    let of_nodes = HashSet::<_>::from_iter(scene.cluster.nodes().flat_map(|it| it.addresses()));
     let mut claims = BTreeMap::<_, Vec<Frontend>>::new();
     for Served { service, port, .. } in &scene.served {
         for family in Family::ALL {
             for frontend in frontends(service, port, family) {
                 // A node port is on every address of every node.
                 let address = frontend.address.filter(|&ip| {
-                    frontend.kind == FrontendKind::ClusterIp || scene.cluster.node_at(ip).is_none()
+                    frontend.kind == FrontendKind::ClusterIp || !of_nodes.contains(&ip)
                 });
                 claims
                     .entry((family, address, frontend.port, port.protocol))

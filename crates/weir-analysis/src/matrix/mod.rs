@@ -139,21 +139,6 @@ impl<'a> Matrix<'a> {
         (it.family, &it.policies[direction], &it.named)
     }
 
-    /// For each identity, the ports on which anybody can reach it.
-    pub fn reachable(&self) -> Vec<Ports> {
-        let mut all = vec![Vec::new(); self.examples.len()];
-        for (to, ports) in
-            (0..self.identities.len()).flat_map(|from| self.identity_row(from, false))
-        {
-            if all[to].last() != Some(&ports) {
-                all[to].push(ports);
-            }
-        }
-        let mut all = Vec::from_iter(all.into_iter().map(Ports::from_iter));
-        all.resize(self.identities.len(), Ports::all());
-        all
-    }
-
     /// The pairs of identities that are of one family.
     pub fn pairs(&self, from: &[usize], to: &[usize]) -> Vec<(usize, usize)> {
         let all = from.iter().copied().cartesian_product(to.iter().copied());

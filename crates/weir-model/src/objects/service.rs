@@ -123,7 +123,7 @@ impl ServicePort {
 }
 
 /// The port on the backends that a Service port leads to.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum TargetPort {
     Number(u16),
     Named(Name),

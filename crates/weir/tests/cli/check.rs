@@ -1,5 +1,11 @@
 //! Each check, with the mistake and with its nearest innocent neighbour.
 
+mod callers;
+mod open;
+mod repeats;
+mod resolvers;
+mod selection;
+
 use std::collections::BTreeSet;
 
 use weir_analysis::check::Check;
@@ -60,14 +66,30 @@ fn annotated(object: String, annotation: &str) -> String {
     )
 }
 
-fn cases() -> Vec<(&'static str, String, &'static str)> {
+/// Its name, what it adds to [`base`], and the findings, sorted.
+type Case = (&'static str, String, &'static str);
+
+fn cases() -> Vec<Case> {
+    [policy_cases(), open::cases(), selection::cases(), callers::cases()].concat()
+}
+
+fn policy_cases() -> Vec<Case> {
     let (web, db) = (app("web"), app("db"));
     let system = "namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: kube-system}}";
     let kube_dns = "podSelector: {matchLabels: {k8s-app: kube-dns}}";
     let to_db = format!("{{to: [{{{db}}}], ports: [{{port: 8080}}]}}");
+    let dns_pods = format!(
+        "{{to: [{{{system}, {kube_dns}}}], ports: [{{port: 53, protocol: UDP}}, {{port: 53}}]}}"
+    );
     let from_web = format!("{{from: [{{{web}}}]}}");
     let [accept, deny] = ["Accept", "Deny"]
         .map(|action| format!("{{action: {action}, to: [{{networks: [192.0.2.0/24]}}]}}"));
+    let operated = policy(
+        "shop/pg",
+        &format!(
+            "podSelector: {{matchLabels: {{cluster: pg}}}}, policyTypes: [Egress], egress: [{to_db}]"
+        ),
+    );
     let plain = "ports: [{port: 80}]";
     let on_host = pod_with("shop/agent", "", "hostNetwork: true");
     vec![
@@ -118,6 +140,27 @@ fn cases() -> Vec<(&'static str, String, &'static str)> {
             ),
             "note dns-blocked",
         ),
+        (
+            "pods that the input lacks",
+            operated.clone(),
+            "error dns-blocked, note unmatched-selector",
+        ),
+        (
+            "they may opt in to DNS",
+            operated
+                + &policy(
+                    "shop/dns",
+                    &format!(
+                        "podSelector: {{matchLabels: {{dns: wanted}}}}, policyTypes: [Egress], egress: [{DNS}]"
+                    ),
+                ),
+            "note dns-blocked, note unmatched-selector, note unmatched-selector",
+        ),
+        (
+            "the node's resolver",
+            pod_with("shop/own", "", "dnsPolicy: Default") + &out_of("own", &to_db),
+            "",
+        ),
         ("audited", annotated(out_of("web", &to_db), "weir.dev/audit: 'true'"), ""),
         (
             "silenced",
@@ -145,6 +188,43 @@ fn cases() -> Vec<(&'static str, String, &'static str)> {
             into("db", &format!("{from_web}, {{ports: [{{port: 8080}}]}}")),
             "warning split-rule",
         ),
+        (
+            "split with the Service's port",
+            out_of(
+                "web",
+                &format!(
+                    "{{ports: [{{port: 80}}, {{port: 8080}}]}}, {{to: [{{{db}}}]}}, {dns_pods}"
+                ),
+            ),
+            "warning split-rule",
+        ),
+        (
+            "only the Service's port, which may be the internet's",
+            out_of("web", &format!("{{ports: [{{port: 80}}]}}, {{to: [{{{db}}}]}}, {dns_pods}")),
+            "note split-rule",
+        ),
+        (
+            "a port, then its own replicas",
+            into("db", &format!("{{ports: [{{port: 8080}}]}}, {{from: [{{{db}}}]}}")),
+            "",
+        ),
+        (
+            "the DNS pods, then a port",
+            out_of(
+                "web",
+                &format!("{{to: [{{{system}, {kube_dns}}}]}}, {{ports: [{{port: 8080}}]}}"),
+            ),
+            "",
+        ),
+        (
+            "one of two Services is meant",
+            open::listener("shop/a", "tier: t", 8443)
+                + &open::listener("shop/b", "tier: t", 6443)
+                + &service("shop/a", "selector: {app: a}, ports: [{port: 444, targetPort: 8443}]")
+                + &service("shop/b", "selector: {app: b}, ports: [{port: 444, targetPort: 6443}]")
+                + &to("podSelector: {matchLabels: {tier: t}}", "444}, {port: 6443"),
+            "",
+        ),
         ("DNS, then peers", out_of("web", &format!("{DNS}, {{to: [{{{db}}}]}}")), ""),
         (
             "a port, then every pod",
@@ -159,7 +239,11 @@ fn cases() -> Vec<(&'static str, String, &'static str)> {
         ),
         ("the backend's port", to(&db, "8080"), ""),
         ("the API's port", to("ipBlock: {cidr: 192.168.50.10/32}", "443"), "warning service-port"),
-        ("the internet", to("ipBlock: {cidr: 0.0.0.0/0}", "443"), "note service-port"),
+        (
+            "the internet",
+            to("ipBlock: {cidr: 0.0.0.0/0}", "443"),
+            "note service-port, note wide-internet",
+        ),
         ("the API's cluster IP", to("ipBlock: {cidr: 10.96.0.1/32}", "443"), "warning service-ip"),
         ("the API's backend", to("ipBlock: {cidr: 192.168.50.10/32}", "6443"), ""),
         (
@@ -205,7 +289,7 @@ fn cases() -> Vec<(&'static str, String, &'static str)> {
             admin("a", 1, &format!("egress: [{accept}, {deny}]")),
             "warning redundant-rule",
         ),
-        ("misspelt", into("wed", ""), "note unmatched-selector"),
+        ("misspelt", to(&app("bd"), "8080"), "note unmatched-selector"),
         ("no such port name", to(&db, "postgres"), "warning unmatched-port-name"),
         ("a port name", to(&db, "http"), ""),
         (

@@ -47,6 +47,14 @@ fn a_live_cluster_is_explained_as_it_is_and_nothing_is_made_up() {
     assert!(results.any(|it| it["locations"][0]["physicalLocation"] == location), "{log}");
     server.delete(&policy).unwrap();
 
+    let backend = json!({"service": {"name": "web", "port": {"number": 81}}});
+    let ingress = json!({"apiVersion": "networking.k8s.io/v1", "kind": "Ingress",
+                         "metadata": {"name": "web"}, "spec": {"defaultBackend": backend}});
+    server.create(&ingress).unwrap();
+    let run = Run::of(command("check --kubeconfig", "").arg(server.kubeconfig()));
+    assert!(run.stdout.contains("Ingress default/web calls port 81"), "{run:?}");
+    assert!(!run.stderr.contains("callers"), "{run:?}");
+
     apply(SLICE);
     let json = explain("192.168.78.1 --to 192.168.77.150:80");
     assert_eq!(json["backends"][0]["pod"], "default/web-1", "{json}");
