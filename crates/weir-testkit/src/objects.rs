@@ -141,6 +141,7 @@ pub(crate) fn collection(object: &Value) -> Result<String> {
     let root = if version.contains('/') { "apis" } else { "api" };
     let plural = match kind.to_lowercase() {
         kind if kind.ends_with('y') => format!("{}ies", &kind[..kind.len() - 1]),
+        kind if kind.ends_with("ss") => format!("{kind}es"),
         kind => format!("{kind}s"),
     };
     if CLUSTER_SCOPED.contains(&kind) || version.starts_with("admissionregistration.") {

@@ -22,9 +22,13 @@ pub(super) fn check(scene: &Scene, report: &mut Report) {
         let index = SubjectIndex::of(open.iter().copied());
         let mut undone =
             IndexMap::<_, _>::from_iter(open.iter().map(|&it| (&it.key, (it, Vec::new()))));
+        // A policy for egress may shut ingress only because it has no `policyTypes`.
+        let is_meant = |it: &&Policy| {
+            it.policy_types.is_some() || !it.isolates.egress || !it.rules[direction].is_empty()
+        };
         // Opening some of the pods under a default deny is how exceptions are made. Only a policy
         // that is undone for all of its pods counts.
-        for policy in strict {
+        for policy in strict.into_iter().filter(is_meant) {
             if let Some(wider) = index.wider(policy).next() {
                 undone[&wider.key].1.push(policy);
             }

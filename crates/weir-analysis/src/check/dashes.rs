@@ -105,7 +105,7 @@ fn split_rule(
     // Authors often list a Service's port beside its target port.
     let fronts = targets.iter().flat_map(|it| it.fronts.keys()).map(|it| Ports::one(it.0, it.1));
     let beyond = ports.minus(&served).minus(&fronts.collect());
-    let is_specific = peers().any(|peer| match pods_of(peer) {
+    let is_specific = peers().filter(|it| !is_own_or_dns(it)).any(|peer| match pods_of(peer) {
         Some(PodSelector { namespaces: Namespaces::Matching(labels), .. })
             if !labels.is_empty() =>
         {

@@ -146,7 +146,7 @@ fn report_pointless(narrow: Citation, wide: Citation, report: &mut Report) {
         message,
     ))
     .help(help)
-    .related(wide.rule_location(), "this matches all of it");
+    .related(wide.rule_location().or(&wide.policy.location), "this matches all of it");
 }
 
 /// An egress rule that singles out pods, which then refuse every pod that it is for.

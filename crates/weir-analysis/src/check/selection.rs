@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use weir_model::{Namespaces, Pod, PodSelector, Service, ServicePort, ServiceType, TargetPort};
+use weir_model::{
+    Namespaces, Pod, PodSelector, Policy, Service, ServicePort, ServiceType, TargetPort,
+};
 
 use super::matched::{Matched, names};
 use super::report::{Culprit, Report, Severity};
@@ -58,6 +60,16 @@ fn selects_nothing(scene: &Scene, service: &Service, selector: &PodSelector, rep
         let theirs = |key| Some(format!("{key}={}", pod.labels.get(key)?));
         Some((pod, some_of(selector.pods.unmet(&pod.labels).filter_map(|it| theirs(&it.key)), 3)))
     });
+    // A policy for the same pods shows that they are made elsewhere, as by an operator.
+    let mut policies = scene.subjects.near(&service.key.namespace, selector.pods.exact_labels());
+    let is_for_them = |it: &Policy| {
+        !it.subject.pods.is_empty()
+            && it.subject.pods.matches(&service.selector)
+            && scene.matched(&it.subject).is_empty()
+    };
+    if meant.is_none() && policies.any(is_for_them) {
+        return;
+    }
     let message =
         format!("Service {} selects {}, which no pod there has", service.key, selector.pods);
     let severity = Severity::warning_if(meant.is_some());

@@ -21,7 +21,8 @@ fn base() -> String {
     [
         pod("shop/web"),
         pod("shop/db"),
-        pod_with("kube-system/coredns", "k8s-app: kube-dns", ""),
+        pod_with("kube-system/coredns", "k8s-app: kube-dns", "")
+            .replace("8080", "53, protocol: UDP"),
         service(
             "shop/db",
             "clusterIP: 10.96.1.1, selector: {app: db}, ports: [{port: 80, targetPort: 8080}]",
@@ -271,7 +272,7 @@ fn policy_cases() -> Vec<Case> {
         (
             "shut anyway",
             policy("shop/p", &format!("{web}, egress: [{DNS}]")) + &into("web", "{}"),
-            "note ingress-shut",
+            "note ingress-shut, note unprotected-workload",
         ),
         (
             "default deny",

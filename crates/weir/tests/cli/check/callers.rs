@@ -87,7 +87,7 @@ fn by_proxies() -> Vec<Case> {
         (
             "an Ingress is shut from above",
             plain.clone() + &deny + &from(far),
-            "warning caller-blocked, warning service-unreachable",
+            "warning caller-blocked",
         ),
         (
             "an Ingress is silenced",
@@ -246,8 +246,11 @@ fn by_pods() -> Vec<Case> {
         ("a word that is no host", client("shop/job", "DB_NAME", "db") + &for_web, ""),
         (
             "a pod's own Service",
-            client("shop/twin", "SELF", url).replace("app: twin", "app: db") + &for_web,
-            "note service-wrong-pods",
+            client("shop/twin", "SELF", url)
+                .replace("app: twin", "app: db")
+                .replace("env:", "ports: [{containerPort: 8080}], env:")
+                + &for_web,
+            "note unprotected-workload",
         ),
         ("replicas are parted", ring(3, "{ports: [{port: 80}]}"), "warning replicas-blocked"),
         ("replicas may talk", ring(3, &among), ""),
