@@ -94,6 +94,23 @@ fn read_back<T: FromStr + Display + Debug + PartialEq>(text: Option<&str>) -> Op
     Some(end)
 }
 
+/// A Calico selector. Its negation must match just the labels that it does not.
+pub fn selector(bytes: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(bytes);
+    let Ok(selector) = weir_input::parse_selector(&text) else { return false };
+    // Either quote may hold a value, so these labels have the text's own keys and values.
+    let words = Vec::from_iter(text.split(|c| " '\"()!=".contains(c)).filter(|it| !it.is_empty()));
+    // It is refused if the text is empty, or already at the limit of depth.
+    if let Ok(negation) = weir_input::parse_selector(&format!("!({text})")) {
+        for gap in 0..4 {
+            let labels = words.iter().copied().zip(words.iter().copied().skip(gap)).collect();
+            assert_ne!(selector.matches(&labels), negation.matches(&labels), "{text} {labels:?}");
+        }
+    }
+    assert!(selector.to_string().len() <= 16 * (text.len() + 1), "{text}");
+    true
+}
+
 /// A line for `CNI_ARGS`, and then the plugin's standard input.
 pub fn cni(bytes: &[u8]) -> bool {
     let mut parts = bytes.splitn(2, |&byte| byte == b'\n');
@@ -124,6 +141,7 @@ mod tests {
         for (name, folder, target) in [
             ("manifest", "../../examples", super::manifest as fn(&[u8]) -> bool),
             ("flow", "seeds/flow", super::flow),
+            ("selector", "seeds/selector", super::selector),
             ("cni", "seeds/cni", super::cni),
         ] {
             let here = Path::new(env!("CARGO_MANIFEST_DIR"));

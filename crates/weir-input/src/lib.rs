@@ -17,3 +17,4 @@ pub use cluster::selection::LiveOptions;
 pub use event::Event;
 pub use feed::Feed;
 pub use problem::{Errors, Excerpt, Problem};
+pub use decode::{SelectorError, parse_selector};

@@ -20,7 +20,7 @@ impl Selection {
     /// All objects of each kind that a live cluster has.
     pub fn all() -> impl Iterator<Item = Self> {
         KINDS.iter().filter_map(|row| {
-            let resource = row.resource.as_ref()?;
+            let resource = row.resource.as_ref().filter(|it| !matches!(it.watch, Watch::Off))?;
             Some(Self {
                 row,
                 resource,
@@ -52,6 +52,7 @@ pub fn selections(options: &LiveOptions) -> Vec<Selection> {
     let only_node = options.only_node.as_ref().filter(|_| !options.policy);
     let selection = |all: Selection| {
         Some(match (&all.resource.watch, only_node) {
+            (Watch::Off, _) => return None,
             (Watch::All, _) | (Watch::Nodes, None) => all,
             (Watch::ForPolicy, _) => options.policy.then_some(all)?,
             (Watch::Pods, _) => {

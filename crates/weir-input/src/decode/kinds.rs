@@ -1,7 +1,10 @@
 //! The kinds that Weir reads, and which of them a manifest is.
 
-use weir_model::{Kind, Object, RedirectKind, WorkloadKind};
+use weir_model::{PolicyKind, SetKind, Kind, Object, RedirectKind, WorkloadKind};
 
+use super::calico::{self, Group};
+use super::cilium;
+use super::kubernetes::account;
 use super::context::{Context, Decoded, Result};
 use super::field::Field;
 use super::kubernetes::workload::workload;
@@ -57,6 +60,31 @@ pub static KINDS: &[KindRow] = &[
     kind("policy.networking.k8s.io/v1alpha1", "BaselineAdminNetworkPolicy", policy::baseline_admin).live(Kind::BaselineAdminNetworkPolicy, "baselineadminnetworkpolicies", Watch::ForPolicy).optional(),
     kind("weir.dev/v1alpha1", "LocalRedirectPolicy", |it| redirect(RedirectKind::Weir, it)).live(Kind::LocalRedirectPolicy, "localredirectpolicies", Watch::All).optional(),
     kind("cilium.io/v2", "CiliumLocalRedirectPolicy", |it| redirect(RedirectKind::Cilium, it)).live(Kind::CiliumLocalRedirectPolicy, "ciliumlocalredirectpolicies", Watch::All).optional(),
+    kind("v1", "ServiceAccount", account::account).live(Kind::ServiceAccount, "serviceaccounts", Watch::Off).optional(),
+    kind("cilium.io/v2", "CiliumNetworkPolicy", |it| cilium::policy(PolicyKind::Cilium, it)).live(Kind::CiliumNetworkPolicy, "ciliumnetworkpolicies", Watch::Off).optional(),
+    kind("cilium.io/v2", "CiliumClusterwideNetworkPolicy", |it| cilium::policy(PolicyKind::CiliumClusterwide, it)).live(Kind::CiliumClusterwideNetworkPolicy, "ciliumclusterwidenetworkpolicies", Watch::Off).optional(),
+    // Of two rows for one kind, a live cluster is read by the first that it serves.
+    kind("cilium.io/v2", "CiliumCIDRGroup", cilium::cidr_group).live(Kind::CiliumCidrGroup, "ciliumcidrgroups", Watch::Off).optional(),
+    kind("cilium.io/v2alpha1", "CiliumCIDRGroup", cilium::cidr_group).live(Kind::CiliumCidrGroup, "ciliumcidrgroups", Watch::Off).optional(),
+    kind("crd.projectcalico.org/v1", "NetworkPolicy", |it| calico::policy(PolicyKind::Calico, Group::Storage, it)).live(Kind::CalicoNetworkPolicy, "networkpolicies", Watch::Off).optional(),
+    kind("projectcalico.org/v3", "NetworkPolicy", |it| calico::policy(PolicyKind::Calico, Group::Public, it)).live(Kind::CalicoNetworkPolicy, "networkpolicies", Watch::Off).optional(),
+    kind("crd.projectcalico.org/v1", "GlobalNetworkPolicy", |it| calico::policy(PolicyKind::CalicoGlobal, Group::Storage, it)).live(Kind::GlobalNetworkPolicy, "globalnetworkpolicies", Watch::Off).optional(),
+    kind("projectcalico.org/v3", "GlobalNetworkPolicy", |it| calico::policy(PolicyKind::CalicoGlobal, Group::Public, it)).live(Kind::GlobalNetworkPolicy, "globalnetworkpolicies", Watch::Off).optional(),
+    kind("crd.projectcalico.org/v1", "StagedNetworkPolicy", |it| calico::policy(PolicyKind::Staged, Group::Storage, it)).live(Kind::StagedNetworkPolicy, "stagednetworkpolicies", Watch::Off).optional(),
+    kind("projectcalico.org/v3", "StagedNetworkPolicy", |it| calico::policy(PolicyKind::Staged, Group::Public, it)).live(Kind::StagedNetworkPolicy, "stagednetworkpolicies", Watch::Off).optional(),
+    kind("crd.projectcalico.org/v1", "StagedGlobalNetworkPolicy", |it| calico::policy(PolicyKind::StagedGlobal, Group::Storage, it)).live(Kind::StagedGlobalNetworkPolicy, "stagedglobalnetworkpolicies", Watch::Off).optional(),
+    kind("projectcalico.org/v3", "StagedGlobalNetworkPolicy", |it| calico::policy(PolicyKind::StagedGlobal, Group::Public, it)).live(Kind::StagedGlobalNetworkPolicy, "stagedglobalnetworkpolicies", Watch::Off).optional(),
+    kind("crd.projectcalico.org/v1", "StagedKubernetesNetworkPolicy", calico::staged_kubernetes).live(Kind::StagedKubernetesNetworkPolicy, "stagedkubernetesnetworkpolicies", Watch::Off).optional(),
+    kind("projectcalico.org/v3", "StagedKubernetesNetworkPolicy", calico::staged_kubernetes).live(Kind::StagedKubernetesNetworkPolicy, "stagedkubernetesnetworkpolicies", Watch::Off).optional(),
+    kind("crd.projectcalico.org/v1", "Tier", calico::tier).live(Kind::Tier, "tiers", Watch::Off).optional(),
+    kind("projectcalico.org/v3", "Tier", calico::tier).live(Kind::Tier, "tiers", Watch::Off).optional(),
+    kind("crd.projectcalico.org/v1", "NetworkSet", |it| calico::network_set(SetKind::Calico, it)).live(Kind::NetworkSet, "networksets", Watch::Off).optional(),
+    kind("projectcalico.org/v3", "NetworkSet", |it| calico::network_set(SetKind::Calico, it)).live(Kind::NetworkSet, "networksets", Watch::Off).optional(),
+    kind("crd.projectcalico.org/v1", "GlobalNetworkSet", |it| calico::network_set(SetKind::CalicoGlobal, it)).live(Kind::GlobalNetworkSet, "globalnetworksets", Watch::Off).optional(),
+    kind("projectcalico.org/v3", "GlobalNetworkSet", |it| calico::network_set(SetKind::CalicoGlobal, it)).live(Kind::GlobalNetworkSet, "globalnetworksets", Watch::Off).optional(),
+    kind("crd.projectcalico.org/v1", "HostEndpoint", |it| calico::unenforced(PolicyKind::HostEndpoint, it)).live(Kind::HostEndpoint, "hostendpoints", Watch::Off).optional(),
+    kind("projectcalico.org/v3", "HostEndpoint", |it| calico::unenforced(PolicyKind::HostEndpoint, it)).live(Kind::HostEndpoint, "hostendpoints", Watch::Off).optional(),
+    kind("projectcalico.org/v3", "Profile", |it| calico::unenforced(PolicyKind::Profile, it)).live(Kind::Profile, "profiles", Watch::Off).optional(),
     kind("apps/v1", "Deployment", |it| workload(WorkloadKind::Deployment, it)),
     kind("apps/v1", "StatefulSet", |it| workload(WorkloadKind::StatefulSet, it)),
     kind("apps/v1", "DaemonSet", |it| workload(WorkloadKind::DaemonSet, it)),
@@ -112,8 +140,12 @@ impl Context<'_> {
             return Ok(None);
         };
 
-        let ours = KINDS.iter().filter(|row| version.is_none_or(|version| row.may_be(version)));
-        let Some(row) = ours.clone().find(|row| row.name.eq_ignore_ascii_case(kind)) else {
+        let ours = KINDS.iter().filter(|row| row.may_be(version.unwrap_or_default()));
+        let named = ours.clone().filter(|row| row.name.eq_ignore_ascii_case(kind));
+        let distance = |row: &&KindRow| {
+            (version != Some(row.api_version), version.map(group) != Some(group(row.api_version)))
+        };
+        let Some(row) = named.min_by_key(distance) else {
             if let Some(meant) = spelling::nearest(kind, ours.map(|row| row.name)) {
                 let diagnostic = diagnostic("kind", format!("there is no kind {}", quoted(kind)))
                     .help(format!("did you mean `{meant}`?"));
@@ -145,10 +177,15 @@ impl KindRow {
     /// Whether `api_version` can mean this kind. A custom resource's group always has a dot, so a
     /// group without one is an old or mistaken name for a built-in group, not somebody else's.
     fn may_be(&self, api_version: &str) -> bool {
-        let group = |version| str::split_once(version, '/').map_or("", |(group, _)| group);
         let (ours, theirs) = (group(self.api_version), group(api_version));
-        ours == theirs || !theirs.contains('.') || spelling::nearest(theirs, [ours]).is_some()
+        // Many programs have a kind of such a name.
+        let is_common = matches!(self.name, "Tier" | "Profile");
+        ours == theirs || (!theirs.contains('.') && !is_common) || spelling::nearest(theirs, [ours]).is_some()
     }
+}
+
+fn group(api_version: &str) -> &str {
+    api_version.split_once('/').map_or("", |(group, _)| group)
 }
 
 pub(super) fn text<'t>(map: Value<'t>, key: &str) -> Option<&'t str> {

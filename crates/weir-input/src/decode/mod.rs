@@ -3,6 +3,9 @@
 //! To read another kind, write its decoder and give it a row in [`KINDS`].
 
 mod address;
+mod calico;
+mod caveats;
+mod cilium;
 mod context;
 mod declared;
 mod field;
@@ -18,3 +21,4 @@ pub use context::{Context, Decoded};
 pub use declared::{DECLARING_KINDS, DeclaringKind};
 pub use kinds::{KINDS, KindRow, is_identified};
 pub use resource::{Resource, Watch};
+pub use calico::{SelectorError, parse_selector};

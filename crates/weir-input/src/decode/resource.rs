@@ -14,6 +14,8 @@ pub struct Resource {
 
 /// The part of a kind's objects that the agent watches.
 pub enum Watch {
+    /// None, and neither does a command read the kind from a live cluster.
+    Off,
     All,
     /// All, if it enforces policy.
     ForPolicy,

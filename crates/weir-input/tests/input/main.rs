@@ -10,4 +10,5 @@ mod odd_servers;
 mod policies;
 mod redirects;
 mod support;
+mod vendors;
 mod watched;

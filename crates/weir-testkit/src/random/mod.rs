@@ -4,6 +4,7 @@
 pub mod node;
 pub mod policy;
 mod rng;
+pub mod vendor;
 
 use std::net::IpAddr;
 

@@ -9,11 +9,11 @@ pub const POLICIES: u8 = 8;
 pub const REDIRECTS: u8 = 4;
 pub const REDIRECTED_IP: [u8; 4] = [169, 254, 77, 254];
 pub const NAMESPACES: [&str; 2] = ["a", "b"];
-const KEYS: [&str; 2] = ["app", "tier"];
-const VALUES: [&str; 2] = ["x", "y"];
-const PORT_NAMES: [&str; 2] = ["http", "dns"];
+pub(super) const KEYS: [&str; 2] = ["app", "tier"];
+pub(super) const VALUES: [&str; 2] = ["x", "y"];
+pub(super) const PORT_NAMES: [&str; 2] = ["http", "dns"];
 /// The ports that flows use, and their neighbours.
-const EDGES: [u16; 8] = [1, 79, 80, 81, 8079, 8080, 8081, 65_535];
+pub(super) const EDGES: [u16; 8] = [1, 79, 80, 81, 8079, 8080, 8081, 65_535];
 
 impl Random {
     pub fn labels(&mut self) -> Labels {

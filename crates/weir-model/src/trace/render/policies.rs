@@ -98,7 +98,7 @@ impl Renderer<'_> {
         }
         for of in verdict.left_out.iter().take(LISTED) {
             let text =
-                format!("{of} matches, but {}.", of.rule.caveat.as_deref().unwrap_or_default());
+                format!("{of} could apply, but {}.", of.rule.caveat.as_deref().unwrap_or_default());
             self.say(Step::NOT_ENFORCED, capitalised(&text), Cite::rule(of));
         }
         if let Some(audit) = &verdict.audit {

@@ -11,5 +11,5 @@ mod network;
 mod tiered;
 
 pub use self::fields::selector;
-pub use self::network::network;
+pub use self::network::{network, network_policy};
 pub use self::tiered::{admin, baseline_admin, cluster};

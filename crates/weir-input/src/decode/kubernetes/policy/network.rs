@@ -4,13 +4,18 @@ use weir_model::{Direction, L4, Name, Namespaces, Peer, PerDirection, PodSelecto
 
 use super::fields::{named, range, selector, unless_empty, whole};
 use crate::decode::context::{Decoded, Result};
-use crate::decode::field::{Field, known};
+use crate::decode::field::{Field, Known, known};
 use crate::decode::meta::{Meta, OBJECT};
 
 pub fn network(object: Field<'_>) -> Result<Decoded> {
+    Ok(Decoded::Object(network_policy(object, known![podSelector policyTypes ingress egress])?.into()))
+}
+
+/// `fields` are those that its `spec` may have.
+pub fn network_policy(object: Field<'_>, fields: Known) -> Result<Policy> {
     let meta = Meta::of(object.object(OBJECT)?)?;
     let key = meta.key()?;
-    let spec = object.get("spec").object(known![podSelector policyTypes ingress egress])?;
+    let spec = object.get("spec").object(fields)?;
     let pods = spec.salvage(selector(spec.get("podSelector")))?;
     let types = spec.get("policyTypes");
     let words = [("Ingress", Direction::Ingress), ("Egress", Direction::Egress)];
@@ -54,7 +59,7 @@ pub fn network(object: Field<'_>) -> Result<Decoded> {
         key,
         ..Policy::default()
     };
-    Ok(Decoded::Object(policy.into()))
+    Ok(policy)
 }
 
 fn rule(entry: Field<'_>, direction: Direction, home: &Name) -> Result<Rule> {

@@ -1,0 +1,146 @@
+//! What the decoders of Cilium's and Calico's kinds share: noting what Weir does not follow, and
+//! failing closed for it.
+
+use std::cell::RefCell;
+
+use ipnet::IpNet;
+use weir_model::{
+    Action, Addresses, Caveat, Concern, Direction, Key, Name, Part, Policy, PolicyKind, Rule, WrittenPolicy,
+};
+
+use super::address;
+use super::context::{Context, Decoded, Result};
+use super::field::Field;
+use super::meta::Meta;
+use crate::problem::{printable, quoted};
+
+/// The caveats of one object, as they are found. Each is a warning too.
+pub struct Caveats {
+    vendor: &'static str,
+    found: RefCell<Vec<Caveat>>,
+    is_silent: bool,
+}
+
+impl Caveats {
+    pub fn of(vendor: &'static str) -> Self {
+        Self { vendor, found: RefCell::default(), is_silent: false }
+    }
+
+    /// For a rule that decides nothing, whose doubts change nothing either.
+    pub fn silent(self) -> Self {
+ Self { is_silent: true, ..self }
+ }
+
+    /// Gives the message back, for [`Rule::caveat`].
+    pub fn note(&self, field: Field<'_>, concern: Concern, message: &str, help: &str) -> Name {
+        let message = printable(message);
+        if !self.is_silent {
+ field.warn(&message, help);
+}
+        let mut found = self.found.borrow_mut();
+        if found.len() < Context::MAX_WARNINGS {
+            let (location, help) = (field.location(), help.into());
+            found.push(Caveat { concern, location, message: message.clone(), help });
+        }
+        message.into()
+    }
+
+    pub fn invalid(&self, field: Field<'_>, why: &str, help: &str) {
+        let message = format!("{why}, for which {} refuses the whole object", self.vendor);
+        self.note(field, Concern::Invalid, &message, help);
+    }
+
+    /// The CIDRs of a list. A bare address is read as one address.
+    pub fn cidrs(&self, list: Field<'_>) -> Result<Vec<IpNet>> {
+        list.each(|entry| self.cidr(entry).map(Some))
+    }
+
+    pub fn cidr(&self, field: Field<'_>) -> Result<IpNet> {
+        let text = field.written("a CIDR")?.unwrap_or_default();
+        let Some(host) = address::ip(text).map(IpNet::from) else {
+            return field.cidr()?.ok_or_else(|| field.must_be("a CIDR"));
+        };
+        let help = format!("write {host}, which is how Weir reads it");
+        self.invalid(field, &format!("{} is an address with no prefix length", quoted(text)), &help);
+        Ok(host)
+    }
+
+    pub fn into_object(
+        self,
+        (kind, key): (PolicyKind, Key),
+        object: Field<'_>,
+        meta: &Meta<'_>,
+        parts: Vec<Part>,
+    ) -> Result<Decoded> {
+        let (location, silenced) = (object.location(), meta.silenced()?);
+        let caveats = self.found.into_inner();
+        Ok(Decoded::Object(WrittenPolicy { kind, key, location, parts, caveats, silenced }.into()))
+    }
+}
+
+/// A rule while it is read. A condition that cannot be judged is left off it, and noted as a doubt.
+pub struct Draft<'c> {
+    pub rule: Rule,
+    pub caveats: &'c Caveats,
+}
+
+impl<'c> Draft<'c> {
+    /// `list` and `index` say where in the manifest `entry` is.
+    pub fn new(caveats: &'c Caveats, entry: Field<'_>, list: &str, index: usize, action: Action) -> Self {
+        let written_at = Some((list.into(), index));
+        Self { rule: Rule { location: entry.location(), action, written_at, ..Rule::default() }, caveats }
+    }
+
+    pub fn doubt(&mut self, field: Field<'_>, why: &str, help: &str) {
+        let effect = match self.rule.action {
+            Action::Allow => "allows nothing",
+            Action::Deny | Action::Pass => "denies whatever its other conditions match",
+        };
+        let message = format!("{why}, so the rule {effect}");
+        let caveat = self.caveats.note(field, Concern::FailsClosed, &message, help);
+        self.rule.caveat.get_or_insert(caveat);
+    }
+
+    /// A doubt about something that the vendor refuses as well.
+    pub fn invalid(&mut self, field: Field<'_>, why: &str, help: &str) {
+        self.caveats.invalid(field, why, help);
+        self.doubt(field, why, help);
+    }
+
+    /// `None` for a bad part of a live policy, which is then a doubt.
+    pub fn salvage<T>(&mut self, field: Field<'_>, read: Result<T>) -> Result<Option<T>> {
+        let why = read.as_ref().err().map(|error| error.message.clone());
+        let read = field.salvage(read)?;
+        if let Some(why) = why {
+            self.invalid(field, &why, "correct it");
+        }
+        Ok(read)
+    }
+
+    /// With a doubt, a rule that allows is left out, and any other denies.
+    pub fn add_to(self, policy: &mut Policy, direction: Direction) {
+        let rule = self.rule;
+        match (rule.action, rule.caveat.is_some()) {
+            (_, false) => policy.rules[direction].push(rule),
+            (Action::Allow, true) => policy.left_out[direction].push(rule),
+            (Action::Deny | Action::Pass, true) => {
+                policy.rules[direction].push(Rule { action: Action::Deny, ..rule })
+            }
+        }
+    }
+}
+
+/// Whether a list has an entry, or a field of another shape is there at all.
+pub fn is_given(field: Field<'_>) -> bool {
+    field.entries().map_or(!field.is_empty_map(), |mut entries| entries.next().is_some())
+}
+
+    /// The addresses of a set, which may list bare ones. A live set keeps its readable entries.
+    pub fn address_set(list: Field<'_>) -> Result<Addresses> {
+        let read = |entry: Field<'_>| match entry.written("a CIDR")?.and_then(address::ip) {
+            Some(ip) => Ok(Some(ip.into())),
+            None => entry.cidr(),
+        };
+        Ok(list.each(|entry| entry.skip_if_live(read(entry)))?.into_iter().collect())
+    }
+
