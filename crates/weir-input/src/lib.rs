@@ -14,7 +14,7 @@ mod problem;
 mod syntax;
 
 pub use cluster::selection::LiveOptions;
+pub use decode::{SelectorError, parse_selector};
 pub use event::Event;
 pub use feed::Feed;
 pub use problem::{Errors, Excerpt, Problem};
-pub use decode::{SelectorError, parse_selector};

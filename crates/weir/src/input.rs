@@ -22,11 +22,17 @@ pub fn load(args: &InputArgs) -> Result<Input> {
         let (objects, warnings) = cluster::snapshot(&connection(args))?;
         problems::warn(&warnings);
         // Its own controllers have been at work: what it lacks, the nodes lack too.
-        return Ok(Input { cluster: objects.into_iter().collect(), tests: Vec::new() });
+        return Ok(Input {
+            cluster: named(objects.into_iter().collect(), &args.cilium_cluster_name),
+            tests: Vec::new(),
+        });
     }
     let manifests = files::read(&args.files, &args.namespace)?;
     problems::warn(&manifests.warnings);
-    let cluster = complete(manifests.objects, manifests.workloads, Gaps::MakeUp);
+    let cluster = named(
+        complete(manifests.objects, manifests.workloads, Gaps::MakeUp),
+        &args.cilium_cluster_name,
+    );
     Ok(Input { cluster, tests: manifests.tests })
 }
 
@@ -46,10 +52,18 @@ pub fn load_with_sources(
     let manifests = files::decode(&sources, &args.namespace)?;
     problems::warn(&manifests.warnings);
     Ok((
-        complete(manifests.objects, manifests.workloads, Gaps::MakeUp),
+        named(
+            complete(manifests.objects, manifests.workloads, Gaps::MakeUp),
+            &args.cilium_cluster_name,
+        ),
         manifests.declarations,
         sources,
     ))
+}
+
+pub fn named(mut cluster: Cluster, name: &str) -> Cluster {
+    cluster.set_name(name.into(), &mut Default::default());
+    cluster
 }
 
 pub fn connection(args: &InputArgs) -> Connection {

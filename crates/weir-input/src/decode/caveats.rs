@@ -5,7 +5,8 @@ use std::cell::RefCell;
 
 use ipnet::IpNet;
 use weir_model::{
-    Action, Addresses, Caveat, Concern, Direction, Key, Name, Part, Policy, PolicyKind, Rule, WrittenPolicy,
+    Action, Addresses, Caveat, Concern, Direction, Key, Name, Part, Policy, PolicyKind, Rule,
+    WrittenPolicy,
 };
 
 use super::address;
@@ -28,15 +29,15 @@ impl Caveats {
 
     /// For a rule that decides nothing, whose doubts change nothing either.
     pub fn silent(self) -> Self {
- Self { is_silent: true, ..self }
- }
+        Self { is_silent: true, ..self }
+    }
 
     /// Gives the message back, for [`Rule::caveat`].
     pub fn note(&self, field: Field<'_>, concern: Concern, message: &str, help: &str) -> Name {
         let message = printable(message);
         if !self.is_silent {
- field.warn(&message, help);
-}
+            field.warn(&message, help);
+        }
         let mut found = self.found.borrow_mut();
         if found.len() < Context::MAX_WARNINGS {
             let (location, help) = (field.location(), help.into());
@@ -61,7 +62,11 @@ impl Caveats {
             return field.cidr()?.ok_or_else(|| field.must_be("a CIDR"));
         };
         let help = format!("write {host}, which is how Weir reads it");
-        self.invalid(field, &format!("{} is an address with no prefix length", quoted(text)), &help);
+        self.invalid(
+            field,
+            &format!("{} is an address with no prefix length", quoted(text)),
+            &help,
+        );
         Ok(host)
     }
 
@@ -86,9 +91,18 @@ pub struct Draft<'c> {
 
 impl<'c> Draft<'c> {
     /// `list` and `index` say where in the manifest `entry` is.
-    pub fn new(caveats: &'c Caveats, entry: Field<'_>, list: &str, index: usize, action: Action) -> Self {
+    pub fn new(
+        caveats: &'c Caveats,
+        entry: Field<'_>,
+        list: &str,
+        index: usize,
+        action: Action,
+    ) -> Self {
         let written_at = Some((list.into(), index));
-        Self { rule: Rule { location: entry.location(), action, written_at, ..Rule::default() }, caveats }
+        Self {
+            rule: Rule { location: entry.location(), action, written_at, ..Rule::default() },
+            caveats,
+        }
     }
 
     pub fn doubt(&mut self, field: Field<'_>, why: &str, help: &str) {
@@ -130,17 +144,17 @@ impl<'c> Draft<'c> {
     }
 }
 
-/// Whether a list has an entry, or a field of another shape is there at all.
+/// Whether a list has an entry, or a field of another shape is there and not blank.
 pub fn is_given(field: Field<'_>) -> bool {
-    field.entries().map_or(!field.is_empty_map(), |mut entries| entries.next().is_some())
+    let is_blank = field.is_empty_map() || matches!(field.written(""), Ok(None));
+    field.entries().map_or(!is_blank, |mut entries| entries.next().is_some())
 }
 
-    /// The addresses of a set, which may list bare ones. A live set keeps its readable entries.
-    pub fn address_set(list: Field<'_>) -> Result<Addresses> {
-        let read = |entry: Field<'_>| match entry.written("a CIDR")?.and_then(address::ip) {
-            Some(ip) => Ok(Some(ip.into())),
-            None => entry.cidr(),
-        };
-        Ok(list.each(|entry| entry.skip_if_live(read(entry)))?.into_iter().collect())
-    }
-
+/// The addresses of a set, which may list bare ones. A live set keeps its readable entries.
+pub fn address_set(list: Field<'_>) -> Result<Addresses> {
+    let read = |entry: Field<'_>| match entry.written("a CIDR")?.and_then(address::ip) {
+        Some(ip) => Ok(Some(ip.into())),
+        None => entry.cidr(),
+    };
+    Ok(list.each(|entry| entry.skip_if_live(read(entry)))?.into_iter().collect())
+}

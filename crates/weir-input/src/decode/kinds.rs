@@ -1,12 +1,12 @@
 //! The kinds that Weir reads, and which of them a manifest is.
 
-use weir_model::{PolicyKind, SetKind, Kind, Object, RedirectKind, WorkloadKind};
+use weir_model::{Kind, Object, PolicyKind, RedirectKind, SetKind, WorkloadKind};
 
 use super::calico::{self, Group};
 use super::cilium;
-use super::kubernetes::account;
 use super::context::{Context, Decoded, Result};
 use super::field::Field;
+use super::kubernetes::account;
 use super::kubernetes::workload::workload;
 use super::kubernetes::{namespace, node, pod, policy, service, slice};
 use super::redirect::redirect;
@@ -180,7 +180,9 @@ impl KindRow {
         let (ours, theirs) = (group(self.api_version), group(api_version));
         // Many programs have a kind of such a name.
         let is_common = matches!(self.name, "Tier" | "Profile");
-        ours == theirs || (!theirs.contains('.') && !is_common) || spelling::nearest(theirs, [ours]).is_some()
+        ours == theirs
+            || (!theirs.contains('.') && !is_common)
+            || spelling::nearest(theirs, [ours]).is_some()
     }
 }
 

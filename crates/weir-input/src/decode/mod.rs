@@ -17,8 +17,8 @@ mod redirect;
 mod resource;
 mod spelling;
 
+pub use calico::{SelectorError, parse_selector};
 pub use context::{Context, Decoded};
 pub use declared::{DECLARING_KINDS, DeclaringKind};
 pub use kinds::{KINDS, KindRow, is_identified};
 pub use resource::{Resource, Watch};
-pub use calico::{SelectorError, parse_selector};

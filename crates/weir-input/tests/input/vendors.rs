@@ -6,7 +6,8 @@ use weir_input::files::{self, Manifests};
 use weir_model::complete::{Gaps, complete};
 use weir_model::trace::{Trace, resolve, trace};
 use weir_model::{
-    Cluster, Concern, Endpoint, EndpointSlice, Key, Object, Query, Settings, Touched, Update, Verdict,
+    Cluster, Concern, Endpoint, EndpointSlice, Key, Object, Query, Settings, Touched, Update,
+    Verdict,
 };
 use weir_testkit::random::{Random, seeds};
 
@@ -39,7 +40,8 @@ fn every_flow_of_the_cases_holds() {
         assert_eq!(odd, None);
         let cluster = cluster_of(manifests.clone());
         for want in manifests.tests.iter().flat_map(|test| &test.flows) {
-            let got = trace(&cluster, &Settings::default(), &resolve(&cluster, &want.query).unwrap());
+            let got =
+                trace(&cluster, &Settings::default(), &resolve(&cluster, &want.query).unwrap());
             if got.verdict != want.verdict || want.reason.is_some_and(|it| got.reason != Some(it)) {
                 wrong.push(format!("{}: {} {:?}", want.location, got.verdict, got.reason));
             }
@@ -52,16 +54,52 @@ fn every_flow_of_the_cases_holds() {
 #[test]
 fn steps_name_the_rule_its_line_and_what_is_not_enforced() {
     for (name, from, to, words, line) in [
-        ("cilium-deny-wins", "shop/caller", "203.0.113.10:443", "Specs[1].egressDeny rule 1 of CiliumNetworkPolicy shop/caller denies", "toCIDR"),
+        (
+            "cilium-deny-wins",
+            "shop/caller",
+            "203.0.113.10:443",
+            "Specs[1].egressDeny rule 1 of CiliumNetworkPolicy shop/caller denies",
+            "toCIDR",
+        ),
         ("cilium-ports", "shop/client", "shop/api:80", "Cilium would let a flow connect", "http"),
-        ("cilium-unenforced", "shop/client", "shop/mutual:80", "does not authenticate peers", "authentication"),
-        ("cilium-unenforced", "shop/client", "node:node-a:22", "no policy on nodes", "nodeSelector"),
+        (
+            "cilium-unenforced",
+            "shop/client",
+            "shop/mutual:80",
+            "does not authenticate peers",
+            "authentication",
+        ),
+        (
+            "cilium-unenforced",
+            "shop/client",
+            "node:node-a:22",
+            "no policy on nodes",
+            "nodeSelector",
+        ),
         ("cilium-own-node", "node:node-a", "shop/host:80", "IngressDeny rule 1 of", "host"),
-        ("calico-unenforced", "shop/client", "shop/logged:80", "Ingress rule 2 of NetworkPolicy.projectcalico.org shop/logged allows", "Allow"),
+        (
+            "calico-unenforced",
+            "shop/client",
+            "shop/logged:80",
+            "Ingress rule 2 of NetworkPolicy.projectcalico.org shop/logged allows",
+            "Allow",
+        ),
         ("calico-unenforced", "shop/client", "shop/logged:80", "writes no log", "Log"),
-        ("calico-unenforced", "shop/client", "shop/early:80", "`preDNAT` applies only to nodes", "Deny"),
+        (
+            "calico-unenforced",
+            "shop/client",
+            "shop/early:80",
+            "`preDNAT` applies only to nodes",
+            "Deny",
+        ),
         ("calico-storage", "shop/client", "shop/lost:81", "There is no tier gone", "apiVersion"),
-        ("calico-storage", "shop/client", "shop/stored:80", "projectcalico.org shop/stored", "apiVersion"),
+        (
+            "calico-storage",
+            "shop/client",
+            "shop/stored:80",
+            "projectcalico.org shop/stored",
+            "apiVersion",
+        ),
     ] {
         let steps = explain(&case(name), from, to).steps;
         let found = steps.iter().find(|it| it.text.to_lowercase().contains(&words.to_lowercase()));
@@ -72,21 +110,53 @@ fn steps_name_the_rule_its_line_and_what_is_not_enforced() {
     }
 }
 
-const CILIUM: &str = "apiVersion: cilium.io/v2\nkind: CiliumNetworkPolicy\nmetadata: {name: p}\nspec: ";
-const CALICO: &str = "apiVersion: projectcalico.org/v3\nkind: GlobalNetworkPolicy\nmetadata: {name: p}\nspec: ";
+const CILIUM: &str =
+    "apiVersion: cilium.io/v2\nkind: CiliumNetworkPolicy\nmetadata: {name: p}\nspec: ";
+const CALICO: &str =
+    "apiVersion: projectcalico.org/v3\nkind: GlobalNetworkPolicy\nmetadata: {name: p}\nspec: ";
 
 #[test]
 fn what_is_not_read_as_written_is_a_caveat_with_its_line_and_a_warning() {
     use Concern::*;
     for (head, spec, concern, words) in [
         (CILIUM, "endpointSelector: {}", Invalid, "there is no rule"),
-        (CILIUM, "endpointSelector: {}, egress: [{toCIDR: [192.0.2.1]}]", Invalid, "no prefix length"),
-        (CILIUM, "endpointSelector: {}, egress: [{toCIDR: [192.0.2.0/24], toEntities: [host]}]", Invalid, "in one rule"),
-        (CILIUM, "endpointSelector: {}, egress: [{toFQDNs: [{matchName: a.example}]}]", FailsClosed, "toFQDNs"),
-        (CILIUM, "endpointSelector: {}, ingress: [{fromEntities: [ingress]}]", NotEnforced, "Envoy"),
-        (CILIUM, "endpointSelector: {matchLabels: {pod-template-hash: a}}, ingress: [{}]", Ineffective, "pod-template-hash"),
+        (
+            CILIUM,
+            "endpointSelector: {}, egress: [{toCIDR: [192.0.2.1]}]",
+            Invalid,
+            "no prefix length",
+        ),
+        (
+            CILIUM,
+            "endpointSelector: {}, egress: [{toCIDR: [192.0.2.0/24], toEntities: [host]}]",
+            Invalid,
+            "in one rule",
+        ),
+        (
+            CILIUM,
+            "endpointSelector: {}, egress: [{toFQDNs: [{matchName: a.example}]}]",
+            FailsClosed,
+            "toFQDNs",
+        ),
+        (
+            CILIUM,
+            "endpointSelector: {}, ingress: [{fromEntities: [ingress]}]",
+            NotEnforced,
+            "Envoy",
+        ),
+        (
+            CILIUM,
+            "endpointSelector: {matchLabels: {pod-template-hash: a}}, ingress: [{}]",
+            Ineffective,
+            "pod-template-hash",
+        ),
         (CALICO, "selector: \"has(a)\\n&& has(b)\"", Invalid, "line break"),
-        (CALICO, "doNotTrack: true, ingress: [{action: Allow}, {action: Deny}]", OnNodes, "deny nothing: ingress rule 2"),
+        (
+            CALICO,
+            "doNotTrack: true, ingress: [{action: Allow}, {action: Deny}]",
+            OnNodes,
+            "deny nothing: ingress rule 2",
+        ),
         (CALICO, "types: [Ingress], egress: [{action: Deny}]", Ineffective, "`types` omits"),
     ] {
         let manifests = read(format!("{head}{{{spec}}}")).unwrap();
@@ -110,7 +180,11 @@ fn misspelt_fields_are_noticed_and_unreadable_ones_refused() {
     let deep = format!("{CALICO}{{selector: '{}'}}", "(".repeat(100));
     assert!(error(deep).message.contains("deeper than the limit of 32"));
     assert!(error(format!("{CALICO}{{order: soon}}")).message.contains("must be a number"));
-    assert!(error(format!("{CILIUM}{{ingress: [{{}}]}}")).message.contains("`endpointSelector` is missing"));
+    assert!(
+        error(format!("{CILIUM}{{ingress: [{{}}]}}"))
+            .message
+            .contains("`endpointSelector` is missing")
+    );
 }
 
 #[test]
@@ -118,7 +192,10 @@ fn selectors_see_the_clusters_name() {
     let mut cluster = case("cilium-labels");
     cluster.set_name("east".into(), &mut Touched::default());
     let verdict = |to| explain(&cluster, "shop/client", to).verdict;
-    assert_eq!(["shop/mesh:80", "shop/mesh:81", "shop/east:80"].map(verdict), [Verdict::Drop, Verdict::Allow, Verdict::Drop]);
+    assert_eq!(
+        ["shop/mesh:80", "shop/mesh:81", "shop/east:80"].map(verdict),
+        [Verdict::Drop, Verdict::Allow, Verdict::Drop]
+    );
 }
 
 #[test]
@@ -127,7 +204,8 @@ fn a_slice_touches_only_the_policies_whose_peers_it_changes() {
     let mut touched_by = |service: &str, ip: &str, ready| {
         let endpoints = vec![Endpoint { ready, ..Endpoint::at(ip.parse().unwrap()) }];
         let key = Key::new("store", format!("{service}-more"));
-        let slice = EndpointSlice { key, service: service.into(), endpoints, ..EndpointSlice::default() };
+        let slice =
+            EndpointSlice { key, service: service.into(), endpoints, ..EndpointSlice::default() };
         let mut touched = Touched::default();
         cluster.apply(Update::Put(slice.into()), &mut touched);
         touched.policies.len()
@@ -153,8 +231,12 @@ fn resolved_policies_depend_on_the_objects_alone_and_each_change_is_touched() {
             }
             assert!(fresh == cluster, "seed {seed}, step {step}");
             for id in before.policies().chain(cluster.policies()).map(|it| it.id()) {
-                let [old, new] = [&before, &cluster].map(|it| it.policy(&id).map(|policy| (policy, it.tier_of(policy))));
-                assert!(old == new || touched.policies.contains(&id), "seed {seed}, step {step}: {id}");
+                let [old, new] = [&before, &cluster]
+                    .map(|it| it.policy(&id).map(|policy| (policy, it.tier_of(policy))));
+                assert!(
+                    old == new || touched.policies.contains(&id),
+                    "seed {seed}, step {step}: {id}"
+                );
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Keeps the policies that evaluators see in step with the written ones and all that they refer to.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::dependents::Topic;
@@ -47,13 +47,13 @@ impl Cluster {
         touched.written = true;
         if let Some(old) = self.written.remove(&id) {
             self.dependents.remove(&old);
-            let mut gone = BTreeMap::from_iter(old.parts.iter().map(|it| (it.policy.id(), ())));
+            let mut gone = BTreeSet::from_iter(old.parts.iter().map(|it| it.policy.id()));
             for part in new.iter().flat_map(|it| &it.parts) {
                 gone.remove(&part.policy.id());
             }
             touched
                 .policies
-                .extend(gone.into_keys().filter(|id| self.policies.remove(id).is_some()));
+                .extend(gone.into_iter().filter(|id| self.policies.remove(id).is_some()));
         }
         if let Some(new) = new {
             self.dependents.add(&new);

@@ -72,6 +72,9 @@ impl L4 {
                 (*first..=*last).contains(&it)
             }
             (_, Traffic::Portless(_)) => false,
+            (&Self::Ports { protocol, first, last }, Traffic::Port(it, port)) => {
+                it == protocol && (first..=last).contains(&port)
+            }
             (_, Traffic::Port(protocol, port)) => (self.ranges(declared).into_iter())
                 .any(|(it, first, last)| it == protocol && (first..=last).contains(&port)),
         }

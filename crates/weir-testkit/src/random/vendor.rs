@@ -26,7 +26,8 @@ impl Random {
     /// `cluster` with both vendors' policies, tiers, sets and service accounts. Its pods get
     /// accounts and its Services labels and selectors.
     pub fn with_vendors(&mut self, mut cluster: Cluster) -> Cluster {
-        let mut objects = decode(&Vec::from_iter((0..VENDOR_OBJECTS).map(|it| self.vendor_manifest(it))));
+        let mut objects =
+            decode(&Vec::from_iter((0..VENDOR_OBJECTS).map(|it| self.vendor_manifest(it))));
         objects.extend(cluster.pods().map(|pod| self.with_account(pod)));
         objects.extend(cluster.services().map(|service| self.with_labels(service)));
         cluster.extend(objects);
@@ -45,7 +46,11 @@ impl Random {
                 decode(&[self.vendor_manifest(index)]).remove(0)
             }
         };
-        if self.one_in(4) { Update::Delete(object.kind(), object.key()) } else { Update::Put(object) }
+        if self.one_in(4) {
+            Update::Delete(object.kind(), object.key())
+        } else {
+            Update::Put(object)
+        }
     }
 
     fn with_account(&mut self, pod: &Pod) -> Object {
@@ -63,11 +68,17 @@ impl Random {
         let (version, kind, home, spec) = match index {
             0..3 => ("cilium.io/v2", "CiliumNetworkPolicy", home, self.cilium_spec()),
             3 => ("cilium.io/v2", "CiliumClusterwideNetworkPolicy", None, self.cilium_spec()),
-            4..7 => (self.pick(&[CALICO, "crd.projectcalico.org/v1"]), "NetworkPolicy", home, self.calico_spec()),
+            4..7 => (
+                self.pick(&[CALICO, "crd.projectcalico.org/v1"]),
+                "NetworkPolicy",
+                home,
+                self.calico_spec(),
+            ),
             7..9 => (CALICO, "GlobalNetworkPolicy", None, self.calico_spec()),
             9 => (CALICO, "StagedNetworkPolicy", home, self.calico_spec()),
             10..12 => {
-                let (order, default) = (self.pick(&[0.5, 1e3, 5e3, 5e6, 5e7]), self.pick(&["Deny", "Pass"]));
+                let (order, default) =
+                    (self.pick(&[0.5, 1e3, 5e3, 5e6, 5e7]), self.pick(&["Deny", "Pass"]));
                 (CALICO, "Tier", None, json!({"order": order, "defaultAction": default}))
             }
             12..14 => (CALICO, "NetworkSet", home, json!({"nets": nets})),
@@ -119,28 +130,47 @@ impl Random {
 
     fn cilium_spec(&mut self) -> Value {
         let defaults = self.rarely(3, |it| json!({"ingress": it.0.bool(), "egress": it.0.bool()}));
-        let mut spec = json!({"endpointSelector": self.cilium_selector(), "enableDefaultDeny": defaults});
-        for (list, side, most) in [("ingress", "from", 3), ("ingressDeny", "from", 1), ("egress", "to", 3), ("egressDeny", "to", 1)] {
+        let mut spec =
+            json!({"endpointSelector": self.cilium_selector(), "enableDefaultDeny": defaults});
+        for (list, side, most) in [
+            ("ingress", "from", 3),
+            ("ingressDeny", "from", 1),
+            ("egress", "to", 3),
+            ("egressDeny", "to", 1),
+        ] {
             spec[list] = json!(self.some(most, |it| it.cilium_rule(side)));
         }
         spec
     }
 
     fn cilium_rule(&mut self, side: &str) -> Value {
-        let entities = ["all", "host", "remote-node", "cluster", "world", "world-ipv4", "kube-apiserver"];
+        let entities =
+            ["all", "host", "remote-node", "cluster", "world", "world-ipv4", "kube-apiserver"];
         let (kind, peer) = match self.0.u8(..10) {
             0..3 => ("Endpoints", self.cilium_selector()),
             3..5 => ("Entities", json!(self.pick(&entities))),
             5 => ("CIDR", json!(self.source_range().to_string())),
-            6 => ("CIDRSet", json!({"cidrGroupRef": "vendor-15", "except": self.some(1, |it| it.source_range().to_string())})),
+            6 => (
+                "CIDRSet",
+                json!({"cidrGroupRef": "vendor-15", "except": self.some(1, |it| it.source_range().to_string())}),
+            ),
             7 => ("Nodes", json!({"matchLabels": self.label_map()})),
-            8 if side == "to" && self.0.bool() => ("Services", json!({"k8sService": {"serviceName": self.service_name()}})),
-            8 if side == "to" => ("Services", json!({"k8sServiceSelector": {"selector": {"matchLabels": self.label_map()}}})),
+            8 if side == "to" && self.0.bool() => {
+                ("Services", json!({"k8sService": {"serviceName": self.service_name()}}))
+            }
+            8 if side == "to" => (
+                "Services",
+                json!({"k8sServiceSelector": {"selector": {"matchLabels": self.label_map()}}}),
+            ),
             _ => ("Endpoints", Value::Null),
         };
         let mut rule = json!({format!("{side}{kind}"): (!peer.is_null()).then_some([peer])});
         let port = |it: &mut Self| {
-            let port = if it.one_in(4) { it.pick(&PORT_NAMES).into() } else { it.pick(&EDGES).to_string() };
+            let port = if it.one_in(4) {
+                it.pick(&PORT_NAMES).into()
+            } else {
+                it.pick(&EDGES).to_string()
+            };
             let last = it.rarely(3, |it| json!(it.pick(&EDGES)));
             json!({"port": port, "endPort": last, "protocol": it.pick(&["TCP", "UDP", "SCTP", "ANY"])})
         };
@@ -149,7 +179,9 @@ impl Random {
                 let rules = self.rarely(10, |_| json!({"http": [{}]}));
                 rule["toPorts"] = json!([{"ports": self.some(3, port), "rules": rules}]);
             }
-            3 => rule["icmps"] = json!([{"fields": [{"type": "EchoRequest", "family": self.pick(&["IPv4", "IPv6"])}]}]),
+            3 => {
+                rule["icmps"] = json!([{"fields": [{"type": "EchoRequest", "family": self.pick(&["IPv4", "IPv6"])}]}])
+            }
             _ => {}
         }
         rule
@@ -161,7 +193,11 @@ impl Random {
             0 => "all()".into(),
             1 => format!("has({key})"),
             2 => format!("{key} {} {{'x', '{value}'}}", self.pick(&["in", "not in"])),
-            3 => format!("{key} {} '{}'", self.pick(&["contains", "starts with", "ends with"]), &value[..1]),
+            3 => format!(
+                "{key} {} '{}'",
+                self.pick(&["contains", "starts with", "ends with"]),
+                &value[..1]
+            ),
             4..7 => format!("{key} {} '{value}'", self.pick(&["==", "!="])),
             7 => format!("!{}", self.calico_selector(keys, depth - 1)),
             _ => {
@@ -172,7 +208,12 @@ impl Random {
     }
 
     fn calico_pods(&mut self) -> Value {
-        let inherited = ["pcns.app", "pcsa.tier", "projectcalico.org/namespace", "projectcalico.org/serviceaccount"];
+        let inherited = [
+            "pcns.app",
+            "pcsa.tier",
+            "projectcalico.org/namespace",
+            "projectcalico.org/serviceaccount",
+        ];
         json!(self.calico_selector(&[&KEYS[..], &KEYS, &inherited].concat(), 2))
     }
 
@@ -205,13 +246,15 @@ impl Random {
         match self.0.u8(..10) {
             0..4 => {
                 rule["protocol"] = json!(self.pick(&["TCP", "UDP", "SCTP"]));
-                rule["destination"][self.pick(&["ports", "ports", "notPorts"])] = json!(self.some(3, port));
+                rule["destination"][self.pick(&["ports", "ports", "notPorts"])] =
+                    json!(self.some(3, port));
             }
             4 => {
                 let (protocol, icmp_type) = self.pick(&[("ICMP", 8), ("ICMP", 3), ("ICMPv6", 128)]);
                 rule["protocol"] = json!(protocol);
                 let field = self.pick(&["icmp", "notICMP"]);
-                rule[field] = json!({"type": icmp_type, "code": self.rarely(2, |it| json!(it.0.u8(..2)))});
+                rule[field] =
+                    json!({"type": icmp_type, "code": self.rarely(2, |it| json!(it.0.u8(..2)))});
             }
             5 => {
                 let field = self.pick(&["protocol", "notProtocol"]);
@@ -225,10 +268,9 @@ impl Random {
 
     fn calico_end(&mut self) -> Value {
         let net = |it: &mut Self| json!([it.source_range().to_string()]);
-        let scope = |it: &mut Self| if it.one_in(4) { json!("global()") } else { it.calico_owners() };
-        let accounts = |it: &mut Self| {
-            json!({"names": it.some(1, |it| it.pick(&ACCOUNTS)), "selector": it.rarely(2, Self::calico_owners)})
-        };
+        let scope =
+            |it: &mut Self| if it.one_in(4) { json!("global()") } else { it.calico_owners() };
+        let accounts = |it: &mut Self| json!({"names": it.some(1, |it| it.pick(&ACCOUNTS)), "selector": it.rarely(2, Self::calico_owners)});
         json!({
             "nets": self.rarely(4, net),
             "notNets": self.rarely(8, net),

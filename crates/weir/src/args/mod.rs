@@ -29,6 +29,10 @@ pub struct InputArgs {
     /// The kubeconfig context to use
     #[arg(long, value_name = "NAME", conflicts_with = "files")]
     pub context: Option<String>,
+
+    /// The cluster's name in the selectors of Cilium's policies
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    pub cilium_cluster_name: String,
 }
 
 // The choices that change where a flow lands. The offline commands take them to answer as an agent

@@ -34,7 +34,8 @@ fn with_name(mut test: Requirement) -> Selector {
 
 /// A test of a network set's labels, or of those that it inherits.
 pub fn of_set(test: Requirement) -> Selector {
-    let on = |key: &str| with_name(Requirement { key: key.into(), operator: test.operator.clone() });
+    let on =
+        |key: &str| with_name(Requirement { key: key.into(), operator: test.operator.clone() });
     match (&*test.key, test.key.split_once('.')) {
         ("projectcalico.org/namespace", _) => Term::Namespace(on(NAME)).into(),
         ("projectcalico.org/serviceaccount", _) => Term::Account(on(NAME)).into(),
@@ -46,7 +47,9 @@ pub fn of_set(test: Requirement) -> Selector {
 
 pub fn of_pod(test: Requirement) -> Selector {
     match &*test.key {
-        "projectcalico.org/orchestrator" => Selector::constant(test.operator.admits(Some(&"k8s".into()))),
+        "projectcalico.org/orchestrator" => {
+            Selector::constant(test.operator.admits(Some(&"k8s".into())))
+        }
         _ => of_set(test),
     }
 }

@@ -44,7 +44,9 @@ pub fn tier(object: Field<'_>) -> Result<Decoded> {
     let (order, default) = (order(spec.get("order"))?, spec.get("defaultAction").word(&words)?);
     let id = tier_named(meta.name.clone());
     if let Some(fixed) = Tier::built_in().iter().find(|tier| tier.id == id) {
-        if ![fixed.order, Order::LAST].contains(&order) || default.is_some_and(|it| it != fixed.default) {
+        if ![fixed.order, Order::LAST].contains(&order)
+            || default.is_some_and(|it| it != fixed.default)
+        {
             let message = format!("the tier {} is built in, so this changes nothing", meta.name);
             spec.warn(message, "put the policies in a tier of your own");
         }
@@ -59,14 +61,23 @@ pub fn network_set(kind: SetKind, object: Field<'_>) -> Result<Decoded> {
     let spec = object.get("spec").object(known![nets allowedEgressDomains])?;
     let domains = spec.get("allowedEgressDomains");
     if is_given(domains) {
-        domains.warn("Weir does not enforce `allowedEgressDomains`, so they match nothing", "list `nets`");
+        domains.warn(
+            "Weir does not enforce `allowedEgressDomains`, so they match nothing",
+            "list `nets`",
+        );
     }
     let public = public_metadata(&meta)?;
     let kept = public["labels"].as_object().into_iter().flatten();
-    let kept = kept.filter_map(|(key, value)| Some((printable(key).into(), printable(value.as_str()?).into())));
+    let kept = kept.filter_map(|(key, value)| {
+        Some((printable(key).into(), printable(value.as_str()?).into()))
+    });
     let set = AddressSet {
         kind,
-        key: if kind == SetKind::Calico { meta.key()? } else { Key::cluster_scoped(meta.name.clone()) },
+        key: if kind == SetKind::Calico {
+            meta.key()?
+        } else {
+            Key::cluster_scoped(meta.name.clone())
+        },
         location: object.location(),
         labels: meta.labels.labels()?.iter().cloned().chain(kept).collect(),
         addresses: Arc::new(address_set(spec.get("nets"))?),
@@ -82,7 +93,10 @@ pub fn unenforced(kind: PolicyKind, object: Field<'_>) -> Result<Decoded> {
         let message = "Weir enforces no policy on nodes, and no selector matches a HostEndpoint";
         let help = "protect the node with its own firewall, and name it in rules by `nets`";
         caveats.note(object, Concern::OnNodes, message, help);
-    } else if ["kns.", "ksa.", "projectcalico-default-allow"].iter().any(|it| meta.name.starts_with(it)) {
+    } else if ["kns.", "ksa.", "projectcalico-default-allow"]
+        .iter()
+        .any(|it| meta.name.starts_with(it))
+    {
         // Calico derives these from Namespaces and ServiceAccounts.
         return Ok(Decoded::Nothing);
     } else {

@@ -15,7 +15,8 @@ use crate::decode::field::{Field, Known, known};
 use crate::decode::kubernetes::policy::network_policy;
 use crate::decode::meta::{Meta, OBJECT};
 
-const GLOBAL: Known = known![
+/// Only staged policies have the first, and only global ones the last four.
+const FIELDS: Known = known![
     stagedAction tier order selector serviceAccountSelector types ingress egress performanceHints
     namespaceSelector preDNAT doNotTrack applyOnForward
 ];
@@ -36,9 +37,11 @@ fn stages_deletion(object: Field<'_>) -> Result<bool> {
 
 pub fn staged_kubernetes(object: Field<'_>) -> Result<Decoded> {
     let kind = PolicyKind::StagedKubernetes;
-    let policy = network_policy(object, known![podSelector policyTypes ingress egress stagedAction])?;
+    let policy =
+        network_policy(object, known![podSelector policyTypes ingress egress stagedAction])?;
     let (id, policy) = ((kind, policy.key.clone()), Policy { kind, audit: true, ..policy });
-    let parts = Vec::from_iter((!stages_deletion(object)?).then(|| Part { policy, ..Part::default() }));
+    let parts =
+        Vec::from_iter((!stages_deletion(object)?).then(|| Part { policy, ..Part::default() }));
     Caveats::of("Calico").into_object(id, object, &Meta::of(object)?, parts)
 }
 
@@ -46,7 +49,8 @@ pub fn policy(kind: PolicyKind, group: Group, object: Field<'_>) -> Result<Decod
     let meta = Meta::of(object.object(OBJECT)?)?;
     let is_global = matches!(kind, PolicyKind::CalicoGlobal | PolicyKind::StagedGlobal);
     let is_staged = matches!(kind, PolicyKind::Staged | PolicyKind::StagedGlobal);
-    let spec = object.get("spec").object(&GLOBAL[usize::from(!is_staged)..if is_global { GLOBAL.len() } else { 9 }])?;
+    let last = FIELDS.len() - if is_global { 0 } else { 4 };
+    let spec = object.get("spec").object(&FIELDS[usize::from(!is_staged)..last])?;
     let key = if is_global { Key::cluster_scoped(meta.name.clone()) } else { meta.key()? };
     let caveats = Caveats::of("Calico");
     if is_staged && stages_deletion(object)? {
@@ -81,13 +85,22 @@ pub fn policy(kind: PolicyKind, group: Group, object: Field<'_>) -> Result<Decod
         policy.isolates[direction] = match (listed.is_empty(), group) {
             (false, _) => listed.contains(&direction),
             (true, Group::Storage) => true,
-            (true, Group::Public) => has_rules(direction) || (direction == Direction::Ingress && !has_rules(Direction::Egress)),
+            (true, Group::Public) => {
+                has_rules(direction)
+                    || (direction == Direction::Ingress && !has_rules(Direction::Egress))
+            }
         };
         if policy.isolates[direction] {
             salvage(rules(&mut policy, list, direction, &caveats))?;
         } else if has_rules(direction) {
-            let message = format!("the {direction} rules are ignored, because `types` omits that direction");
-            caveats.note(list, Concern::Ineffective, &message, "add it to `types`, or remove the rules");
+            let message =
+                format!("the {direction} rules are ignored, because `types` omits that direction");
+            caveats.note(
+                list,
+                Concern::Ineffective,
+                &message,
+                "add it to `types`, or remove the rules",
+            );
         }
         if !is_placed {
             // It isolates its whole namespace and goes first, where it may only deny.
@@ -110,7 +123,9 @@ fn place(policy: &mut Policy, spec: Field<'_>, caveats: &Caveats) -> Result<()> 
     let parts = [
         read("selector")?.map(|it| it.lower(false, &labels::of_pod, None)),
         read("serviceAccountSelector")?.map(|it| labels::accounts(&it)),
-        read("namespaceSelector")?.filter(|_| home.is_none()).map(|it| labels::namespaces(&it, false)),
+        read("namespaceSelector")?
+            .filter(|_| home.is_none())
+            .map(|it| labels::namespaces(&it, false)),
     ];
     let subject = PodSelector::new(home, Selector::all_of(parts.into_iter().flatten()));
     let tier = spec.get("tier").name()?.map_or(TierId::DEFAULT, tier_named);
@@ -118,13 +133,25 @@ fn place(policy: &mut Policy, spec: Field<'_>, caveats: &Caveats) -> Result<()> 
     Ok(())
 }
 
-fn rules(policy: &mut Policy, list: Field<'_>, direction: Direction, caveats: &Caveats) -> Result<()> {
+fn rules(
+    policy: &mut Policy,
+    list: Field<'_>,
+    direction: Direction,
+    caveats: &Caveats,
+) -> Result<()> {
     let home = policy.is_namespaced().then(|| policy.key.namespace.clone());
-    let words = [("Allow", Some(Action::Allow)), ("Deny", Some(Action::Deny)), ("Pass", Some(Action::Pass)), ("Log", None)];
+    let words = [
+        ("Allow", Some(Action::Allow)),
+        ("Deny", Some(Action::Deny)),
+        ("Pass", Some(Action::Pass)),
+        ("Log", None),
+    ];
     for (index, entry) in list.entries()?.enumerate() {
         let mut draft = Draft::new(caveats, entry, direction.name(), index, Action::Deny);
         let field = entry.get("action");
-        let action = entry.map().and_then(|_| field.word(&words)?.ok_or_else(|| field.must_be("Allow, Deny, Pass or Log")));
+        let action = entry.map().and_then(|_| {
+            field.word(&words)?.ok_or_else(|| field.must_be("Allow, Deny, Pass or Log"))
+        });
         let action = draft.salvage(field, action)?.unwrap_or(Some(Action::Deny));
         // A rule that only logs is read as one that passes, which `explain` never finds moot.
         draft.rule.action = action.unwrap_or(Action::Pass);
@@ -138,7 +165,12 @@ fn rules(policy: &mut Policy, list: Field<'_>, direction: Direction, caveats: &C
             draft.add_to(policy, direction);
         } else {
             let message = "Weir writes no log for the action `Log`, and goes on to the next rule";
-            let caveat = Some(caveats.note(field, Concern::NotEnforced, message, "`weir monitor` shows each flow"));
+            let caveat = Some(caveats.note(
+                field,
+                Concern::NotEnforced,
+                message,
+                "`weir monitor` shows each flow",
+            ));
             policy.left_out[direction].push(Rule { caveat, ..draft.rule });
         }
     }
@@ -149,15 +181,26 @@ fn rules(policy: &mut Policy, list: Field<'_>, direction: Direction, caveats: &C
 fn leave_out(policy: &mut Policy, field: Field<'_>, name: &str, caveats: &Caveats) {
     let rules = std::mem::take(&mut policy.rules);
     let denying = |direction| rules[direction].iter().filter(|rule| rule.action == Action::Deny);
-    let titles = Direction::ALL.into_iter().flat_map(|it| denying(it).map(move |rule| rule.title(it, 0))).collect_vec();
-    let mut message = format!("a policy with `{name}` applies only to nodes, where Weir enforces none");
+    let titles = Direction::ALL
+        .into_iter()
+        .flat_map(|it| denying(it).map(move |rule| rule.title(it, 0)))
+        .collect_vec();
+    let mut message =
+        format!("a policy with `{name}` applies only to nodes, where Weir enforces none");
     let caveat = Some(message.as_str().into());
     if !titles.is_empty() {
         message += &format!("; these deny nothing: {}", weir_model::some_of(titles, 20));
     }
-    caveats.note(field, Concern::OnNodes, &message, "for pods, put the rules in a policy without it");
+    caveats.note(
+        field,
+        Concern::OnNodes,
+        &message,
+        "for pods, put the rules in a policy without it",
+    );
     for direction in Direction::ALL {
         policy.isolates[direction] = false;
-        policy.left_out[direction] = denying(direction).map(|rule| Rule { caveat: caveat.clone(), ..rule.clone() }).collect();
+        policy.left_out[direction] = denying(direction)
+            .map(|rule| Rule { caveat: caveat.clone(), ..rule.clone() })
+            .collect();
     }
 }

@@ -16,7 +16,8 @@ pub fn read(draft: &mut Draft, rule: Field<'_>) -> Result<()> {
     }
     for (name, negated) in [("icmp", false), ("notICMP", true)] {
         let field = rule.get(name).object(known![type code])?;
-        let (icmp_type, code) = (field.get("type").number(0..=255u32)?, field.get("code").number(0..=255u32)?);
+        let (icmp_type, code) =
+            (field.get("type").number(0..=255u32)?, field.get("code").number(0..=255u32)?);
         match (stated.filter(|&it| Portless::of_protocol(it).family().is_some()), icmp_type) {
             (_, None) if code.is_none() => {}
             (Some(protocol), Some(icmp_type)) => {
@@ -24,28 +25,43 @@ pub fn read(draft: &mut Draft, rule: Field<'_>) -> Result<()> {
                 let types = Ranges::between(base | code.unwrap_or(0), base | code.unwrap_or(255));
                 set = set.and(&types.inverted_if(negated));
             }
-            _ => draft.invalid(field, &format!("`{name}` lacks a `type` or an ICMP `protocol`"), "add it"),
+            _ => draft.invalid(
+                field,
+                &format!("`{name}` lacks a `type` or an ICMP `protocol`"),
+                "add it",
+            ),
         }
     }
     for field in ["ports", "notPorts"].map(|name| rule.get("source").get(name)) {
         if is_given(field) {
             ports(field)?;
-            draft.doubt(field, "Weir does not match source ports", "remove them, or move them to `destination`");
+            draft.doubt(
+                field,
+                "Weir does not match source ports",
+                "remove them, or move them to `destination`",
+            );
         }
     }
 
-    let (wanted, unwanted) = (rule.get("destination").get("ports"), rule.get("destination").get("notPorts"));
+    let (wanted, unwanted) =
+        (rule.get("destination").get("ports"), rule.get("destination").get("notPorts"));
     let ((numbers, names), (not_numbers, not_names)) = (ports(wanted)?, ports(unwanted)?);
     let has_ports = Protocol::ALL.iter().any(|it| Some(it.number()) == stated);
-    let (has_numbers, has_names) = (!numbers.or(&not_numbers).is_empty(), names.len() + not_names.len() > 0);
+    let (has_numbers, has_names) =
+        (!numbers.or(&not_numbers).is_empty(), names.len() + not_names.len() > 0);
     if !has_ports && (has_numbers || (has_names && stated.is_some())) {
         let field = if is_given(wanted) { wanted } else { unwanted };
         draft.invalid(field, "ports have no `protocol` of TCP, UDP or SCTP", "add one to the rule");
     }
     if !names.is_empty() && !not_numbers.is_empty() {
-        draft.doubt(unwanted, "Weir cannot take numbers out of named ports", "name the ports by number");
+        draft.doubt(
+            unwanted,
+            "Weir cannot take numbers out of named ports",
+            "name the ports by number",
+        );
     }
-    let protocols = Vec::from_iter(Protocol::ALL.into_iter().filter(|it| set.meets(&whole(it.number()))));
+    let protocols =
+        Vec::from_iter(Protocol::ALL.into_iter().filter(|it| set.meets(&whole(it.number()))));
     set = set.minus(&not_numbers);
     if is_given(wanted) {
         set = set.and(&numbers);
@@ -53,10 +69,18 @@ pub fn read(draft: &mut Draft, rule: Field<'_>) -> Result<()> {
     if set == everything && not_names.is_empty() {
         return Ok(());
     }
-    let protocols = if protocols == Protocol::ALL { vec![None] } else { protocols.into_iter().map(Some).collect() };
-    let named = names.iter().flat_map(|name| protocols.iter().map(|&protocol| L4::Named { name: name.clone(), protocol }));
-    let (portless, mut all): (Vec<_>, Vec<_>) =
-        L4::of_bits(&set).into_iter().chain(named).partition(|it| matches!(it, L4::Portless { .. }));
+    let protocols = if protocols == Protocol::ALL {
+        vec![None]
+    } else {
+        protocols.into_iter().map(Some).collect()
+    };
+    let named = names.iter().flat_map(|name| {
+        protocols.iter().map(|&protocol| L4::Named { name: name.clone(), protocol })
+    });
+    let (portless, mut all): (Vec<_>, Vec<_>) = L4::of_bits(&set)
+        .into_iter()
+        .chain(named)
+        .partition(|it| matches!(it, L4::Portless { .. }));
     if !not_names.is_empty() {
         all = vec![L4::Except { ports: all.into(), names: not_names.into() }];
     }
@@ -72,10 +96,18 @@ fn whole(protocol: u8) -> Ranges {
 
 fn protocol(field: Field<'_>) -> Result<Option<u8>> {
     match field.written("a protocol")? {
-        Some(text) if text.starts_with(|c: char| c.is_ascii_digit()) => {
-            text.parse().map(Some).map_err(|_| field.must_be("a protocol's name, or a number up to 255"))
-        }
-        _ => field.word(&[("TCP", 6), ("UDP", 17), ("SCTP", 132), ("ICMP", 1), ("ICMPv6", 58), ("UDPLite", 136)]),
+        Some(text) if text.starts_with(|c: char| c.is_ascii_digit()) => text
+            .parse()
+            .map(Some)
+            .map_err(|_| field.must_be("a protocol's name, or a number up to 255")),
+        _ => field.word(&[
+            ("TCP", 6),
+            ("UDP", 17),
+            ("SCTP", 132),
+            ("ICMP", 1),
+            ("ICMPv6", 58),
+            ("UDPLite", 136),
+        ]),
     }
 }
 

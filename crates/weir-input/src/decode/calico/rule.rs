@@ -13,13 +13,19 @@ use crate::decode::caveats::{Draft, is_given};
 use crate::decode::context::Result;
 use crate::decode::field::{Field, Known, known};
 
-const RULE: Known = known![action ipVersion protocol notProtocol icmp notICMP source destination http metadata];
+const RULE: Known =
+    known![action ipVersion protocol notProtocol icmp notICMP source destination http metadata];
 const END: Known = known![
     nets notNets selector notSelector namespaceSelector serviceAccounts domains ports notPorts services
 ];
 
 /// Gives `draft` the conditions of `entry`. `home` is the namespace of a namespaced policy.
-pub fn read(draft: &mut Draft, entry: Field<'_>, direction: Direction, home: Option<&Name>) -> Result<()> {
+pub fn read(
+    draft: &mut Draft,
+    entry: Field<'_>,
+    direction: Direction,
+    home: Option<&Name>,
+) -> Result<()> {
     let entry = entry.object(RULE)?;
     if entry.get("http").is_present() {
         let why = "Weir does not enforce `http`";
@@ -55,26 +61,42 @@ struct End<'e, 'c> {
 impl End<'_, '_> {
     fn refer(&mut self, to: Referent, negated: bool, within: Vec<Peer>) {
         let reference = Reference::new(to, self.field.location(), within);
-        self.draft.rule.references.push(Reference { negated, of_subject: !self.is_peer, ..reference });
+        self.draft.rule.references.push(Reference {
+            negated,
+            of_subject: !self.is_peer,
+            ..reference
+        });
     }
 
     /// `None` is no condition.
     fn read(&mut self, family: Option<Family>) -> Result<Option<Vec<Located<Peer>>>> {
         let (field, caveats) = (self.field.object(END)?, self.draft.caveats);
         if is_given(field.get("domains")) {
-            self.draft.doubt(field.get("domains"), "Weir does not enforce `domains`", "name the peers by `nets`");
+            self.draft.doubt(
+                field.get("domains"),
+                "Weir does not enforce `domains`",
+                "name the peers by `nets`",
+            );
         }
         let nets = field.get("nets").each(|it| Ok(Some(it.located(caveats.cidr(it)?))))?;
         let holes = caveats.cidrs(field.get("notNets"))?;
         let cidrs = || nets.iter().map(|it| it.value);
         let families = families_of(cidrs().chain(holes.iter().copied()));
-        if families == Addresses::all() || family.is_some_and(|it| !families.minus(&Addresses::family(it)).is_empty()) {
-            caveats.invalid(field, "IPv4 and IPv6 are in one rule", "give each family a rule of its own");
+        if families == Addresses::all()
+            || family.is_some_and(|it| !families.minus(&Addresses::family(it)).is_empty())
+        {
+            caveats.invalid(
+                field,
+                "IPv4 and IPv6 are in one rule",
+                "give each family a rule of its own",
+            );
         }
         let limits = [
             (!nets.is_empty()).then(|| cidrs().collect()),
             // `notNets` never matches the other family.
-            (!holes.is_empty()).then(|| families_of(holes.iter().copied()).minus(&holes.iter().copied().collect())),
+            (!holes.is_empty()).then(|| {
+                families_of(holes.iter().copied()).minus(&holes.iter().copied().collect())
+            }),
             family.map(Addresses::family),
         ];
         let addresses = limits.into_iter().flatten().reduce(|a, b| a.and(&b));
@@ -86,7 +108,10 @@ impl End<'_, '_> {
         Ok(match self.selectors(&within)? {
             Some(peers) => Some(peers),
             None if !nets.is_empty() && holes.is_empty() && family.is_none() => {
-                let block = |it: Located<IpNet>| Located { value: Peer::Cidr { cidr: it.value, except: Vec::new() }, location: it.location };
+                let block = |it: Located<IpNet>| Located {
+                    value: Peer::Cidr { cidr: it.value, except: Vec::new() },
+                    location: it.location,
+                };
                 Some(nets.into_iter().map(block).collect())
             }
             None => within.into_iter().next().map(|it| vec![field.located(it)]),
@@ -99,22 +124,40 @@ impl End<'_, '_> {
         if !field.is_present() {
             return Ok(false);
         }
-        let name = field.get("name").name()?.ok_or_else(|| field.get("name").must_be("a Service's name"))?;
+        let name = field
+            .get("name")
+            .name()?
+            .ok_or_else(|| field.get("name").must_be("a Service's name"))?;
         let namespace = field.get("namespace").name()?.or(self.home.cloned());
         let Some(namespace) = namespace.filter(|_| self.is_peer) else {
             let why = match self.is_peer {
                 true => "`services` in a global policy has no `namespace`",
                 false => "`services` is on the side of the selected pod",
             };
-            self.draft.invalid(field, why, "name a Service and its namespace, as an ingress source or an egress destination");
+            self.draft.invalid(
+                field,
+                why,
+                "name a Service and its namespace, as an ingress source or an egress destination",
+            );
             return Ok(false);
         };
         let on_their_ports = self.direction == Direction::Egress;
-        let excluded = END.iter().take(if on_their_ports { 9 } else { 7 });
-        if let Some(other) = excluded.into_iter().find(|it| is_given(self.field.get(it))) {
-            self.draft.invalid(field, &format!("`services` stands beside `{other}`"), "give each a rule of its own");
+        let is_allowed = |name: &str| {
+            name == "services" || (!on_their_ports && matches!(name, "ports" | "notPorts"))
+        };
+        let mut excluded = END.iter().filter(|name| !is_allowed(name));
+        if let Some(other) = excluded.find(|it| is_given(self.field.get(it))) {
+            self.draft.invalid(
+                field,
+                &format!("`services` stands beside `{other}`"),
+                "give each a rule of its own",
+            );
         }
-        self.refer(Referent::Endpoints { service: Key::new(namespace, name), on_their_ports }, false, within.to_vec());
+        self.refer(
+            Referent::Endpoints { service: Key::new(namespace, name), on_their_ports },
+            false,
+            within.to_vec(),
+        );
         Ok(true)
     }
 
@@ -157,7 +200,8 @@ impl End<'_, '_> {
         if has_sets {
             self.refer(sets, false, within.to_vec());
         }
-        let limited = |pods| field.located(Peer::all_of([pods].into_iter().chain(within.iter().cloned())));
+        let limited =
+            |pods| field.located(Peer::all_of([pods].into_iter().chain(within.iter().cloned())));
         Ok(Some(pods.map(limited).into_iter().collect()))
     }
 
@@ -165,10 +209,14 @@ impl End<'_, '_> {
         let field = self.field.get("serviceAccounts").object(known![names selector])?;
         let names = field.get("names").each(|it| Ok(Some(it.name()?.unwrap_or_default())))?;
         let by_name = (!names.is_empty()).then(|| {
-            let test = Requirement { key: Namespace::NAME_LABEL.into(), operator: Operator::In(names.into()) };
+            let test = Requirement {
+                key: Namespace::NAME_LABEL.into(),
+                operator: Operator::In(names.into()),
+            };
             Term::Account(test.into()).into()
         });
-        let by_labels = expression(field.get("selector"), self.draft.caveats)?.map(|it| labels::accounts(&it));
+        let by_labels =
+            expression(field.get("selector"), self.draft.caveats)?.map(|it| labels::accounts(&it));
         Ok(by_name.into_iter().chain(by_labels).reduce(|a, b| Selector::all_of([a, b])))
     }
 }

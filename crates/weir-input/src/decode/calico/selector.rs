@@ -46,16 +46,30 @@ impl Expression {
         let mut parser = Parser { text, rest: text };
         let expression = parser.or(0)?;
         parser.skip_spaces();
-        if parser.rest.is_empty() { Ok(expression) } else { Err(parser.expected("`&&`, `||` or the end")) }
+        if parser.rest.is_empty() {
+            Ok(expression)
+        } else {
+            Err(parser.expected("`&&`, `||` or the end"))
+        }
     }
 
     /// `test` says what a requirement means. `all()` is everything, or what has `label_of_all`.
-    pub fn lower(&self, negated: bool, test: &dyn Fn(Requirement) -> Selector, label_of_all: Option<&str>) -> Selector {
+    pub fn lower(
+        &self,
+        negated: bool,
+        test: &dyn Fn(Requirement) -> Selector,
+        label_of_all: Option<&str>,
+    ) -> Selector {
         let ask = |key: &str, operator: Operator| {
-            test(Requirement { key: key.into(), operator: if negated { !operator } else { operator } })
+            test(Requirement {
+                key: key.into(),
+                operator: if negated { !operator } else { operator },
+            })
         };
         match self {
-            Self::All => label_of_all.map_or(Selector::constant(!negated), |key| ask(key, Operator::Exists)),
+            Self::All => {
+                label_of_all.map_or(Selector::constant(!negated), |key| ask(key, Operator::Exists))
+            }
             Self::Test(it) => ask(&it.key, it.operator.clone()),
             Self::Not(inner) => inner.lower(!negated, test, label_of_all),
             Self::And(all) | Self::Or(all) => {
@@ -109,13 +123,19 @@ impl<'t> Parser<'t> {
     }
 
     fn key(&mut self) -> Parsed<Name> {
-        Some(self.word()).filter(|it| !it.is_empty()).map(Name::from).ok_or_else(|| self.expected("a label's key"))
+        Some(self.word())
+            .filter(|it| !it.is_empty())
+            .map(Name::from)
+            .ok_or_else(|| self.expected("a label's key"))
     }
 
     fn string(&mut self) -> Parsed<Name> {
         let quote = ["'", "\""].into_iter().find(|quote| self.eat(quote));
         let quote = quote.ok_or_else(|| self.expected("a value in quotes"))?;
-        let (value, rest) = self.rest.split_once(quote).ok_or_else(|| self.error("no quote closes the value".into()))?;
+        let (value, rest) = self
+            .rest
+            .split_once(quote)
+            .ok_or_else(|| self.error("no quote closes the value".into()))?;
         if value.contains(is_unprintable) {
             return Err(self.error("a control character is in the value".into()));
         }
@@ -157,7 +177,9 @@ impl<'t> Parser<'t> {
         }
         let term = if self.eat("(") {
             if depth == MAX_DEPTH {
-                return Err(self.error(format!("parentheses nest deeper than the limit of {MAX_DEPTH}")));
+                return Err(
+                    self.error(format!("parentheses nest deeper than the limit of {MAX_DEPTH}"))
+                );
             }
             let inner = self.or(depth + 1)?;
             self.demand(")")?;
@@ -173,9 +195,12 @@ impl<'t> Parser<'t> {
         let key = self.key()?;
         let test = match key.as_str() {
             "all" if self.eat("(") => Expression::All,
-            "has" if self.eat("(") => Expression::Test(Requirement { key: self.key()?, operator: Operator::Exists }),
+            "has" if self.eat("(") => {
+                Expression::Test(Requirement { key: self.key()?, operator: Operator::Exists })
+            }
             "global" if self.eat("(") => {
-                return Err(self.error("`global()` must be the whole of a rule's `namespaceSelector`".into()));
+                return Err(self
+                    .error("`global()` must be the whole of a rule's `namespaceSelector`".into()));
             }
             _ => return Ok(Expression::Test(Requirement { key, operator: self.operator()? })),
         };
@@ -200,7 +225,9 @@ impl<'t> Parser<'t> {
             ("endswith", _) | ("ends", "with") => TextTest::EndsWith,
             _ => {
                 self.rest = start;
-                return Err(self.expected("`==`, `!=`, `in`, `not in`, `contains`, `starts with` or `ends with`"));
+                return Err(self.expected(
+                    "`==`, `!=`, `in`, `not in`, `contains`, `starts with` or `ends with`",
+                ));
             }
         };
         Ok(Operator::Text { test, text: self.string()?, negated: false })
@@ -213,7 +240,9 @@ mod tests {
 
     #[test]
     fn selectors_match_as_the_language_says() {
-        let labels = [("app", "web-1"), ("in", "in"), ("has", "x"), ("a.b/c_d", "it's")].into_iter().collect();
+        let labels = [("app", "web-1"), ("in", "in"), ("has", "x"), ("a.b/c_d", "it's")]
+            .into_iter()
+            .collect();
         for (text, want) in [
             ("", true),
             ("!all()", false),

@@ -62,11 +62,14 @@ impl Endpoints {
                     read.reserved.push(on(key));
                     absent
                 }
-                ("k8s" | "any" | "", NAMESPACE, label) | ("k8s" | "any" | "", _, label @ Some(_)) => {
+                ("k8s" | "any" | "", NAMESPACE, label)
+                | ("k8s" | "any" | "", _, label @ Some(_)) => {
                     read.names_namespace = true;
                     Term::Namespace(on(label.unwrap_or(Namespace::NAME_LABEL)).into()).into()
                 }
-                ("k8s" | "any" | "", ACCOUNT, _) => Term::Account(on(Namespace::NAME_LABEL).into()).into(),
+                ("k8s" | "any" | "", ACCOUNT, _) => {
+                    Term::Account(on(Namespace::NAME_LABEL).into()).into()
+                }
                 ("k8s" | "any" | "", CLUSTER, _) => {
                     read.cluster.push(operator.clone());
                     continue;
@@ -77,7 +80,11 @@ impl Endpoints {
                     absent
                 }
                 _ => {
-                    let key = quoted(&if is_ignored(key) { key.into() } else { format!("{source}:{key}") });
+                    let key = quoted(&if is_ignored(key) {
+                        key.into()
+                    } else {
+                        format!("{source}:{key}")
+                    });
                     let message = format!("to Cilium's policies no pod has the label {key}");
                     caveats.note(field, Concern::Ineffective, &message, "select by another label");
                     absent
@@ -90,7 +97,8 @@ impl Endpoints {
     /// Whether it matches what has just these `reserved:` labels.
     pub fn matches_entity(&self, labels: &[&str]) -> bool {
         let value = Name::default();
-        let holds = |it: &Requirement| it.operator.admits(labels.contains(&&*it.key).then_some(&value));
+        let holds =
+            |it: &Requirement| it.operator.admits(labels.contains(&&*it.key).then_some(&value));
         self.admits_others && !self.reserved.is_empty() && self.reserved.iter().all(holds)
     }
 }

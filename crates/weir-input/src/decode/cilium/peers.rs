@@ -1,8 +1,8 @@
 //! The peers of one of Cilium's rules.
 
 use weir_model::{
-    Action, Addresses, Concern, Direction, Family, Key, Located, Name, Peer, PodSelector, Reference,
-    Referent, Selector, SetKind, Which,
+    Action, Addresses, Concern, Direction, Family, Key, Located, Name, Peer, PodSelector,
+    Reference, Referent, Selector, SetKind, Which,
 };
 
 use super::labels::{Endpoints, without_sources};
@@ -13,7 +13,8 @@ use crate::decode::kubernetes::policy::selector;
 use crate::problem::quoted;
 
 const FROM: Known = known![fromEndpoints fromEntities fromCIDR fromCIDRSet fromNodes fromGroups];
-const TO: Known = known![toEndpoints toEntities toCIDR toCIDRSet toNodes toGroups toServices toFQDNs];
+const TO: Known =
+    known![toEndpoints toEntities toCIDR toCIDRSet toNodes toGroups toServices toFQDNs];
 
 /// What a rule says of its peers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,7 +25,12 @@ pub enum Stated {
 }
 
 /// Gives `draft` the peers of `entry`. `home` is the namespace of a namespaced policy.
-pub fn read(draft: &mut Draft, entry: Field<'_>, direction: Direction, home: Option<&Name>) -> Result<Stated> {
+pub fn read(
+    draft: &mut Draft,
+    entry: Field<'_>,
+    direction: Direction,
+    home: Option<&Name>,
+) -> Result<Stated> {
     let names = if direction == Direction::Ingress { FROM } else { TO };
     let lists = names.iter().map(|&name| (name, entry.get(name))).filter(|it| it.1.is_present());
     let (given, empty): (Vec<_>, Vec<_>) = lists.partition(|(_, list)| is_given(*list));
@@ -39,7 +45,8 @@ pub fn read(draft: &mut Draft, entry: Field<'_>, direction: Direction, home: Opt
         return Ok(Stated::Others);
     }
     if let [(first, _), (second, list), ..] = given[..] {
-        let (why, help) = (format!("`{first}` and `{second}` are in one rule"), "give each a rule of its own");
+        let (why, help) =
+            (format!("`{first}` and `{second}` are in one rule"), "give each a rule of its own");
         match draft.rule.action {
             Action::Allow => draft.invalid(list, &why, help),
             // It denies both, which covers whatever was meant.
@@ -79,7 +86,8 @@ fn outside(addresses: Addresses) -> Peer {
 }
 
 fn api_server(field: Field<'_>, within: Vec<Peer>) -> Reference {
-    let to = Referent::Endpoints { service: Key::new("default", "kubernetes"), on_their_ports: false };
+    let to =
+        Referent::Endpoints { service: Key::new("default", "kubernetes"), on_their_ports: false };
     Reference::new(to, field.location(), within)
 }
 
@@ -101,7 +109,9 @@ impl Reader<'_, '_> {
         match kind {
             "Endpoints" => list.entries()?.try_for_each(|entry| self.endpoints(entry))?,
             "Entities" => list.list()?.try_for_each(|entry| self.entity(entry))?,
-            "CIDR" => self.add(list, outside(self.draft.caveats.cidrs(list)?.into_iter().collect())),
+            "CIDR" => {
+                self.add(list, outside(self.draft.caveats.cidrs(list)?.into_iter().collect()))
+            }
             "CIDRSet" => self.cidr_sets(list)?,
             "Nodes" => {
                 for entry in list.entries()? {
@@ -111,7 +121,11 @@ impl Reader<'_, '_> {
             "Services" => list.list()?.try_for_each(|entry| self.service(entry))?,
             "FQDNs" => {
                 list.each(|entry| entry.object(known![matchName matchPattern]).map(Some))?;
-                self.draft.doubt(list, "Weir does not enforce `toFQDNs`", "name the peers by CIDRs");
+                self.draft.doubt(
+                    list,
+                    "Weir does not enforce `toFQDNs`",
+                    "name the peers by CIDRs",
+                );
                 self.add(list, Peer::Outside);
             }
             _ => self.give_up(list, &format!("Weir does not enforce `{name}`")),
@@ -125,7 +139,10 @@ impl Reader<'_, '_> {
             self.give_up(entry, &format!("Weir has no labels of the source `{source}:`"));
         }
         let world = |family| outside(Addresses::family(family));
-        let mut entities = vec![(Peer::OwnNode, vec!["host"]), (other_nodes(Selector::default()), vec!["remote-node"])];
+        let mut entities = vec![
+            (Peer::OwnNode, vec!["host"]),
+            (other_nodes(Selector::default()), vec!["remote-node"]),
+        ];
         entities.push((world(Family::V4), vec!["world", "world-ipv4"]));
         entities.push((world(Family::V6), vec!["world", "world-ipv6"]));
         for (peer, labels) in entities {
@@ -147,7 +164,9 @@ impl Reader<'_, '_> {
         let pods = PodSelector::new(home, wanted.pods);
         match wanted.cluster.is_empty() {
             true => self.add(entry, Peer::Pods(pods)),
-            false => self.refer(entry, Referent::PodsIfCluster(pods, wanted.cluster.into()), Vec::new()),
+            false => {
+                self.refer(entry, Referent::PodsIfCluster(pods, wanted.cluster.into()), Vec::new())
+            }
         }
         Ok(())
     }
@@ -169,7 +188,8 @@ impl Reader<'_, '_> {
             }
             "none" | "health" | "init" | "unmanaged" => {}
             "ingress" => {
-                let message = "the entity `ingress` is Cilium's own Envoy, so it matches nothing here";
+                let message =
+                    "the entity `ingress` is Cilium's own Envoy, so it matches nothing here";
                 let help = "select the pods of your ingress controller";
                 self.draft.caveats.note(entry, Concern::NotEnforced, message, help);
             }
@@ -187,16 +207,26 @@ impl Reader<'_, '_> {
         for entry in list.list()? {
             let entry = entry.object(known![cidr cidrGroupRef cidrGroupSelector except])?;
             let except = Addresses::from_iter(caveats.cidrs(entry.get("except"))?);
-            let (name, labels) = (entry.get("cidrGroupRef").name()?, entry.get("cidrGroupSelector"));
+            let (name, labels) =
+                (entry.get("cidrGroupRef").name()?, entry.get("cidrGroupSelector"));
             let has_cidr = entry.get("cidr").written("a CIDR")?.is_some();
-            if usize::from(has_cidr) + usize::from(name.is_some()) + usize::from(labels.is_present()) != 1 {
-                let why = "an entry needs exactly one of `cidr`, `cidrGroupRef` and `cidrGroupSelector`";
+            if usize::from(has_cidr)
+                + usize::from(name.is_some())
+                + usize::from(labels.is_present())
+                != 1
+            {
+                let why =
+                    "an entry needs exactly one of `cidr`, `cidrGroupRef` and `cidrGroupSelector`";
                 self.draft.invalid(entry, why, "give each an entry of its own");
                 self.anyone = true;
             } else if has_cidr {
                 let block = Addresses::from_iter([caveats.cidr(entry.get("cidr"))?]);
                 if !except.minus(&block).is_empty() {
-                    caveats.invalid(entry.get("except"), &format!("`except` reaches beyond {block}"), "narrow it");
+                    caveats.invalid(
+                        entry.get("except"),
+                        &format!("`except` reaches beyond {block}"),
+                        "narrow it",
+                    );
                 }
                 cidrs.extend(block.minus(&except).cidrs());
             } else {

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use weir_model::{
-    Action, AddressSet, Concern, Direction, Key, Order, Part, Peer, PodSelector, Policy, PolicyKind,
-    Referent, Requirement, Rule, SetKind,
+    Action, AddressSet, Concern, Direction, Key, Order, Part, Peer, PodSelector, Policy,
+    PolicyKind, Referent, Requirement, Rule, SetKind,
 };
 
 use super::labels::{Endpoints, NAMESPACE};
@@ -51,11 +51,22 @@ pub fn cidr_group(object: Field<'_>) -> Result<Decoded> {
 
 pub fn policy(kind: PolicyKind, object: Field<'_>) -> Result<Decoded> {
     let meta = Meta::of(object.object(known![apiVersion kind metadata spec specs status])?)?;
-    let key = if kind == PolicyKind::Cilium { meta.key()? } else { Key::cluster_scoped(meta.name.clone()) };
-    let blank = Policy { kind, key: key.clone(), audit: meta.is_audited()?, silenced: meta.silenced()?, ..Policy::default() };
+    let key = if kind == PolicyKind::Cilium {
+        meta.key()?
+    } else {
+        Key::cluster_scoped(meta.name.clone())
+    };
+    let blank = Policy {
+        kind,
+        key: key.clone(),
+        audit: meta.is_audited()?,
+        silenced: meta.silenced()?,
+        ..Policy::default()
+    };
     let caveats = Caveats::of("Cilium");
     let alone = Some((String::new(), object.get("spec"), object)).filter(|it| it.1.is_present());
-    let listed = object.get("specs").list()?.enumerate().map(|(at, it)| (format!("specs[{at}]."), it, it));
+    let listed =
+        object.get("specs").list()?.enumerate().map(|(at, it)| (format!("specs[{at}]."), it, it));
     let specs = Vec::from_iter(alone.into_iter().chain(listed));
     if specs.is_empty() {
         caveats.invalid(object, "there is neither `spec` nor `specs`", "add one");
@@ -68,9 +79,18 @@ pub fn policy(kind: PolicyKind, object: Field<'_>) -> Result<Decoded> {
     caveats.into_object((kind, key), object, &meta, parts)
 }
 
-fn parts_of(spec: Field<'_>, path: &str, mut blank: Policy, caveats: &Caveats) -> Result<Vec<Part>> {
+fn parts_of(
+    spec: Field<'_>,
+    path: &str,
+    mut blank: Policy,
+    caveats: &Caveats,
+) -> Result<Vec<Part>> {
     if !LISTS.iter().any(|(name, ..)| is_given(spec.get(name))) {
-        caveats.invalid(spec, "there is no rule", "to deny by default, write `ingress: [{}]` or `egress: [{}]`");
+        caveats.invalid(
+            spec,
+            "there is no rule",
+            "to deny by default, write `ingress: [{}]` or `egress: [{}]`",
+        );
         return Ok(Vec::new());
     }
     let nodes = spec.get("nodeSelector");
@@ -79,7 +99,8 @@ fn parts_of(spec: Field<'_>, path: &str, mut blank: Policy, caveats: &Caveats) -
             let why = "`nodeSelector` is in a namespaced policy or beside `endpointSelector`";
             caveats.invalid(nodes, why, "move it to a CiliumClusterwideNetworkPolicy of its own");
         }
-        let message = "Weir enforces no policy on nodes, so the rules under `nodeSelector` do nothing";
+        let message =
+            "Weir enforces no policy on nodes, so the rules under `nodeSelector` do nothing";
         caveats.note(nodes, Concern::OnNodes, message, "protect the nodes with their own firewall");
         if !spec.get("endpointSelector").is_present() {
             return Ok(Vec::new());
@@ -97,7 +118,8 @@ fn parts_of(spec: Field<'_>, path: &str, mut blank: Policy, caveats: &Caveats) -
     let defaults = spec.get("enableDefaultDeny").object(known![ingress egress])?;
     for (name, direction, action) in LISTS {
         let list = spec.get(name);
-        allowing.isolates[direction] |= is_given(list) && defaults.get(direction.name()).flag()? != Some(false);
+        allowing.isolates[direction] |=
+            is_given(list) && defaults.get(direction.name()).flag()? != Some(false);
         let entries = list.salvage(list.entries().map(Vec::from_iter))?;
         // What stands in the place of a list is read as one rule, and fails as such.
         let entries = entries.unwrap_or_else(|| vec![list]);
@@ -107,23 +129,42 @@ fn parts_of(spec: Field<'_>, path: &str, mut blank: Policy, caveats: &Caveats) -
             let caveat = caveats.note(field, Concern::FailsClosed, &message, "add its labels to each selector instead");
             (field, caveat)
         });
-        for (index, &entry) in entries.iter().enumerate().filter(|_| is_readable || action == Action::Deny) {
+        for (index, &entry) in
+            entries.iter().enumerate().filter(|_| is_readable || action == Action::Deny)
+        {
             let mut draft = Draft::new(caveats, entry, &format!("{path}{name}"), index, action);
             let read = rule(&mut draft, entry, direction, home.as_ref());
-            let (stated, proxied) = draft.salvage(entry, read)?.unwrap_or((Stated::Nothing, Vec::new()));
-            let left_out = proxied.into_iter().map(|Rule { ports, caveat, location, .. }| Rule { ports, caveat, location, ..draft.rule.clone() });
+            let (stated, proxied) =
+                draft.salvage(entry, read)?.unwrap_or((Stated::Nothing, Vec::new()));
+            let left_out = proxied.into_iter().map(|Rule { ports, caveat, location, .. }| Rule {
+                ports,
+                caveat,
+                location,
+                ..draft.rule.clone()
+            });
             // One for each entry would cost the product of a rule's entries and its peers.
             allowing.left_out[direction].extend(left_out.take(16));
-            if let Some((_, caveat)) = requires.as_ref().filter(|_| stated == Stated::Endpoints && action == Action::Allow) {
+            if let Some((_, caveat)) =
+                requires.as_ref().filter(|_| stated == Stated::Endpoints && action == Action::Allow)
+            {
                 draft.rule.caveat = Some(caveat.clone());
             }
-            let policy = if draft.rule.action == Action::Allow { &mut allowing } else { &mut denying };
+            let policy =
+                if draft.rule.action == Action::Allow { &mut allowing } else { &mut denying };
             draft.add_to(policy, direction);
         }
         if let Some((field, caveat)) = requires {
             // It narrowed other policies' rules too, so a denial of pods must come before them.
-            let index = entries.iter().position(|it| is_given(it.get("fromRequires")) || is_given(it.get("toRequires")));
-            let mut draft = Draft::new(caveats, field, &format!("{path}{name}"), index.unwrap_or(0), Action::Deny);
+            let index = entries
+                .iter()
+                .position(|it| is_given(it.get("fromRequires")) || is_given(it.get("toRequires")));
+            let mut draft = Draft::new(
+                caveats,
+                field,
+                &format!("{path}{name}"),
+                index.unwrap_or(0),
+                Action::Deny,
+            );
             draft.rule.peers = Some(vec![field.located(Peer::Pods(PodSelector::default()))]);
             draft.rule.caveat = Some(caveat);
             draft.add_to(&mut allowing, direction);
@@ -136,34 +177,52 @@ fn parts_of(spec: Field<'_>, path: &str, mut blank: Policy, caveats: &Caveats) -
             denying.isolates[direction] = std::mem::take(&mut allowing.isolates[direction]);
         }
     }
-    let does_something = |it: &Policy| Direction::ALL.iter().any(|&way| it.applies(way) || !it.left_out[way].is_empty());
+    let does_something = |it: &Policy| {
+        Direction::ALL.iter().any(|&way| it.applies(way) || !it.left_out[way].is_empty())
+    };
     let part = |policy| Part { policy, if_cluster: wanted.cluster.clone().into() };
     Ok([denying, allowing].into_iter().filter(does_something).map(part).collect())
 }
 
 fn subject(field: Field<'_>, policy: &Policy, caveats: &Caveats) -> Result<Endpoints> {
     if !field.is_present() {
-        return Err(field.must_be("a selector").help("for every pod, write `endpointSelector: {}`"));
+        return Err(field
+            .must_be("a selector")
+            .help("for every pod, write `endpointSelector: {}`"));
     }
     let mut written = selector(field)?.requirements().to_vec();
     let key = format!("k8s:{NAMESPACE}");
-    if let Some(other) = field.get("matchLabels").labels()?.get(&key).filter(|_| policy.is_namespaced()) {
+    if let Some(other) =
+        field.get("matchLabels").labels()?.get(&key).filter(|_| policy.is_namespaced())
+    {
         written.retain(|it| *it != Requirement::equals(&key, other.clone()));
         if *other != policy.key.namespace {
-            let message = format!("a namespaced policy selects its own namespace, so `{key}` is overwritten");
-            caveats.note(field, Concern::Ineffective, &message, "remove the label, or move the policy");
+            let message =
+                format!("a namespaced policy selects its own namespace, so `{key}` is overwritten");
+            caveats.note(
+                field,
+                Concern::Ineffective,
+                &message,
+                "remove the label, or move the policy",
+            );
         }
     }
     let wanted = Endpoints::of(&written, field, caveats);
     if wanted.reserved.iter().any(|it| !it.operator.admits(None)) {
-        let message = "only pods are subjects of policy in Weir, so a `reserved:` label selects nothing";
+        let message =
+            "only pods are subjects of policy in Weir, so a `reserved:` label selects nothing";
         caveats.note(field, Concern::NotEnforced, message, "select pods by their labels");
     }
     Ok(wanted)
 }
 
 /// What it says of its peers, and what [`ports::read`] returns.
-fn rule(draft: &mut Draft, entry: Field<'_>, direction: Direction, home: Option<&weir_model::Name>) -> Result<(Stated, Vec<Rule>)> {
+fn rule(
+    draft: &mut Draft,
+    entry: Field<'_>,
+    direction: Direction,
+    home: Option<&weir_model::Name>,
+) -> Result<(Stated, Vec<Rule>)> {
     let entry = entry.object(if direction == Direction::Ingress { INGRESS } else { EGRESS })?;
     let is_deny_rule = draft.rule.action == Action::Deny;
     let mode = entry.get("authentication").object(known![mode])?.get("mode");
@@ -183,8 +242,10 @@ fn rule(draft: &mut Draft, entry: Field<'_>, direction: Direction, home: Option<
     if stated == Stated::Nothing && (!has_ports || (requires && !is_deny_rule)) {
         rule.peers = Some(Vec::new());
     }
-    let may_be_own_node = rule.peers.as_ref().is_none_or(|all| all.iter().any(|it| it.value == Peer::OwnNode))
-        || rule.references.iter().any(|it| matches!(it.to, Referent::Endpoints { .. }));
-    rule.binds_own_node = is_deny_rule && direction == Direction::Ingress && rule.caveat.is_none() && may_be_own_node;
+    let may_be_own_node =
+        rule.peers.as_ref().is_none_or(|all| all.iter().any(|it| it.value == Peer::OwnNode))
+            || rule.references.iter().any(|it| matches!(it.to, Referent::Endpoints { .. }));
+    rule.binds_own_node =
+        is_deny_rule && direction == Direction::Ingress && rule.caveat.is_none() && may_be_own_node;
     Ok((stated, proxied))
 }

@@ -52,7 +52,12 @@ pub fn read(draft: &mut Draft, entry: Field<'_>) -> Result<Vec<Rule>> {
                 );
                 let help = "to open the port to every request, add an entry without it";
                 let caveat = Some(draft.caveats.note(field, Concern::FailsClosed, &message, help));
-                proxied.push(Rule { ports: Some(ports), caveat, location: field.location(), ..Rule::default() });
+                proxied.push(Rule {
+                    ports: Some(ports),
+                    caveat,
+                    location: field.location(),
+                    ..Rule::default()
+                });
             }
         }
     }
@@ -71,7 +76,9 @@ pub fn read(draft: &mut Draft, entry: Field<'_>) -> Result<Vec<Rule>> {
 /// The first field of an entry of `toPorts` that only a proxy can enforce.
 fn needs_proxy(entry: Field<'_>) -> Result<Option<(String, Field<'_>)>> {
     let rules = entry.get("rules").object(known![http kafka dns l7proto l7])?;
-    let patterns = rules.get("dns").each(|it| it.object(known![matchName matchPattern])?.get("matchPattern").text())?;
+    let patterns = rules
+        .get("dns")
+        .each(|it| it.object(known![matchName matchPattern])?.get("matchPattern").text())?;
     let inner = ["http", "kafka", "l7proto", "l7", "dns"].into_iter();
     let inner = inner.filter(|&name| name != "dns" || !patterns.contains(&"*"));
     let inner = inner.map(|name| (format!("rules.{name}"), rules.get(name)));
@@ -81,10 +88,23 @@ fn needs_proxy(entry: Field<'_>) -> Result<Option<(String, Field<'_>)>> {
 
 fn port(draft: &mut Draft, entry: Field<'_>) -> Result<Vec<Located<L4>>> {
     let entry = entry.object(known![port endPort protocol])?;
-    let words = [("ANY", 0), ("TCP", 6), ("UDP", 17), ("SCTP", 132), ("IGMP", 2), ("IPIP", 4), ("IPV6", 41), ("GRE", 47), ("ESP", 50), ("AH", 51), ("VRRP", 112)];
+    let words = [
+        ("ANY", 0),
+        ("TCP", 6),
+        ("UDP", 17),
+        ("SCTP", 132),
+        ("IGMP", 2),
+        ("IPIP", 4),
+        ("IPV6", 41),
+        ("GRE", 47),
+        ("ESP", 50),
+        ("AH", 51),
+        ("VRRP", 112),
+    ];
     let number = entry.get("protocol").word(&words)?.unwrap_or(0);
     let protocol = Protocol::ALL.into_iter().find(|it| it.number() == number);
-    let (field, last) = (entry.get("port"), entry.get("endPort").number(0..=u16::MAX)?.unwrap_or(0));
+    let (field, last) =
+        (entry.get("port"), entry.get("endPort").number(0..=u16::MAX)?.unwrap_or(0));
     let text = field.name()?;
     if number != 0 && protocol.is_none() {
         if text.is_some_and(|it| it != "0") {
@@ -101,10 +121,16 @@ fn port(draft: &mut Draft, entry: Field<'_>) -> Result<Vec<Located<L4>>> {
         }
         Some(name) if name.contains(char::is_alphabetic) => {
             let name = name.to_lowercase().into();
-            let named = if last == 0 { L4::Named { name, protocol } } else { L4::From { name, protocol, last } };
+            let named = if last == 0 {
+                L4::Named { name, protocol }
+            } else {
+                L4::From { name, protocol, last }
+            };
             return Ok(vec![entry.located(named)]);
         }
-        Some(number) => number.parse().map_err(|_| field.must_be("a number from 0 to 65535, or a port's name"))?,
+        Some(number) => number
+            .parse()
+            .map_err(|_| field.must_be("a number from 0 to 65535, or a port's name"))?,
     };
     let last = if (first, last) == (0, 0) { u16::MAX } else { last.max(first) };
     let protocols = Protocol::ALL.into_iter().filter(|&it| protocol.is_none_or(|only| only == it));
@@ -114,7 +140,10 @@ fn port(draft: &mut Draft, entry: Field<'_>) -> Result<Vec<Located<L4>>> {
 /// `None` for a type that has no such name.
 fn icmp(draft: &mut Draft, entry: Field<'_>) -> Result<Option<L4>> {
     let entry = entry.object(known![type family])?;
-    let family = entry.get("family").word(&[("IPv4", Family::V4), ("IPv6", Family::V6)])?.unwrap_or_default();
+    let family = entry
+        .get("family")
+        .word(&[("IPv4", Family::V4), ("IPv6", Family::V6)])?
+        .unwrap_or_default();
     let names = if family == Family::V4 { &ICMP_TYPES[..] } else { &ICMPV6_TYPES[..] };
     let field = entry.get("type");
     let text = field.written("a type")?.ok_or_else(|| field.must_be("an ICMP type"))?;

@@ -1,7 +1,7 @@
 //! The decoders of Kubernetes' own kinds.
 
-mod custom_workload;
 pub mod account;
+mod custom_workload;
 pub mod namespace;
 pub mod node;
 pub mod pod;

@@ -8,7 +8,9 @@ use crate::decode::field::{Field, Known, known};
 use crate::decode::meta::{Meta, OBJECT};
 
 pub fn network(object: Field<'_>) -> Result<Decoded> {
-    Ok(Decoded::Object(network_policy(object, known![podSelector policyTypes ingress egress])?.into()))
+    Ok(Decoded::Object(
+        network_policy(object, known![podSelector policyTypes ingress egress])?.into(),
+    ))
 }
 
 /// `fields` are those that its `spec` may have.

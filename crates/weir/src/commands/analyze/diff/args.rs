@@ -47,6 +47,10 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     pub(super) context: Option<String>,
 
+    /// The cluster's name in the selectors of Cilium's policies
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    pub(super) cilium_cluster_name: String,
+
     #[command(flatten)]
     pub(super) settings: SettingsArgs,
 }

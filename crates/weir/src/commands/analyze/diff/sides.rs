@@ -52,7 +52,7 @@ pub fn load(args: &Args) -> Result<[Cluster; 2]> {
         warnings.retain(|warning| !warned.contains(warning));
         problems::warn(&warnings);
         warned = warnings;
-        Ok(match objects {
+        let cluster = match objects {
             Some(objects) if shared.is_empty() && sources.is_empty() => {
                 objects.into_iter().collect()
             }
@@ -60,7 +60,8 @@ pub fn load(args: &Args) -> Result<[Cluster; 2]> {
                 let objects = objects.into_iter().flatten().chain(manifests.objects);
                 complete(objects.collect(), manifests.workloads, Gaps::MakeUp)
             }
-        })
+        };
+        Ok(crate::input::named(cluster, &args.cilium_cluster_name))
     };
     Ok([load(&sides[0], "Reading the old side")?, load(&sides[1], "Reading the new side")?])
 }
