@@ -16,6 +16,7 @@ mod dns;
 pub mod exposure;
 pub mod isolate;
 mod matrix;
+mod peers;
 mod ports;
 pub mod reach;
 mod redirects;

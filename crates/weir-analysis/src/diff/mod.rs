@@ -13,7 +13,7 @@ use weir_model::policy::Audited;
 use weir_model::{Cluster, Key, Location, PerDirection, Settings};
 
 use crate::space::{Budget, Tiers};
-pub use crate::space::{End, Flows, PortNames, Sample, Universe};
+pub use crate::space::{End, Flows, Occupant, PortName, PortNames, Sample, Universe};
 use crate::workload_of;
 
 /// What the search among possible pods may spend in each of the two senses, and how much more for
@@ -64,14 +64,22 @@ fn effects<'a>(
     let lines = suspects.each_ref().map(|all| all.iter().map(|statement| statement.line).collect());
     let mut existing = existing::changes([old, new], audited, &lines);
 
-    let mut complete = true;
+    // Where a selector stands as one label, only that nothing near it changed can be trusted.
+    let is_judged = !universe.is_rough();
+    let mut complete =
+        is_judged || suspects.iter().all(Vec::is_empty) && have_same_labels(old, new);
     let effects = [0, 1].map(|sense| {
         let mut effects = IndexMap::<(Cause, usize), (Vec<Block>, Vec<Flows>)>::new();
         for (cause, blocks) in std::mem::take(&mut existing[sense]) {
             effects.entry((cause, 0)).or_default().0 = blocks;
         }
         let ((loose, strict), budget) = (senses[sense], Budget::of(STEPS.0 + STEPS.1 * size));
-        let (found, whole) = possible::loosened(&suspects[sense], loose, strict, &budget);
+        let (found, whole) = possible::loosened(
+            if is_judged { &suspects[sense] } else { &[] },
+            loose,
+            strict,
+            &budget,
+        );
         complete &= whole;
         for ((line, more_blocks), flows) in found {
             effects.entry((Cause::Policy(line), more_blocks)).or_default().1.push(flows);
@@ -92,6 +100,14 @@ fn effects<'a>(
         effects
     });
     (effects, complete)
+}
+
+/// Those of namespaces and service accounts.
+fn have_same_labels(old: &Cluster, new: &Cluster) -> bool {
+    let [namespaces, others] =
+        [old, new].map(|it| it.namespaces().map(|it| (&it.name, &it.labels)));
+    let [ours, theirs] = [old, new].map(|it| it.accounts().map(|it| (&it.key, &it.labels)));
+    namespaces.eq(others) && ours.eq(theirs)
 }
 
 fn locate(cause: &Cause, old: &Cluster, new: &Cluster) -> (Side, Location) {

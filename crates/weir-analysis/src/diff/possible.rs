@@ -1,6 +1,8 @@
 //! The difference among all pods that could exist. The search starts from the statements that
 //! differ, so its cost follows the size of the change.
 
+use std::collections::HashMap;
+
 use indexmap::IndexMap;
 use weir_model::{Action, PerDirection};
 
@@ -43,9 +45,13 @@ pub(super) fn loosened<'a>(
         }
         true
     });
+    let flows = |((line, from, to, names), ports)| {
+        (line, Flows { from, to, ports: Ports::from_iter(ports), names })
+    };
     let mut kept = Vec::<(Lines, Flows)>::new();
-    for (at, ((line, from, to, names), ports)) in merged.into_iter().enumerate() {
-        let flows = Flows { from, to, ports: Ports::from_iter(ports), names };
+    for (at, (line, flows)) in
+        without_implied_hosts(merged.into_iter().map(flows).collect()).enumerate()
+    {
         if at < MOST_COMPARED {
             if kept.iter().any(|(_, wider)| flows.is_within(wider)) {
                 continue;
@@ -55,6 +61,27 @@ pub(super) fn loosened<'a>(
         kept.push((line, flows));
     }
     (kept, whole)
+}
+
+/// What a line does to addresses goes without saying for the nodes and endpoints that may have them.
+fn without_implied_hosts(all: Vec<(Lines, Flows)>) -> impl Iterator<Item = (Lines, Flows)> {
+    let mut said = HashMap::<_, Vec<_>>::new();
+    for (line, flows) in &all {
+        let (subject, peer) = flows.roles(line.0.direction);
+        if let Some(set) = peer.addresses() {
+            said.entry((line, subject)).or_default().push((set, &flows.ports));
+        }
+    }
+    let is_implied = |(line, flows): &(Lines, Flows)| {
+        let (subject, peer) = flows.roles(line.0.direction);
+        let Some(hosts) = peer.hosts_addresses() else { return false };
+        let mut sets = said.get(&(line, subject)).into_iter().flatten();
+        // Ingress from a pod's own node has rules of its own.
+        !flows.from.is_own_node()
+            && sets.any(|(set, ports)| set.covers(hosts) && ports.covers(&flows.ports))
+    };
+    let implied = Vec::from_iter(all.iter().map(is_implied));
+    all.into_iter().zip(implied).filter(|it| !it.1).map(|it| it.0)
 }
 
 fn within(

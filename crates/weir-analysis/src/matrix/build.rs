@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use indexmap::{IndexMap, IndexSet};
 use weir_model::policy::Audited;
-use weir_model::{Cluster, Family, Key, Name, PerDirection, Pod, address_bits};
+use weir_model::{Cluster, Family, Key, Name, PerDirection, Pod};
 
-use super::compile::{Compiler, Term};
+use super::compile::Compiler;
+use super::identify::Identifier;
 use super::identity::Identity;
-use super::index::SelectorIndex;
 use super::shortlist::Shortlist;
 use super::{Group, Matrix, Members, workload_of};
 use crate::Addresses;
@@ -36,46 +36,24 @@ impl<'a> Matrix<'a> {
     pub fn counting(cluster: &'a Cluster, audited: Audited, apart: impl Fn(&Key) -> bool) -> Self {
         let mut compiler = Compiler::of(cluster);
         let policies = compiler.policies(audited);
-        let subjects = SelectorIndex::of(policies.iter().map(|it| &it.policy.subject).enumerate());
-        let terms = || compiler.terms.iter();
-        let selectors = SelectorIndex::of(
-            terms().enumerate().filter_map(|(id, term)| Some((id, term.selector()?))),
-        );
-        let nobody = Addresses::default();
-        let blocks = Vec::from_iter(terms().map(|term: &Term| term.addresses().unwrap_or(&nobody)));
-        let segments = Family::ALL.map(|family| Addresses::cut(family, &blocks));
+        let identifier = Identifier::of(cluster, &compiler, &policies);
 
         let (mut identities, mut examples) = (IndexSet::new(), Vec::new());
         let mut workloads = BTreeMap::<Key, Profile>::new();
         let mut pod_identities = HashMap::<_, Vec<_>>::new();
         let hosts = hosts_by_node(cluster);
         for pod in cluster.pods().filter(|pod| !pod.finished && !pod.ips.is_empty()) {
-            let mut identity = Identity::default();
-            if pod.is_selectable() {
-                let namespace = cluster.namespace(&pod.key.namespace);
-                let applying = subjects.matching(&cluster.labelled(pod, &namespace));
-                identity.policies = PerDirection::from_fn(|direction| {
-                    let applies = |at: &usize| policies[*at].policy.applies(direction);
-                    applying.iter().copied().filter(applies).collect()
-                });
-                identity.peers = selectors.matching(&cluster.labelled(pod, &namespace));
-                let used = pod.ports.iter().filter(|port| compiler.port_names.contains(&port.name));
-                identity.named = used.cloned().collect();
-            }
+            let own = identifier.pod(pod);
             let name = workload_of(pod);
-            let beside = pod.node.as_ref().and_then(|node| hosts.1.get(node));
+            // A pod whose policies mind its node is judged by its identity instead.
+            let node = pod.node.as_ref().filter(|_| own.iter().all(|it| it.node.is_none()));
+            let beside = node.and_then(|node| hosts.1.get(node));
             let host = hosts.0.get_index_of(&name).filter(|_| pod.host_network);
             let profile = workloads.entry(name).or_default();
             profile.replicated = !profile.identities.is_empty();
             profile.host = profile.host.or(host);
             profile.hosts_beside.extend(beside.into_iter().flatten());
-            for &ip in &pod.ips {
-                let mut identity = Identity { family: Family::of(ip), ..identity.clone() };
-                let segments = &segments[identity.family as usize];
-                identity
-                    .peers
-                    .extend(&segments[segments.partition_point(|it| it.0.1 < address_bits(ip))].1);
-                identity.peers.sort_unstable();
+            for (&ip, identity) in pod.ips.iter().zip(own) {
                 let (id, is_new) = identities.insert_full(identity);
                 if is_new {
                     examples.push((pod, ip));
@@ -94,10 +72,10 @@ impl<'a> Matrix<'a> {
         let mut groups = group_workloads(workloads, apart);
         let mut outside = IndexMap::<usize, Vec<_>>::new();
         let mut identified = [Vec::new(), Vec::new()];
-        for (family, segments) in Family::ALL.into_iter().zip(segments) {
-            for (range, peers) in segments {
+        for family in Family::ALL {
+            for range in identifier.ranges(family) {
                 let id =
-                    identities.insert_full(Identity { family, peers, ..Identity::default() }).0;
+                    identities.insert_full(identifier.address(family.address(range.0), None)).0;
                 outside.entry(id).or_default().push(range);
                 identified[family as usize].push((range.1, id));
             }

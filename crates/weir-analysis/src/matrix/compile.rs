@@ -4,52 +4,76 @@ use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexSet;
 use weir_model::policy::Audited;
-use weir_model::{Cluster, Direction, Name, Peer, PerDirection, PodSelector, Policy, Rule};
+use weir_model::{
+    Cluster, Direction, Located, Name, Peer, PerDirection, PodSelector, Policy, Rule,
+};
 
 use super::covered::Covered;
 use super::identity::{Compiled, CompiledRule, Use};
-use crate::{Addresses, Ports, in_force};
-
-/// A peer, in the terms that identities are found by.
-#[derive(PartialEq, Eq, Hash)]
-pub(super) enum Term<'a> {
-    Pods(&'a PodSelector),
-    Block(Addresses),
-}
-
-impl<'a> Term<'a> {
-    pub fn selector(&self) -> Option<&'a PodSelector> {
-        match self {
-            Self::Pods(selector) => Some(selector),
-            Self::Block(_) => None,
-        }
-    }
-
-    pub fn addresses(&self) -> Option<&Addresses> {
-        match self {
-            Self::Pods(_) => None,
-            Self::Block(set) => Some(set),
-        }
-    }
-}
+use super::term::Term;
+use crate::peers::{Blocks, has_unlisted_addresses};
+use crate::{Ports, in_force};
 
 /// What rules share if they are about the same flows, peers aside: the tier, the direction, the
-/// subject and the ports.
-type Class<'a> = (usize, Direction, &'a PodSelector, Ports);
+/// subject, the ports, and whether they bind the pod's own node.
+type Class<'a> = (usize, Direction, &'a PodSelector, Ports, bool);
 
 pub(super) struct Compiler<'a> {
     cluster: &'a Cluster,
     pub terms: IndexSet<Term<'a>>,
     pub port_names: HashSet<&'a Name>,
+    /// Whether any rule tells a pod's own node from the others.
+    pub tells_own_node: bool,
+    has_unlisted_addresses: bool,
+    blocks: Blocks,
     /// What the blocks of each class have matched so far. A later one is cut down to the rest, so
     /// that an address is in few blocks however they overlap.
-    covered: HashMap<Class<'a>, Covered>,
+    covered: HashMap<Class<'a>, [Covered; 3]>,
 }
 
 impl<'a> Compiler<'a> {
     pub fn of(cluster: &'a Cluster) -> Self {
-        let (terms, port_names, covered) = Default::default();
-        Self { cluster, terms, port_names, covered }
+        let (terms, port_names, blocks, covered, tells_own_node) = Default::default();
+        let has_unlisted_addresses = has_unlisted_addresses(cluster);
+        let mut compiler = Self {
+            cluster,
+            terms,
+            port_names,
+            tells_own_node,
+            has_unlisted_addresses,
+            blocks,
+            covered,
+        };
+        let mut rules = cluster.policies().flat_map(|it| it.rules.values().flatten());
+        compiler.tells_own_node = rules.any(|rule| compiler.depends_on_node(rule));
+        compiler
+    }
+
+    /// Whether it matters to `rule` which node its subject is on.
+    fn depends_on_node(&self, rule: &Rule) -> bool {
+        let mut leaves = rule.peers.iter().flatten().flat_map(|peer| peer.value.leaves());
+        rule.binds_own_node
+            || leaves.any(|it| {
+                *it == Peer::OwnNode || *it == Peer::Outside && self.has_unlisted_addresses
+            })
+    }
+
+    fn ids(&mut self, peers: &'a [Located<Peer>], class: Option<Class<'a>>) -> Vec<usize> {
+        let mut own = Default::default();
+        let covered =
+            match class.filter(|_| peers.iter().any(|peer| peer.value.as_pods().is_none())) {
+                Some(class) => self.covered.entry(class).or_default(),
+                None => &mut own,
+            };
+        let id = |peer: &'a Located<Peer>| {
+            let mut term = Term::of(&peer.value, self.cluster, &self.blocks, self.tells_own_node);
+            term.addresses
+                .iter_mut()
+                .zip(&mut *covered)
+                .for_each(|(set, covered)| *set = covered.add(set));
+            self.terms.insert_full(term).0
+        };
+        peers.iter().map(id).collect()
     }
 
     fn rule(
@@ -62,30 +86,15 @@ impl<'a> Compiler<'a> {
             self.port_names.insert(name);
             ports = None;
         }
-        let Some(written) = &rule.peers else {
-            let peers = vec![self.terms.insert_full(Term::Block(Addresses::all())).0];
-            return CompiledRule { rule, peers, ports };
+        let numbered = ports.clone().filter(|_| rule.subject.is_none());
+        let class =
+            numbered.map(|ports| (tier, direction, &policy.subject, ports, rule.binds_own_node));
+        let peers = match &rule.peers {
+            Some(peers) => self.ids(peers, class),
+            None => vec![self.terms.insert_full(Term::anyone()).0],
         };
-        let mut own = Covered::default();
-        let covered = match &ports {
-            Some(ports) if written.iter().any(|peer| peer.value.as_pods().is_none()) => {
-                self.covered.entry((tier, direction, &policy.subject, ports.clone())).or_default()
-            }
-            _ => &mut own,
-        };
-        let terms = written.iter().map(|peer| match &peer.value {
-            Peer::Pods(selector) => Term::Pods(selector),
-            // PLACEHOLDER
-            it @ (Peer::Cidr { .. }
-            | Peer::Nodes(_)
-            | Peer::Addresses(_)
-            | Peer::OwnNode
-            | Peer::Outside
-            | Peer::All(_)
-            | Peer::Not(_)) => Term::Block(covered.add(&Addresses::of_peer(it, self.cluster))),
-        });
-        let peers = terms.map(|term| self.terms.insert_full(term).0).collect();
-        CompiledRule { rule, peers, ports }
+        let subject = rule.subject.as_ref().map(|wanted| self.ids(wanted, None));
+        CompiledRule { rule, peers, subject, ports }
     }
 
     pub fn policies(&mut self, audited: Audited) -> Vec<Compiled<'a>> {
@@ -93,6 +102,8 @@ impl<'a> Compiler<'a> {
         let tiers = cluster.by_tier(in_force(cluster, audited));
         for (at, (tier, policies)) in tiers.into_iter().enumerate() {
             compiled.extend(policies.into_iter().map(|policy| Compiled {
+                depends_on_node: policy.rules.values().flatten().any(|it| self.depends_on_node(it)),
+                narrows_subject: policy.rules.values().flatten().any(|it| it.subject.is_some()),
                 policy,
                 tier: at,
                 denies_by_default: PerDirection::from_fn(|it| policy.denies_by_default(tier, it)),

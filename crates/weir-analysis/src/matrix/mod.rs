@@ -6,10 +6,12 @@
 mod build;
 mod compile;
 mod covered;
+mod identify;
 mod identity;
 mod index;
 mod shortlist;
 mod side;
+mod term;
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -134,9 +136,10 @@ impl<'a> Matrix<'a> {
         &self,
         identity: usize,
         direction: Direction,
-    ) -> (Family, &[usize], &[ContainerPort]) {
+    ) -> (Family, &[usize], &[ContainerPort], &[usize]) {
         let it = &self.identities[identity];
-        (it.family, &it.policies[direction], &it.named)
+        let narrows = it.policies[direction].iter().any(|&at| self.policies[at].narrows_subject);
+        (it.family, &it.policies[direction], &it.named, if narrows { &it.peers } else { &[] })
     }
 
     /// The pairs of identities that are of one family.
@@ -163,6 +166,16 @@ impl<'a> Matrix<'a> {
 
     /// Whether `from` is the node of one of the pods of `to`.
     pub fn is_own_node(&self, from: usize, to: usize) -> bool {
+        let calls =
+            |(from, to): (usize, usize)| self.identities[from].is_node_of(&self.identities[to]);
+        let (source, target) = (&self.groups[from], &self.groups[to]);
+        self.is_exempt(from, to)
+            || source.host.is_some()
+                && self.pairs(&source.identities, &target.identities).into_iter().any(calls)
+    }
+
+    /// Whether `from` is the node of one of the pods of `to`, and no rule could mind.
+    fn is_exempt(&self, from: usize, to: usize) -> bool {
         let (from, to) = (&self.groups[from], &self.groups[to]);
         from.host.is_some_and(|host| to.hosts_beside.contains(&host))
             && !self.pairs(&from.identities, &to.identities).is_empty()
@@ -185,7 +198,7 @@ impl<'a> Matrix<'a> {
             }
         }
         if self.groups[from].host.is_some() {
-            let beside = (0..self.groups.len()).filter(|&to| self.is_own_node(from, to));
+            let beside = (0..self.groups.len()).filter(|&to| self.is_exempt(from, to));
             row.extend(beside.map(|to| (to, Ports::all())));
         }
         row.sort_by_key(|cell| cell.0);

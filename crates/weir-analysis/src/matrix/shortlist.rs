@@ -1,8 +1,11 @@
 //! Rules out most pairs of identities a word at a time, so that the cost follows the pairs that
 //! connect.
 
+use std::collections::HashMap;
+
 use fixedbitset::FixedBitSet;
-use weir_model::{Action, Direction};
+use itertools::Itertools;
+use weir_model::{Action, Direction, Name};
 
 use super::identity::{Compiled, Identity};
 
@@ -28,7 +31,11 @@ impl Stance {
                 match rule.rule.action {
                     Action::Allow => stance.welcome.extend(&rule.peers),
                     Action::Pass => passed = true,
-                    Action::Deny if passed || rule.rule.ports.is_some() => {}
+                    Action::Deny
+                        if passed
+                            || rule.rule.ports.is_some()
+                            || rule.subject.is_some()
+                            || identity.node.is_some() => {}
                     Action::Deny => stance.barred.extend(&rule.peers),
                 }
             }
@@ -46,6 +53,10 @@ pub(super) struct Shortlist {
     welcoming: Vec<FixedBitSet>,
     barring: Vec<FixedBitSet>,
     unisolated: FixedBitSet,
+    /// Those that match other peers for their own node's pods, so that no peer bars them for sure.
+    hosts: Vec<usize>,
+    /// Those that have a node.
+    on_node: HashMap<Name, Vec<usize>>,
     identities: usize,
 }
 
@@ -58,16 +69,28 @@ impl Shortlist {
         for (at, identity) in identities[..inside].iter().enumerate() {
             let stance = Stance::of(policies, identity, Direction::Ingress);
             unisolated.set(at, !stance.isolated);
-            identity.peers.iter().for_each(|&peer| matching[peer].grow_and_insert(at));
+            identity.all_peers().for_each(|peer| matching[peer].grow_and_insert(at));
             stance.welcome.iter().for_each(|&peer| welcoming[peer].grow_and_insert(at));
             stance.barred.iter().for_each(|&peer| barring[peer].grow_and_insert(at));
         }
         let mut matching_outside = vec![Vec::new(); peers];
         for (at, identity) in identities.iter().enumerate().skip(inside) {
-            identity.peers.iter().for_each(|&peer| matching_outside[peer].push(at));
+            identity.all_peers().for_each(|peer| matching_outside[peer].push(at));
         }
-        let identities = identities.len();
-        Self { matching, matching_outside, welcoming, barring, unisolated, identities }
+        let hosts = identities[..inside].iter().positions(|it| it.host.is_some()).collect();
+        let nodes =
+            identities.iter().enumerate().filter_map(|(at, it)| Some((it.node.clone()?, at)));
+        let (on_node, identities) = (nodes.into_group_map(), identities.len());
+        Self {
+            matching,
+            matching_outside,
+            welcoming,
+            barring,
+            unisolated,
+            hosts,
+            on_node,
+            identities,
+        }
     }
 
     /// Every identity of pods that `source` can reach, with `outside` every other one too, and some
@@ -80,11 +103,14 @@ impl Shortlist {
         let mut out = FixedBitSet::with_capacity(inside);
         out.set_range(.., !stance.isolated);
         stance.barred.iter().for_each(|&peer| out.difference_with(&self.matching[peer]));
+        out.extend(self.hosts.iter().copied().filter(|_| !stance.isolated));
         stance.welcome.iter().for_each(|&peer| out.union_with(&self.matching[peer]));
 
         let mut into = self.unisolated.clone();
         source.peers.iter().for_each(|&peer| into.difference_with(&self.barring[peer]));
-        source.peers.iter().for_each(|&peer| into.union_with(&self.welcoming[peer]));
+        source.all_peers().for_each(|peer| into.union_with(&self.welcoming[peer]));
+        let caller = source.host.as_ref().and_then(|host| host.caller.as_ref());
+        into.extend(caller.and_then(|node| self.on_node.get(node)).into_iter().flatten().copied());
         out.intersect_with(&into);
         if outside {
             out.grow(self.identities);

@@ -30,6 +30,9 @@ impl<'a> Matrix<'a> {
     ) -> Ports {
         let (subject, peer) = if direction == Direction::Egress { (from, to) } else { (to, from) };
         let uses = self.uses_between(direction, &self.identities[subject], &self.identities[peer]);
+        let is_own_node = direction == Direction::Ingress
+            && self.identities[from].is_node_of(&self.identities[to]);
+        let is_subject = |id: &usize| self.identities[subject].peers.binary_search(id).is_ok();
         let (mut uses, declared) = (uses.iter().peekable(), &self.identities[to].named);
         let (mut open, mut allowed) = (Ports::all(), Vec::new());
         for tier in &self.tiers[subject][direction] {
@@ -37,6 +40,11 @@ impl<'a> Matrix<'a> {
             while let Some(it) = uses.next_if(|it| self.policies[it.policy].tier == tier.position) {
                 let compiled = &self.policies[it.policy];
                 let rule = &compiled.rules[direction][it.rule];
+                if is_own_node && !rule.rule.binds_own_node
+                    || rule.subject.as_ref().is_some_and(|ids| !ids.iter().any(is_subject))
+                {
+                    continue;
+                }
                 let named = || Cow::Owned(Ports::of_rule(rule.rule, declared));
                 let hit = rule.ports.as_ref().map_or_else(named, Cow::Borrowed).and(&open);
                 if hit.is_empty() {
@@ -54,7 +62,7 @@ impl<'a> Matrix<'a> {
                     Action::Deny => {}
                 }
             }
-            if tier.isolating.is_empty() {
+            if tier.isolating.is_empty() || is_own_node {
                 passed.push(open);
             } else if isolations > 0 {
                 let denied = open.minus(&allowed[before..].iter().cloned().collect());
@@ -75,7 +83,7 @@ impl<'a> Matrix<'a> {
     /// that does.
     fn uses_between(&self, direction: Direction, subject: &Identity, peer: &Identity) -> Vec<Use> {
         let (policies, mut found) = (&subject.policies[direction], Vec::new());
-        for uses in peer.peers.iter().map(|&id| &self.uses[direction][id]) {
+        for uses in peer.peers_for(subject, direction).iter().map(|&id| &self.uses[direction][id]) {
             if uses.len() <= policies.len() {
                 found.extend(uses.iter().filter(|it| policies.binary_search(&it.policy).is_ok()));
                 continue;

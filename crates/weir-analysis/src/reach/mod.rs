@@ -6,12 +6,12 @@ use std::collections::{BTreeMap, HashMap};
 
 use indexmap::IndexSet;
 use itertools::Itertools;
-use weir_model::{Action, Cluster, Direction, Key, Name, Peer, Settings};
+use weir_model::{Action, Cluster, Direction, Key, Name, Settings};
 
 use crate::matrix::Matrix;
 pub use crate::matrix::Members;
 use crate::space::Universe;
-use crate::{Addresses, Citation, Ports};
+use crate::{Addresses, Citation, Ports, peers};
 
 /// A filter on the connections that `reach` lists. The default keeps all.
 #[derive(Clone, Debug, Default)]
@@ -122,16 +122,9 @@ pub fn rests_on_made_up_addresses(cluster: &Cluster) -> bool {
     }
     let universe = Universe::of(&[cluster], &Settings::default());
     let rules = cluster.enforced_policies().flat_map(|it| it.rules.values().flatten());
-    let mut peers = rules.flat_map(|rule| rule.peers.iter().flatten());
-    peers.any(|peer| match &peer.value {
-        Peer::Cidr { cidr, except } => {
-            let mut narrow = except.iter().chain([cidr]).filter(|it| it.prefix_len() > 0);
-            narrow.any(|it| universe.is_pod_address(it.broadcast()))
-        }
-        Peer::Pods(_) | Peer::Nodes(_) => false,
-        // PLACEHOLDER
-        Peer::Addresses(_) | Peer::OwnNode | Peer::Outside | Peer::All(_) | Peer::Not(_) => false,
-    })
+    let peers = rules.flat_map(peers::written).filter(|peer| peers::may_match_pods(peer));
+    let mut cidrs = peers.flat_map(|peer| peers::cidrs(peer, cluster));
+    cidrs.any(|it| it.prefix_len() > 0 && universe.is_pod_address(it.broadcast()))
 }
 
 /// The rules and exemptions that allow a link's connections.

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use indexmap::{IndexMap, IndexSet};
 use weir_model::policy::Audited;
-use weir_model::{Action, Cluster, Direction, Name, PerDirection, Pod, Settings};
+use weir_model::{Action, Cluster, Direction, PerDirection, Pod, Settings};
 
 use super::{Filter, Link, Members, Reach};
 use crate::space::{Budget, End, Flows, PortNames, Tiers, TooIntricate, Universe, joined};
@@ -58,12 +58,9 @@ impl<'a> Search<'a> {
         (pod, own): (&Pod, &End),
         direction: Direction,
     ) -> Result<Vec<Opening<'a>>, TooIntricate> {
-        let mut all = Vec::new();
-        for anyone in self.universe.anyone().ends().filter(|end| end.addresses().is_none()) {
-            let flows =
-                Flows::between(direction, own.clone(), anyone, Ports::all(), PortNames::default());
-            all.extend(self.tiers[direction].part(flows, Action::Allow, &self.budget)?);
-        }
+        let (anyone, names) = (self.universe.any_pod(), PortNames::default());
+        let flows = Flows::between(direction, own.clone(), anyone, Ports::all(), names);
+        let mut all = self.tiers[direction].part(flows, Action::Allow, &self.budget)?;
         if direction == Direction::Ingress {
             all.iter_mut().for_each(|flows| resolve_names(flows, pod));
         }
@@ -120,15 +117,7 @@ impl<'a> Search<'a> {
 
 /// Turns conditions on the names of the target's ports into numbers.
 fn resolve_names(flows: &mut Flows, target: &Pod) {
-    let named = |name: &Name| {
-        let declared = target.ports.iter().filter(|port| port.name == *name);
-        Ports::from_iter(declared.map(|port| Ports::one(port.protocol, port.number)))
-    };
-    let PortNames { with, without } = std::mem::take(&mut flows.names);
-    with.iter().for_each(|name| flows.ports = flows.ports.and(&named(name)));
-    without
-        .iter()
-        .for_each(|(name, among)| flows.ports = flows.ports.minus(&named(name).and(among)));
+    flows.ports = std::mem::take(&mut flows.names).on(&flows.ports, &target.ports);
 }
 
 impl<'a> Reach<'a> {
@@ -136,6 +125,10 @@ impl<'a> Reach<'a> {
     pub fn add_possible_pods(&mut self, cluster: &'a Cluster, filter: &Filter) {
         let universe = Universe::of(&[cluster], &Settings::default());
         let tiers = PerDirection::from_fn(|it| Tiers::of(&universe, cluster, Audited::LeftOut, it));
+        if universe.is_rough() {
+            self.complete = false;
+            return;
+        }
         let size = tiers.values().map(Tiers::size).sum::<usize>() + self.matrix.groups.len();
         let budget = Budget::of(STEPS.0 + STEPS.1 * size);
         let mut search = Search { cluster, universe, tiers, budget, described: HashMap::new() };

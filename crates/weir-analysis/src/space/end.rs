@@ -4,11 +4,11 @@ use std::rc::Rc;
 
 use weir_model::Family;
 
-use super::pods::{Member, Pods};
+use super::pods::{Member, Pods, Role};
 use super::{Budget, TooIntricate};
 use crate::Addresses;
 
-/// Whom a selector or block matches.
+/// Whom a block, or one alternative of a selector, matches.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Who {
     pub(super) pods: Option<Pods>,
@@ -38,13 +38,12 @@ impl Who {
         if pods { self.pods.as_ref().map(|it| &it.addresses) } else { Some(&self.addresses) }
     }
 
-    pub fn meets(&self, other: &Self) -> bool {
-        self.pods.as_ref().zip(other.pods.as_ref()).is_some_and(|(a, b)| a.meets(b))
-            || self.addresses.meets(&other.addresses)
+    pub(super) fn role(&self) -> Role {
+        self.pods.as_ref().map_or(Role::Pod, |pods| pods.homes.role)
     }
 }
 
-/// The sources or the targets of a set of flows: possible pods, or addresses.
+/// The sources or the targets of a set of flows: possible pods or hosts, or addresses.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct End(pub(super) Kind);
 
@@ -60,12 +59,34 @@ pub(super) enum Kind {
 }
 
 impl End {
-    /// `None` for pods.
+    /// `None` for pods and hosts.
     pub fn addresses(&self) -> Option<&Addresses> {
         match &self.0 {
             Kind::Pods { .. } | Kind::One(_) => None,
             Kind::Addresses(set) => Some(set),
         }
+    }
+
+    pub(super) fn role(&self) -> Option<Role> {
+        match &self.0 {
+            Kind::Pods { all, .. } => Some(all.homes.role),
+            Kind::One(_) => Some(Role::Pod),
+            Kind::Addresses(_) => None,
+        }
+    }
+
+    pub fn is_pods(&self) -> bool {
+        self.role() == Some(Role::Pod)
+    }
+
+    pub(crate) fn is_own_node(&self) -> bool {
+        self.role() == Some(Role::OwnNode)
+    }
+
+    /// The addresses that its members may have, if they are nodes or endpoints.
+    pub(crate) fn hosts_addresses(&self) -> Option<&Addresses> {
+        let is_hosts = self.role().is_some_and(|role| role != Role::Pod);
+        self.extent().filter(|_| is_hosts).map(|extent| extent.1)
     }
 
     fn nobody() -> Self {

@@ -1,23 +1,12 @@
 //! Sets of possible flows: sources × targets × ports.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use weir_model::{Direction, Family, Name};
+use weir_model::{Direction, Family};
 
 use super::end::{End, Kind, Who};
+use super::names::{PortName, PortNames};
 use super::statement::Statement;
 use super::{Budget, TooIntricate};
 use crate::{Addresses, Ports};
-
-/// Conditions on the name of the target's port. A new pod may name its ports as freely as it is
-/// labelled.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct PortNames {
-    /// The target's port has all of these names.
-    pub with: BTreeSet<Name>,
-    /// It does not have the name while it is among those ports.
-    pub without: BTreeMap<Name, Ports>,
-}
 
 /// A set of possible flows: every source to every target, on every one of the ports.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -49,12 +38,11 @@ impl Flows {
     /// Itself, tidied, if it holds a flow.
     pub(super) fn checked(mut self, budget: &Budget) -> Result<Option<Self>, TooIntricate> {
         budget.handle(self.from.size() + self.to.size() + self.ports.numbers().len())?;
-        let PortNames { with, without } = &mut self.names;
-        for clash in with.iter().filter_map(|name| without.remove(name)) {
-            self.ports = self.ports.minus(&clash);
+        self.names.tidy(&mut self.ports);
+        if !self.to.is_pods() {
+            self.names.without.clear();
         }
-        without.retain(|_, ports| ports.meets(&self.ports));
-        if self.ports.is_empty() || !with.is_empty() && self.to.addresses().is_some() {
+        if self.ports.is_empty() || !self.names.with.is_empty() && !self.to.is_pods() {
             return Ok(None);
         }
         let mut any = false;
@@ -96,6 +84,7 @@ impl Flows {
         };
         let mut names = self.names.clone();
         names.with.extend(scope.port_name.clone());
+        scope.not_named.iter().for_each(|name| names.forbid(PortName::exactly(name), &scope.ports));
         Self::between(direction, subject, peer, self.ports.and(&scope.ports), names).checked(budget)
     }
 
@@ -110,21 +99,40 @@ impl Flows {
         let (direction, scope) = (statement.line.direction, &statement.scope);
         let ((subject, peer), (inner_subject, inner_peer)) =
             (self.roles(direction), inside.roles(direction));
+        // `inside` lacks the addresses of a family that its subjects do not have, and others may.
+        let untrimmed = peer.addresses().and_then(|_| peer.and(&scope.peer));
         let part = |subject, peer| {
             Self::between(direction, subject, peer, self.ports.clone(), self.names.clone())
         };
         let mut other_ports = part(inner_subject.clone(), inner_peer.clone());
         match &scope.port_name {
             None => other_ports.ports = self.ports.minus(&scope.ports),
-            Some(name) => {
-                let ports = other_ports.names.without.entry(name.clone()).or_default();
-                *ports = ports.or(&scope.ports);
-            }
+            Some(name) => other_ports.names.forbid(name.clone(), &scope.ports),
+        }
+        let (mut excepted, mut rest) = (Vec::new(), None);
+        for name in scope.not_named.iter().map(PortName::exactly) {
+            let rest = rest.get_or_insert_with(|| {
+                let mut rest = part(inner_subject.clone(), inner_peer.clone());
+                rest.ports = rest.ports.and(&scope.ports);
+                rest.names.with.extend(scope.port_name.clone());
+                rest
+            });
+            let mut named = rest.clone();
+            named.names.with.insert(name.clone());
+            excepted.push(named);
+            rest.names.forbid(name, &scope.ports);
         }
         let other_peers = part(subject.clone(), peer.clone().minus(&scope.peer));
-        let other_subjects = part(subject.clone().minus(&scope.subject), inner_peer.clone());
+        let other_subjects = part(
+            subject.clone().minus(&scope.subject),
+            untrimmed.unwrap_or_else(|| inner_peer.clone()),
+        );
         let parts = [other_peers, other_subjects, other_ports];
-        parts.into_iter().filter_map(|part| part.checked(budget).transpose()).collect()
+        parts
+            .into_iter()
+            .chain(excepted)
+            .filter_map(|part| part.checked(budget).transpose())
+            .collect()
     }
 
     /// Those whose subject is none of `subjects`.
@@ -144,6 +152,7 @@ impl Flows {
     pub(crate) fn is_matched_by(&self, statement: &Statement) -> bool {
         let (scope, (subject, peer)) = (&statement.scope, self.roles(statement.line.direction));
         scope.ports.covers(&self.ports)
+            && scope.not_named.is_empty()
             && scope.port_name.as_ref().is_none_or(|name| self.names.with.contains(name))
             && peer.is_matched_by(&scope.peer)
             && subject.is_matched_by(&scope.subject)

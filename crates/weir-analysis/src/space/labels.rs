@@ -1,72 +1,22 @@
-//! Sets of label maps, of the shape that one selector can name.
+//! Sets of label maps, of the shape that one selector without alternatives can name.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use itertools::Itertools;
-use weir_model::{Labels, Name, Operator, Requirement, Selector};
+use weir_model::{Labels, Name, Namespace, Selector, Term};
 
-/// What one label may be: one of `listed`, or if `inverted` anything else. `None` is absence.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Values {
-    pub listed: BTreeSet<Option<Name>>,
-    pub inverted: bool,
-}
+use super::values::Values;
+use super::{TooIntricate, few_enough};
 
-impl Values {
-    fn of(operator: &Operator) -> Self {
-        let some = |values: &[Name]| values.iter().cloned().map(Some).collect();
-        let (listed, inverted) = match operator {
-            Operator::In(values) => (some(values), false),
-            Operator::NotIn(values) => (some(values), true),
-            Operator::Exists => ([None].into(), true),
-            Operator::DoesNotExist => ([None].into(), false),
-            // PLACEHOLDER: no set of values stands for it, and neither are a selector's terms read.
-            Operator::Text { .. } => (BTreeSet::new(), false),
-        };
-        Self { listed, inverted }
-    }
+/// A pod's service account counts among its labels: the name under this key, and each label under
+/// this and its own key. No valid key has a colon.
+pub(super) const ACCOUNT: &str = "serviceaccount:";
 
-    fn admits(&self, value: &Option<Name>) -> bool {
-        self.listed.contains(value) != self.inverted
-    }
-
-    fn not(&self) -> Self {
-        Self { listed: self.listed.clone(), inverted: !self.inverted }
-    }
-
-    fn meets(&self, other: &Self) -> bool {
-        match (self.inverted, other.inverted) {
-            (true, true) => true,
-            (false, _) => self.listed.iter().any(|value| other.admits(value)),
-            (true, false) => other.meets(self),
-        }
-    }
-
-    fn and(&self, other: &Self) -> Self {
-        let inverted = self.inverted && other.inverted;
-        let kept = |value: &&Option<Name>| inverted || self.admits(value) && other.admits(value);
-        Self { listed: self.listed.union(&other.listed).filter(kept).cloned().collect(), inverted }
-    }
-
-    /// Absence if it will do, else a value that is listed, else one that is not.
-    fn sample(&self) -> Option<Name> {
-        let fresh = (1..).map(|number| Some(Name::from(format!("other-{number}"))));
-        let mut choices = [None].into_iter().chain(self.listed.iter().cloned()).chain(fresh);
-        choices.find(|value| self.admits(value)).flatten()
-    }
-
-    /// As `kubectl -l` takes it, where it can.
-    fn words(&self, key: &Name) -> String {
-        let values: Box<[Name]> = self.listed.iter().flatten().cloned().collect();
-        let say = |operator| Requirement { key: key.clone(), operator }.to_string();
-        match (self.inverted, self.listed.contains(&None), values.is_empty()) {
-            (false, true, true) => say(Operator::DoesNotExist),
-            (false, true, false) => format!("({} or !{key})", say(Operator::In(values))),
-            (false, false, _) => say(Operator::In(values)),
-            (true, true, true) => say(Operator::Exists),
-            (true, true, false) => format!("{key},{}", say(Operator::NotIn(values))),
-            (true, false, _) => say(Operator::NotIn(values)),
-        }
+pub(super) fn account_key(key: &Name) -> Name {
+    if key == Namespace::NAME_LABEL {
+        Name::new_static(ACCOUNT)
+    } else {
+        format!("{ACCOUNT}{key}").into()
     }
 }
 
@@ -75,18 +25,45 @@ impl Values {
 pub(super) struct LabelSet(pub BTreeMap<Name, Values>);
 
 impl LabelSet {
-    pub fn of(selector: &Selector) -> Option<Self> {
+    /// Sets that together hold what `selector` matches, on an object that has only labels of its
+    /// own. `rename` gives each key.
+    pub fn all_of(
+        selector: &Selector,
+        rename: fn(&Name) -> Name,
+    ) -> Result<Vec<Self>, TooIntricate> {
+        let mut all = Vec::from_iter(Self::default().meeting(selector, rename));
+        for term in selector.terms() {
+            match term {
+                Term::Any(choices) => {
+                    let choices = choices.iter().map(|it| Self::all_of(it, rename));
+                    let choices = few_enough(choices.flatten_ok().try_collect()?)?;
+                    let pairs = all.iter().cartesian_product(&choices);
+                    all = few_enough(pairs.filter_map(|(a, b)| a.and(b)).unique().collect())?;
+                }
+                Term::Namespace(_) | Term::Account(_) => {
+                    all.retain(|_| Selector::from(term.clone()).matches(&Labels::default()))
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    /// Those that meet the requirements of `selector`, whatever its terms say.
+    pub fn meeting(self, selector: &Selector, rename: fn(&Name) -> Name) -> Option<Self> {
         let mut requirements = selector.requirements().iter();
-        requirements
-            .try_fold(Self::default(), |set, it| set.with(&it.key, &Values::of(&it.operator)))
+        requirements.try_fold(self, |set, it| set.with(&rename(&it.key), &Values::of(&it.operator)))
     }
 
     pub fn with(mut self, key: &Name, values: &Values) -> Option<Self> {
-        let both = self.0.remove(key).map_or_else(|| values.clone(), |ours| ours.and(values));
-        if both.listed.is_empty() {
-            return both.inverted.then_some(self);
+        let mut both = self.0.remove(key).map_or_else(|| values.clone(), |ours| ours.and(values));
+        if key == ACCOUNT {
+            // Every pod has one.
+            both.listed.remove(&None);
         }
-        self.0.insert(key.clone(), both);
+        if both.is_empty() {
+            return None;
+        }
+        self.0.extend((!both.is_all()).then(|| (key.clone(), both)));
         Some(self)
     }
 
@@ -110,16 +87,20 @@ impl LabelSet {
 
     /// Sets that may overlap, and together hold the difference.
     pub fn minus(&self, other: &Self) -> Vec<Self> {
-        other.0.iter().filter_map(|(key, values)| self.clone().with(key, &values.not())).collect()
+        let others =
+            other.0.iter().flat_map(|(key, values)| values.others().map(move |it| (key, it)));
+        others.filter_map(|(key, values)| self.clone().with(key, &values)).collect()
     }
 
     pub fn sample(&self) -> Labels {
-        self.0.iter().filter_map(|(key, values)| Some((key.clone(), values.sample()?))).collect()
+        let value =
+            |key: &Name, it: &Values| if key == ACCOUNT { it.present() } else { it.sample() };
+        self.0.iter().filter_map(|(key, values)| Some((key.clone(), value(key, values)?))).collect()
     }
 
     /// What it asks beyond `known`, which holds it.
     pub fn words(&self, known: &Self) -> String {
         let extra = self.0.iter().filter(|(key, values)| known.0.get(*key) != Some(values));
-        extra.map(|(key, values)| values.words(key)).join(",")
+        extra.map(|(key, values)| values.words(key.trim_end_matches(':'))).join(",")
     }
 }

@@ -2,30 +2,43 @@
 //!
 //! The sets are kept in the shape of selectors with exceptions, so that they can be read out.
 
+mod accounts;
 mod end;
 mod flows;
 mod halves;
 mod index;
 mod labels;
+mod names;
 mod pods;
 mod pool;
+mod reading;
+mod sample;
+mod services;
 mod statement;
 mod tiers;
 mod universe;
+mod values;
 mod words;
 
 use std::cell::Cell;
 
 pub use end::End;
-pub use flows::{Flows, PortNames};
+pub use flows::Flows;
 pub(crate) use halves::joined;
+pub use names::{PortName, PortNames};
+pub use sample::{Occupant, Sample};
 pub(crate) use statement::Statement;
 pub(crate) use tiers::Tiers;
-pub use universe::{Sample, Universe};
+pub use universe::Universe;
 
 /// Selectors can spell out any Boolean formula, so some inputs would take for ever.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct TooIntricate;
+
+/// Refuses more alternatives than one selector or peer may spell out.
+fn few_enough<T>(alternatives: Vec<T>) -> Result<Vec<T>, TooIntricate> {
+    if alternatives.len() <= 256 { Ok(alternatives) } else { Err(TooIntricate) }
+}
 
 /// The steps that are left. Counting them, and not seconds, gives every machine the same answer.
 pub(crate) struct Budget(Cell<usize>);

@@ -3,15 +3,30 @@
 use std::net::IpAddr;
 
 use fixedbitset::FixedBitSet;
-use weir_model::{Labels, Name, Namespace};
+use weir_model::{Labels, Name, Namespace, Operator};
 
-use super::labels::{LabelSet, Values};
+use super::labels::LabelSet;
+use super::values::Values;
 use super::{Budget, TooIntricate};
 use crate::Addresses;
+
+/// What the members of a set are. Some hosts have labels and may yet come, as pods may, so they take
+/// the same shape: as if they were in one namespace of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Role {
+    Pod,
+    /// The node of the pod at the other end.
+    OwnNode,
+    /// Another node, which the input lacks.
+    NewNode,
+    /// An endpoint of a Service that a rule names, and that has none in the input.
+    Endpoint,
+}
 
 /// A set of namespaces.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Homes {
+    pub role: Role,
     /// Among those of the input, whose labels are given.
     pub known: FixedBitSet,
     /// The labels of the others. The name is among them, and is never a known one.
@@ -21,7 +36,7 @@ pub(super) struct Homes {
 impl Homes {
     /// What holds of every namespace.
     pub fn named() -> LabelSet {
-        let present = Values { listed: [None].into(), inverted: true };
+        let present = Values::of(&Operator::Exists);
         LabelSet([(Name::new_static(Namespace::NAME_LABEL), present)].into())
     }
 
@@ -30,24 +45,30 @@ impl Homes {
     }
 
     fn meets(&self, other: &Self) -> bool {
-        !self.known.is_disjoint(&other.known)
-            || self.unknown.as_ref().zip(other.unknown.as_ref()).is_some_and(|(a, b)| a.meets(b))
+        let unknown = self.unknown.as_ref().zip(other.unknown.as_ref());
+        self.role == other.role
+            && (!self.known.is_disjoint(&other.known) || unknown.is_some_and(|(a, b)| a.meets(b)))
     }
 
-    fn and(&self, other: &Self) -> Self {
-        let unknown = self.unknown.as_ref().zip(other.unknown.as_ref()).and_then(|(a, b)| a.and(b));
-        Self { known: &self.known & &other.known, unknown }
+    pub fn and(&self, other: &Self) -> Self {
+        let unknown = self.unknown.as_ref().zip(other.unknown.as_ref());
+        let unknown = unknown.filter(|_| self.role == other.role).and_then(|(a, b)| a.and(b));
+        let mut known = self.known.clone();
+        known.intersect_with(&other.known);
+        Self { role: self.role, known, unknown }
     }
 
     fn minus(&self, other: &Self) -> Vec<Self> {
         let mut unknown = match (&self.unknown, &other.unknown) {
-            (Some(ours), Some(theirs)) => ours.minus(theirs),
+            (Some(ours), Some(theirs)) if self.role == other.role => ours.minus(theirs),
             (ours, _) => Vec::from_iter(ours.clone()),
         };
-        let mut first = Self { known: self.known.clone(), unknown: unknown.pop() };
+        let role = self.role;
+        let mut first = Self { role, known: self.known.clone(), unknown: unknown.pop() };
         first.known.difference_with(&other.known);
         let none = || FixedBitSet::with_capacity(self.known.len());
-        let rest = unknown.into_iter().map(|labels| Self { known: none(), unknown: Some(labels) });
+        let rest =
+            unknown.into_iter().map(|labels| Self { role, known: none(), unknown: Some(labels) });
         rest.chain([first]).filter(|homes| !homes.is_empty()).collect()
     }
 }
@@ -67,7 +88,7 @@ pub(super) struct Member {
 pub(super) struct Pods {
     pub homes: Homes,
     pub labels: LabelSet,
-    /// Spread, as [`Pool`](super::pool::Pool) describes.
+    /// Spread, as [`Pool`](super::pool::Pool) describes, unless they are hosts.
     pub addresses: Addresses,
 }
 
@@ -81,7 +102,8 @@ impl Pods {
             Ok(at) => self.homes.known.contains(*at),
             Err(labels) => self.homes.unknown.as_ref().is_some_and(|it| it.contains(labels)),
         };
-        at_home
+        self.homes.role == Role::Pod
+            && at_home
             && self.labels.contains(&member.labels)
             && member.address.is_none_or(|it| self.addresses.contains(it))
     }

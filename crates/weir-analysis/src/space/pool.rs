@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use weir_model::{Cluster, Family, Settings};
 
-use crate::Addresses;
+use crate::{Addresses, peers};
 
 /// Where pods are taken to be if nothing says so. IPv6 pods often have public addresses.
 const USUAL: [&str; 5] = ["10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "::/0"];
@@ -23,13 +23,11 @@ impl Pool {
             let ips = cluster.pods().filter(|pod| pod.is_selectable()).flat_map(|pod| &pod.ips);
             ips.filter(|&&ip| !cluster.is_made_up(ip)).map(|&ip| IpNet::from(ip))
         }));
-        let policies = clusters.iter().flat_map(|cluster| cluster.policies());
-        let rules = policies.flat_map(|it| it.rules.values().flatten());
         let mut blocks = Vec::new();
-        for peer in rules.flat_map(|rule| rule.peers.iter().flatten()) {
-            if let Some((cidr, except)) = peer.value.as_cidr() {
-                blocks.extend(except.iter().copied().chain([cidr]));
-            }
+        for cluster in clusters {
+            let rules = cluster.policies().flat_map(|it| it.rules.values().flatten());
+            let written = rules.flat_map(peers::written).filter(|it| peers::may_match_pods(it));
+            blocks.extend(written.flat_map(|peer| peers::cidrs(peer, cluster)));
         }
         // A pod's address is not for keeps, so a block of one address means something else.
         let hosts =

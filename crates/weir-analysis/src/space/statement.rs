@@ -1,12 +1,17 @@
 //! The smallest part of a policy that the search works on.
 
+use std::borrow::Cow;
 use std::rc::Rc;
 
 use indexmap::IndexMap;
+use itertools::Itertools;
 use weir_model::{Action, Cluster, Direction, L4, Name, Policy, Protocol, Rule};
 
 use super::end::Who;
-use super::flows::{Flows, PortNames};
+use super::flows::Flows;
+use super::names::{PortName, PortNames};
+use super::pods::Role;
+use super::services::for_new_endpoints;
 use super::universe::Universe;
 use super::{Budget, TooIntricate};
 use crate::{Citation, Ports};
@@ -16,7 +21,9 @@ pub(crate) struct Scope {
     pub subject: Rc<Who>,
     pub peer: Rc<Who>,
     pub ports: Ports,
-    pub port_name: Option<Name>,
+    pub port_name: Option<PortName>,
+    /// The port has none of these names.
+    pub not_named: Box<[Name]>,
 }
 
 /// One peer of a rule, with its numbered ports or with one named port. Or a policy's isolation.
@@ -37,20 +44,32 @@ impl<'a> Statement<'a> {
         policy: &'a Policy,
         direction: Direction,
     ) -> Vec<Self> {
-        let subject = Rc::new(universe.selected(cluster, &policy.subject));
-        let mut statements = Vec::new();
-        for (index, rule) in policy.rules[direction].iter().enumerate() {
-            let peers = match &rule.peers {
-                None => vec![universe.anyone()],
-                Some(peers) => {
-                    peers.iter().map(|peer| universe.peer(cluster, &peer.value)).collect()
-                }
-            };
-            let ports = Vec::from_iter(ports(rule));
-            for (at, peer) in peers.into_iter().enumerate() {
+        let (selected, mut statements) = (universe.selected(cluster, &policy.subject), Vec::new());
+        let everyone = selected.subjects();
+        let rules = policy.rules[direction].iter().enumerate().flat_map(|(index, rule)| {
+            let added = for_new_endpoints(cluster, rule).into_iter().map(Cow::Owned);
+            [Cow::Borrowed(rule)].into_iter().chain(added).map(move |rule| (index, rule))
+        });
+        for (index, rule) in rules {
+            let rule = &*rule;
+            let narrowed = rule
+                .subject
+                .as_ref()
+                .map(|wanted| universe.narrowed(cluster, &selected, wanted).subjects());
+            let (subjects, ports) = (narrowed.as_ref().unwrap_or(&everyone), ports(rule));
+            let peers = universe.peers(cluster, rule).into_iter();
+            for (at, peer) in peers.filter(|(_, it)| rule.binds_own_node || is_seen(it, direction))
+            {
                 let (is_block, peer) = (universe.is_block(&peer), Rc::new(peer));
-                statements.extend(ports.iter().cloned().map(|(ports, port_name)| Self {
-                    scope: Scope { subject: subject.clone(), peer: peer.clone(), ports, port_name },
+                let pairs = subjects.iter().cartesian_product(ports.iter().cloned());
+                statements.extend(pairs.map(|(subject, (ports, port_name, not_named))| Self {
+                    scope: Scope {
+                        subject: subject.clone(),
+                        peer: peer.clone(),
+                        ports,
+                        port_name,
+                        not_named,
+                    },
                     line: Citation { policy, direction, rule: Some((index, at)) },
                     is_block,
                     more_blocks: 0,
@@ -66,16 +85,22 @@ impl<'a> Statement<'a> {
         cluster: &Cluster,
         policy: &'a Policy,
         direction: Direction,
-    ) -> Self {
-        let (subject, peer) = (universe.selected(cluster, &policy.subject), universe.anyone());
-        let scope = Scope {
-            subject: subject.into(),
-            peer: peer.into(),
-            ports: Ports::all(),
-            port_name: None,
+    ) -> Vec<Self> {
+        let subjects = universe.selected(cluster, &policy.subject).subjects();
+        let peers = universe.anyone().iter().filter(|peer| is_seen(peer, direction));
+        let statement = |(peer, subject): (&Rc<Who>, _)| Self {
+            scope: Scope {
+                subject,
+                peer: peer.clone(),
+                ports: Ports::all(),
+                port_name: None,
+                not_named: Box::default(),
+            },
+            line: Citation { policy, direction, rule: None },
+            is_block: true,
+            more_blocks: 0,
         };
-        let line = Citation { policy, direction, rule: None };
-        Self { scope, line, is_block: true, more_blocks: 0 }
+        peers.cartesian_product(subjects).map(statement).collect()
     }
 
     /// Where at least `least` of them differ only in their blocks, one statement stands for them
@@ -86,9 +111,15 @@ impl<'a> Statement<'a> {
     {
         let (mut alike, mut all) = (IndexMap::<_, Vec<_>>::new(), Vec::new());
         for (at, it) in statements.into_iter().enumerate() {
-            let Scope { subject, ports, port_name, .. } = &it.scope;
+            let Scope { subject, peer, ports, port_name, not_named } = &it.scope;
             if it.is_block {
-                let class = (subject, ports, port_name, it.line.direction, it.line.action());
+                let class = (
+                    subject,
+                    peer.role(),
+                    (ports, port_name, not_named),
+                    it.line.direction,
+                    it.line.action(),
+                );
                 alike.entry(class).or_default().push((at, it));
             } else {
                 all.push((at, it.clone()));
@@ -114,8 +145,11 @@ impl<'a> Statement<'a> {
 
     /// All that it matches.
     pub fn flows(&self, budget: &Budget) -> Result<Vec<Flows>, TooIntricate> {
-        let Scope { subject, peer, ports, port_name } = &self.scope;
-        let names = PortNames { with: port_name.iter().cloned().collect(), ..PortNames::default() };
+        let Scope { subject, peer, ports, port_name, not_named } = &self.scope;
+        let names = PortNames {
+            with: port_name.iter().cloned().collect(),
+            without: not_named.iter().map(|it| (PortName::exactly(it), ports.clone())).collect(),
+        };
         let pairs =
             subject.ends().flat_map(|subject| peer.ends().map(move |it| (subject.clone(), it)));
         let flows = pairs.map(|(subject, peer)| {
@@ -141,18 +175,47 @@ impl<'a> Statement<'a> {
     }
 }
 
-fn ports(rule: &Rule) -> impl Iterator<Item = (Ports, Option<Name>)> {
-    let numbered = Some((Ports::of_rule(rule, &[]), None)).filter(|it| !it.0.is_empty());
-    let named = rule.ports.iter().flatten().filter_map(|entry| {
-        let (name, protocol) = match &entry.value {
-            L4::Named { name, protocol } => (name, protocol),
-            L4::Ports { .. } => return None,
-            // PLACEHOLDER
-            L4::From { .. } | L4::Except { .. } | L4::Portless { .. } => return None,
-        };
+/// Ingress from a pod's own node passes every default, and every rule that does not bind it.
+fn is_seen(peer: &Who, direction: Direction) -> bool {
+    direction == Direction::Egress || peer.role() != Role::OwnNode
+}
+
+/// Some ports, what must be true of their name, and the names that they must not have.
+type Named = (Ports, Option<PortName>, Box<[Name]>);
+
+/// Its numbered ports as one, and then each entry that depends on the target.
+fn ports(rule: &Rule) -> Vec<Named> {
+    let Some(entries) = &rule.ports else { return vec![(Ports::all(), None, Box::default())] };
+    let (plain, named): (Vec<_>, Vec<_>) = entries
+        .iter()
+        .flat_map(|entry| of_entry(&entry.value))
+        .partition(|it| it.1.is_none() && it.2.is_empty());
+    let numbered = (Ports::from_iter(plain.into_iter().map(|it| it.0)), None, Box::default());
+    [numbered].into_iter().chain(named).filter(|it| !it.0.is_empty()).collect()
+}
+
+fn of_entry(entry: &L4) -> Vec<Named> {
+    let named = |name: &Name, protocol: &Option<Protocol>, or_above, last| {
         let protocols =
             Protocol::ALL.into_iter().filter(|&it| protocol.is_none_or(|only| only == it));
-        Some((protocols.map(|it| Ports::range(it, 1, u16::MAX)).collect(), Some(name.clone())))
-    });
-    numbered.into_iter().chain(named)
+        let ports = protocols.map(|it| Ports::range(it, 1, last)).collect();
+        (ports, Some(PortName { name: name.clone(), or_above }), Box::default())
+    };
+    match entry {
+        L4::Ports { .. } | L4::Portless { .. } => {
+            vec![(Ports::of_entry(entry, &[]), None, Box::default())]
+        }
+        L4::Named { name, protocol } => vec![named(name, protocol, false, u16::MAX)],
+        L4::From { name, protocol, last } => {
+            vec![named(name, protocol, false, u16::MAX), named(name, protocol, true, *last)]
+        }
+        L4::Except { ports, names } => {
+            let with_ports =
+                Protocol::ALL.into_iter().map(|it| Ports::range(it, 1, u16::MAX)).collect();
+            let narrowed = |(ports, name, not_named): Named| {
+                (ports.and(&with_ports), name, not_named.iter().chain(names).cloned().collect())
+            };
+            ports.iter().flat_map(of_entry).map(narrowed).collect()
+        }
+    }
 }

@@ -98,7 +98,10 @@ impl<'a> Tiers<'a> {
             let mut all = Vec::from_iter(rules);
             let rule_count = all.len();
             all.extend(
-                policies.iter().filter(|it| it.denies_by_default(tier, direction)).map(isolation),
+                policies
+                    .iter()
+                    .filter(|it| it.denies_by_default(tier, direction))
+                    .flat_map(isolation),
             );
             let is_unordered = policies.iter().all(|it| it.is_allow_list(tier, direction));
             let runs = all.chunk_by(|a, b| a.line.action() == b.line.action());

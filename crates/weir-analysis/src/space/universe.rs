@@ -1,38 +1,65 @@
-//! The namespaces and addresses that a new pod could have.
+//! The namespaces, service accounts and addresses that a new pod could have.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
+use std::rc::Rc;
 
 use fixedbitset::FixedBitSet;
 use weir_model::{
-    Cluster, Family, Key, Labels, Name, Namespace, Namespaces, Peer, Pod, PodSelector, Settings,
+    Cluster, Family, Key, Labelled, Name, Namespace, Namespaces, Operator, Peer, Pod, Settings,
 };
 
-use super::Budget;
+use super::TooIntricate;
+use super::accounts::Accounts;
 use super::end::{End, Kind, Who};
-use super::labels::LabelSet;
-use super::pods::{Homes, Member, Pods};
+use super::labels::{ACCOUNT, LabelSet, account_key};
+use super::pods::{Homes, Member, Pods, Role};
 use super::pool::Pool;
+use super::values::Values;
+use crate::peers::{self, Blocks};
 use crate::{Addresses, workload_of};
 
-/// The namespaces and addresses that a new pod could have.
+/// The label that tells which Service a [`Role::Endpoint`] is of.
+pub(super) const SERVICE: Name = Name::new_static("Service");
+
+/// Many rules share a selector of namespaces, and there may be many namespaces to try it on.
+type Matched = HashMap<(*const Cluster, Namespaces), Result<Vec<Homes>, TooIntricate>>;
+
+/// The namespaces, service accounts and addresses that a new pod could have.
 pub struct Universe {
     /// By name. One that is on both sides of a diff has its labels of the first.
     pub(super) namespaces: Vec<Namespace>,
+    pub(super) accounts: Accounts,
     pub(super) pool: Pool,
-    /// The whole pool, spread.
-    anywhere: Addresses,
-    /// Many rules share a selector of namespaces, and there may be many namespaces to try it on.
-    matched: RefCell<HashMap<(*const Cluster, Namespaces), Homes>>,
+    /// All pods, and then all hosts of each role that the policies can tell from mere addresses.
+    pub(super) everyone: Vec<Pods>,
+    anyone: Vec<Rc<Who>>,
+    pub(super) blocks: Blocks,
+    pub(super) matched: RefCell<Matched>,
+    pub(super) is_rough: Cell<bool>,
 }
 
-/// One member of an [`End`].
-#[derive(Clone, Debug)]
-pub struct Sample {
-    pub address: IpAddr,
-    /// Its namespace and labels.
-    pub pod: Option<(Namespace, Labels)>,
+/// The roles of hosts that the policies of `clusters` name, each with all labels that they may have.
+fn hosts(clusters: &[&Cluster]) -> Vec<(Role, LabelSet)> {
+    let (mut names_nodes, mut services) = (false, BTreeSet::new());
+    for cluster in clusters {
+        for rule in cluster.policies().flat_map(|it| it.rules.values().flatten()) {
+            let is_nodes = |it: &Peer| matches!(it, Peer::Nodes(_) | Peer::OwnNode | Peer::Outside);
+            names_nodes |=
+                rule.binds_own_node || peers::written(rule).flat_map(Peer::leaves).any(is_nodes);
+            services.extend(
+                rule.references.iter().filter_map(|it| super::services::unknown(cluster, it)),
+            );
+        }
+    }
+    let nodes = [Role::OwnNode, Role::NewNode].into_iter().filter(|_| names_nodes);
+    let endpoints = LabelSet::default()
+        .with(&SERVICE, &Values::of(&Operator::In(services.into_iter().collect())));
+    nodes
+        .map(|role| (role, LabelSet::default()))
+        .chain(endpoints.map(|it| (Role::Endpoint, it)))
+        .collect()
 }
 
 impl Universe {
@@ -40,15 +67,43 @@ impl Universe {
         let mut namespaces = BTreeMap::new();
         for cluster in clusters.iter().rev() {
             let keys = cluster.policies().map(|it| &it.key).chain(cluster.pods().map(|it| &it.key));
+            let keys = keys.chain(cluster.accounts().map(|it| &it.key));
             let named =
                 keys.map(|key| &key.namespace).chain(cluster.namespaces().map(|it| &it.name));
             let named = BTreeSet::from_iter(named.filter(|it| !it.is_empty()));
             namespaces.extend(named.into_iter().map(|it| (it, cluster.namespace(it).into_owned())));
         }
-        let namespaces = namespaces.into_values().collect();
-        let pool = Pool::of(clusters, settings);
-        let anywhere = pool.spread(&Addresses::all());
-        Self { namespaces, pool, anywhere, matched: RefCell::default() }
+        let (namespaces, pool) =
+            (Vec::from_iter(namespaces.into_values()), Pool::of(clusters, settings));
+
+        let mut known = FixedBitSet::with_capacity(namespaces.len());
+        known.insert_range(..);
+        let homes = Homes { role: Role::Pod, known, unknown: Some(Homes::named()) };
+        let pods =
+            Pods { homes, labels: LabelSet::default(), addresses: pool.spread(&Addresses::all()) };
+        let families = Family::ALL.map(Addresses::family);
+        let addresses = Addresses::union(families.iter().filter(|it| it.meets(&pods.addresses)));
+        let hosts = hosts(clusters).into_iter().map(|(role, labels)| {
+            let homes =
+                Homes { role, known: FixedBitSet::new(), unknown: Some(LabelSet::default()) };
+            Pods { homes, labels, addresses: addresses.clone() }
+        });
+        let everyone = Vec::from_iter([pods].into_iter().chain(hosts));
+        let whole = |pods: &Pods| {
+            let addresses =
+                if pods.homes.role == Role::Pod { Addresses::all() } else { Addresses::default() };
+            Rc::new(Who { pods: Some(pods.clone()), addresses })
+        };
+        Self {
+            accounts: Accounts::of(clusters),
+            anyone: everyone.iter().map(whole).collect(),
+            namespaces,
+            pool,
+            everyone,
+            blocks: Blocks::default(),
+            matched: RefCell::default(),
+            is_rough: Cell::new(false),
+        }
     }
 
     /// Whether a new pod could get `address`.
@@ -56,114 +111,65 @@ impl Universe {
         self.pool.contains(address)
     }
 
-    fn index_of(&self, name: &Name) -> Option<usize> {
+    /// Whether a selector or peer that was read had too many alternatives. It then stands as one
+    /// label, which is the same wherever its text is.
+    pub(crate) fn is_rough(&self) -> bool {
+        self.is_rough.get()
+    }
+
+    pub(super) fn index_of(&self, name: &Name) -> Option<usize> {
         self.namespaces.binary_search_by(|namespace| namespace.name.cmp(name)).ok()
     }
 
-    pub(super) fn everywhere(&self) -> Pods {
-        let mut known = FixedBitSet::with_capacity(self.namespaces.len());
-        known.insert_range(..);
-        let homes = Homes { known, unknown: Some(Homes::named()) };
-        Pods { homes, labels: LabelSet::default(), addresses: self.anywhere.clone() }
-    }
-
-    fn homes(&self, cluster: &Cluster, namespaces: &Namespaces) -> Homes {
-        let mut known = FixedBitSet::with_capacity(self.namespaces.len());
-        let selector = match namespaces {
-            Namespaces::Matching(selector) => selector,
-            Namespaces::Named(name) => {
-                known.extend(self.index_of(name));
-                return Homes { known, unknown: None };
-            }
-        };
-        // One that this side knows nothing of is as the other side has it.
-        let mut own = cluster.namespaces().peekable();
-        for (at, other) in self.namespaces.iter().enumerate() {
-            let unused = || {
-                cluster.pods_in(&other.name).next().is_none()
-                    && cluster.policies_in(&other.name).next().is_none()
-            };
-            let matches = match own.next_if(|own| own.name == other.name) {
-                Some(own) => selector.matches(&own.labels),
-                None if unused() => selector.matches(&other.labels),
-                None => selector.matches(&Namespace::implied(other.name.clone()).labels),
-            };
-            known.set(at, matches);
-        }
-        let unknown = LabelSet::of(selector).and_then(|mut labels| {
-            if let Some((key, mut names)) = labels.0.remove_entry(Namespace::NAME_LABEL) {
-                names
-                    .listed
-                    .retain(|name| name.as_ref().is_none_or(|it| self.index_of(it).is_none()));
-                labels = labels.with(&key, &names)?;
-            }
-            labels.and(&Homes::named())
-        });
-        Homes { known, unknown }
-    }
-
-    pub(crate) fn selected(&self, cluster: &Cluster, selector: &PodSelector) -> Who {
-        let mut matched = self.matched.borrow_mut();
-        let homes = (matched.entry((cluster, selector.namespaces.clone())))
-            .or_insert_with(|| self.homes(cluster, &selector.namespaces));
-        let pods = LabelSet::of(&selector.pods).and_then(|labels| {
-            Pods { homes: homes.clone(), labels, addresses: self.anywhere.clone() }.checked()
-        });
-        Who { pods, addresses: Addresses::default() }
-    }
-
-    fn at(&self, addresses: Addresses) -> Who {
-        let pods = Pods { addresses: self.pool.spread(&addresses), ..self.everywhere() };
-        Who { pods: pods.checked(), addresses }
+    pub(super) fn all(&self, role: Role) -> &Pods {
+        self.everyone.iter().find(|it| it.homes.role == role).unwrap_or(&self.everyone[0])
     }
 
     /// Whether `who` asks nothing but an address.
     pub(super) fn is_block(&self, who: &Who) -> bool {
-        who.pods
-            .as_ref()
-            .is_none_or(|it| it.labels.0.is_empty() && it.homes == self.everywhere().homes)
+        let all = self.all(who.role());
+        who.pods.as_ref().is_none_or(|it| (&it.labels, &it.homes) == (&all.labels, &all.homes))
     }
 
-    pub(crate) fn anyone(&self) -> Who {
-        self.at(Addresses::all())
+    /// One for each role.
+    pub(super) fn anyone(&self) -> &[Rc<Who>] {
+        &self.anyone
     }
 
-    pub(crate) fn peer(&self, cluster: &Cluster, peer: &Peer) -> Who {
-        match peer {
-            Peer::Pods(selector) => self.selected(cluster, selector),
-            // PLACEHOLDER: these miss the pods that they match.
-            Peer::OwnNode | Peer::Outside | Peer::All(_) | Peer::Not(_) => {
-                Who { pods: None, addresses: Addresses::of_peer(peer, cluster) }
-            }
-            Peer::Cidr { .. } | Peer::Addresses(_) => self.at(Addresses::of_peer(peer, cluster)),
-            Peer::Nodes(_) => Who { pods: None, addresses: Addresses::of_peer(peer, cluster) },
-        }
+    pub(crate) fn any_pod(&self) -> End {
+        End(Kind::Pods { all: self.all(Role::Pod).clone(), except: Vec::new() })
     }
 
     /// Whether `end` holds such a pod. `None` for its address means any that a pod could get.
-    pub fn holds(
-        &self,
-        end: &End,
-        namespace: &Namespace,
-        labels: &Labels,
-        address: Option<IpAddr>,
-    ) -> bool {
+    pub fn holds(&self, end: &End, pod: &Labelled, address: Option<IpAddr>) -> bool {
         let Kind::Pods { all, except } = &end.0 else { return false };
-        let member = self.member(namespace, labels, address);
+        let member = self.member(pod, address);
         all.contains(&member)
-            && (address.is_some() || all.addresses == self.anywhere)
+            && (address.is_some() || all.addresses == self.all(Role::Pod).addresses)
             && !except.iter().any(|hole| hole.contains(&member))
     }
 
-    fn member(&self, namespace: &Namespace, labels: &Labels, address: Option<IpAddr>) -> Member {
-        let home = self.index_of(&namespace.name).ok_or_else(|| namespace.labels.clone());
-        Member { home, labels: labels.clone(), address }
+    fn member(&self, pod: &Labelled, address: Option<IpAddr>) -> Member {
+        let known = pod.namespace.and_then(|it| self.index_of(&it.name));
+        let home =
+            known.ok_or_else(|| pod.namespace.map(|it| it.labels.clone()).unwrap_or_default());
+        let own = pod.own.iter().filter(|label| !label.0.starts_with(ACCOUNT));
+        let mut labels = Vec::from_iter(own.map(|(key, value)| (key.clone(), value.clone())));
+        if let Some((name, of_account)) = pod.account {
+            let others = of_account
+                .iter()
+                .flat_map(|it| it.iter())
+                .filter(|it| it.0 != Namespace::NAME_LABEL);
+            labels.extend(others.map(|(key, value)| (account_key(key), value.clone())));
+            labels.push((Name::new_static(ACCOUNT), name.clone()));
+        }
+        Member { home, labels: labels.into_iter().collect(), address }
     }
 
     /// The end that is this pod alone, at one of its addresses.
     pub(crate) fn only(&self, cluster: &Cluster, pod: &Pod, address: IpAddr) -> End {
         let namespace = cluster.namespace(&pod.key.namespace);
-        End(Kind::One(self.member(&namespace, &pod.labels, Some(address)).into()))
+        End(Kind::One(self.member(&cluster.labelled(pod, &namespace), Some(address)).into()))
     }
 
     /// The workloads of `cluster` that have a pod in `end`.
@@ -173,30 +179,14 @@ impl Universe {
         for namespace in all.homes.known.ones().map(|at| &self.namespaces[at]) {
             let held = cluster.pods_in(&namespace.name).filter(|pod| {
                 let given = |ip| Some(ip).filter(|&ip| !cluster.is_made_up(ip));
-                let holds = |&ip| self.holds(end, namespace, &pod.labels, given(ip));
-                pod.is_selectable() && pod.ips.iter().any(holds)
+                let holds = |&ip| self.holds(end, &cluster.labelled(pod, namespace), given(ip));
+                let mut demands = all.labels.demands().filter(|it| !it.0.starts_with(ACCOUNT));
+                demands.all(|(key, value)| pod.labels.get(key) == Some(value))
+                    && pod.is_selectable()
+                    && pod.ips.iter().any(holds)
             });
             keys.extend(held.map(workload_of));
         }
         keys
-    }
-
-    /// A member of `end` with an address of `family`.
-    pub fn sample(&self, end: &End, family: Family) -> Option<Sample> {
-        if let Some(addresses) = end.addresses() {
-            return Some(Sample { address: addresses.last(family)?, pod: None });
-        }
-        let pods = end.some_pods(family, &Budget::of(100_000)).ok()??;
-        let namespace = match pods.homes.known.ones().next() {
-            Some(at) => self.namespaces[at].clone(),
-            None => {
-                let labels = pods.homes.unknown?.sample();
-                Namespace::new(labels.get(Namespace::NAME_LABEL)?.clone(), &labels)
-            }
-        };
-        Some(Sample {
-            address: self.pool.narrow(&pods.addresses).last(family)?,
-            pod: Some((namespace, pods.labels.sample())),
-        })
     }
 }

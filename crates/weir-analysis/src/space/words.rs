@@ -1,14 +1,14 @@
 //! Reads a set of possible pods out.
 
 use itertools::Itertools;
-use weir_model::{Family, Namespace, Protocol};
+use weir_model::{Family, Namespace};
 
 use super::end::{End, Kind};
-use super::flows::PortNames;
 use super::labels::LabelSet;
-use super::pods::{Homes, Pods};
-use super::universe::Universe;
-use crate::{Addresses, Ports};
+use super::pods::{Homes, Pods, Role};
+use super::universe::{SERVICE, Universe};
+use super::values::Values;
+use crate::Addresses;
 
 impl Universe {
     /// `any pod in shop, except app=db pods`. It holds a space, unless it is addresses.
@@ -18,15 +18,38 @@ impl Universe {
             Kind::One(_) => return "one pod".into(),
             Kind::Pods { all, except } => (all, except),
         };
-        let words = format!("any {}", self.pods(all, &self.everywhere(), "pod"));
-        let mut holes = Vec::from_iter(except.iter().map(|hole| self.pods(hole, all, "pods")));
+        let (role, around) = (all.homes.role, self.all(all.homes.role));
+        let (words, plural) = match role {
+            Role::Pod => (format!("any {}", self.pods(all, around, "pod")), "pods"),
+            Role::OwnNode => (format!("the pod's own {}", self.pods(all, around, "node")), "nodes"),
+            Role::NewNode => (format!("any new {}", self.pods(all, around, "node")), "nodes"),
+            Role::Endpoint => (format!("any {}", self.pods(all, around, "endpoint")), "endpoints"),
+        };
+        let mut holes = Vec::from_iter(except.iter().map(|hole| self.pods(hole, all, plural)));
         holes.sort();
         if holes.is_empty() { words } else { format!("{words}, except {}", holes.join(" and ")) }
     }
 
+    /// The addresses that a set's own stand for.
+    pub(super) fn addresses_of(&self, role: Role, set: &Addresses) -> Addresses {
+        if role == Role::Pod { self.pool.narrow(set) } else { set.clone() }
+    }
+
     /// Says only what sets `pods` apart within `around`.
     fn pods(&self, pods: &Pods, around: &Pods, noun: &str) -> String {
-        let mut words = vec![pods.labels.words(&around.labels), noun.to_owned()];
+        let role = pods.homes.role;
+        let mut words = match pods.labels.0.get(&SERVICE).filter(|_| role == Role::Endpoint) {
+            Some(names) => {
+                vec![format!("{noun} of Service {}", names.listed.iter().flatten().join(" or "))]
+            }
+            None => vec![pods.labels.words(&around.labels), noun.to_owned()],
+        };
+        let size = |set: &Addresses| match role {
+            Role::Pod => self.pool.size(set),
+            Role::OwnNode | Role::NewNode | Role::Endpoint => {
+                Family::ALL.map(|it| set.ranges(it).len()).iter().sum()
+            }
+        };
         if pods.homes != around.homes {
             words.push(format!("in {}", self.homes_words(&pods.homes)));
         }
@@ -36,10 +59,10 @@ impl Universe {
         if !missing.is_empty() {
             words.push(match Family::ALL.into_iter().find(is_family) {
                 Some(family) => format!("over {family}"),
-                None if self.pool.size(&missing) < self.pool.size(&pods.addresses) => {
-                    format!("not at {}", self.pool.narrow(&missing))
+                None if size(&missing) < size(&pods.addresses) => {
+                    format!("not at {}", self.addresses_of(role, &missing))
                 }
-                None => format!("at {}", self.pool.narrow(&pods.addresses)),
+                None => format!("at {}", self.addresses_of(role, &pods.addresses)),
             });
         }
         words.retain(|word| !word.is_empty());
@@ -51,6 +74,12 @@ impl Universe {
         let mut labels = homes.unknown.clone();
         let names = labels.as_mut().and_then(|labels| labels.0.remove(Namespace::NAME_LABEL));
         let open_ended = names.as_ref().is_some_and(|names| names.inverted);
+        if let Some((labels, names)) =
+            labels.as_mut().zip(names.as_ref()).filter(|it| !it.1.texts.is_empty())
+        {
+            let texts = Values { listed: Default::default(), ..names.clone() };
+            labels.0.insert(Namespace::NAME_LABEL.into(), texts);
+        }
         for (at, namespace) in self.namespaces.iter().enumerate() {
             let implied =
                 open_ended && labels.as_ref().is_some_and(|it| it.contains(&namespace.labels));
@@ -79,19 +108,5 @@ impl Universe {
             }
         }
         extra.join(" or ")
-    }
-}
-
-impl PortNames {
-    /// `named http`, or nothing if there is no condition. `ports` are those that it is about.
-    pub fn words(&self, ports: &Ports) -> String {
-        let with = self.with.iter().map(|name| format!("named {name}"));
-        let without = self.without.iter().map(|(name, among)| {
-            let has = |set: &Ports, protocol| set.ranges(protocol).next().is_some();
-            let is_partial = Protocol::ALL.into_iter().any(|it| has(ports, it) && !has(among, it));
-            let protocols = Protocol::ALL.into_iter().filter(|&it| is_partial && has(among, it));
-            format!("not named {name}{}", String::from_iter(protocols.map(|it| format!("/{it}"))))
-        });
-        with.chain(without).join(" and ")
     }
 }

@@ -1,5 +1,5 @@
 use fastrand::Rng;
-use weir_analysis::diff::{Diff, Effect, End, Flows, diff};
+use weir_analysis::diff::{Diff, Effect, End, Flows, Occupant, diff};
 use weir_model::*;
 
 use crate::random::*;
@@ -45,12 +45,10 @@ fn between_existing_pods_the_diff_is_exactly_what_the_trace_sees_change() {
                 let blocks = enforced(effects).flat_map(|effect| &effect.existing);
                 Vec::from_iter(blocks.filter(|it| holds(&it.from, from) && holds(&it.to, to)))
             });
-            for port in boundary_ports() {
+            for port in boundary_ports(seed) {
                 let [before, after] =
                     [&old, &new].map(|it| is_allowed_as_workloads(it, &all, from, to, port));
-                let listed = blocks
-                    .each_ref()
-                    .map(|all| all.iter().any(|it| it.ports.contains(port.0, port.1)));
+                let listed = blocks.each_ref().map(|all| all.iter().any(|it| it.ports.holds(port)));
                 assert_eq!(
                     listed,
                     [after && !before, before && !after],
@@ -63,59 +61,89 @@ fn between_existing_pods_the_diff_is_exactly_what_the_trace_sees_change() {
     assert!(changes > 1000, "{changes}");
 }
 
-/// Makes the pods that `flows` speaks of, and asks the trace about them on both sides.
+/// Makes the pods and nodes that `flows` speaks of, and asks the trace about them on both sides.
+/// `None` where the two ends drew one name for different things.
 fn witness(
     diff: &Diff,
     sides: [&Cluster; 2],
     flows: &Flows,
-    port: (Protocol, u16),
+    traffic: Traffic,
 ) -> Option<[bool; 2]> {
     let samples = Family::ALL.into_iter().find_map(|family| {
         Some([diff.universe.sample(&flows.from, family)?, diff.universe.sample(&flows.to, family)?])
     });
     let mut samples = samples.expect("an edge has members of one family");
-    // Two ends may have drawn one address, or one name for two different new namespaces.
     if samples[0].address == samples[1].address {
-        samples[1].address = match samples[1].address {
-            std::net::IpAddr::V4(ip) => std::net::Ipv4Addr::from_bits(ip.to_bits() - 1).into(),
-            std::net::IpAddr::V6(ip) => std::net::Ipv6Addr::from_bits(ip.to_bits() - 1).into(),
-        };
+        let family = Family::of(samples[1].address);
+        samples[1].address = family.address(address_bits(samples[1].address) - 1);
     }
-    if let [Some((first, _)), Some((second, _))] = [samples[0].pod.clone(), samples[1].pod.clone()]
+    if let [
+        Occupant::Pod { namespace: first, account: ours, .. },
+        Occupant::Pod { namespace: second, account: theirs, .. },
+    ] = samples.each_mut().map(|it| &mut it.occupant)
         && first.name == second.name
-        && first != second
     {
-        if first.name == NAMESPACES[2] {
+        if first != second {
+            // A name that was made up has a run of one letter, which may as well be longer.
+            let mut letters = first.name.as_bytes().windows(5);
+            let run = letters.position(|it| it.iter().all(|&letter| letter == it[0]))?;
+            let name = format!("{}{}", &first.name[..=run], &first.name[run..]);
+            *second = Namespace::new(name, &second.labels);
+        } else if ours.0.is_some() && ours.0 == theirs.0 && ours.1 != theirs.1 {
             return None;
         }
-        samples[1].pod.as_mut()?.0 = Namespace::new("another", &second.labels);
     }
-    let mut pods = Vec::new();
-    let [from, to] = [0, 1].map(|at| {
-        let address = samples[at].address;
-        let pod = samples[at].pod.clone().map(|(namespace, labels)| {
-            let named = |name: &Name| ContainerPort {
-                name: name.clone(),
-                protocol: port.0,
-                number: port.1,
-                host_port: None,
-            };
-            let key = Key::new(namespace.name.clone(), format!("new-{at}"));
-            let ports = flows.names.with.iter().map(named).collect();
-            let pod = Pod {
-                key: key.clone(),
-                labels,
-                ips: vec![address],
-                ports,
-                node: Some("n2".into()),
-                ..Pod::default()
-            };
-            pods.push((namespace, pod));
-            key
-        });
-        Party { pod, address }
+    let (protocol, port) = traffic.port().unwrap_or_default();
+    let named = flows.names.with.iter().map(|it| {
+        let is_below = it.or_above
+            && !flows.names.with.iter().any(|other| other.name == it.name && !other.or_above);
+        let number = if is_below { (port - 1).max(1) } else { port };
+        ContainerPort { name: it.name.clone(), protocol, number, host_port: None }
     });
-    Some(sides.map(|cluster| is_allowed(&with_pods(cluster, &pods), &from, &to, port)))
+    let mut pods = Vec::new();
+    let mut more = vec![Object::from(Node { name: "spare".into(), ..Node::default() })];
+    let [from, to] = [0, 1].map(|at| {
+        let mut party = Party { pod: None, address: samples[at].address, node: None };
+        match samples[at].occupant.clone() {
+            Occupant::Other | Occupant::Endpoint => {}
+            Occupant::Node { is_own, labels } => {
+                let name = Name::from(if is_own { "spare" } else { "new" });
+                party.node = Some(name.clone());
+                more.push(
+                    Node { name, labels, internal_ips: vec![party.address], ..Node::default() }
+                        .into(),
+                );
+            }
+            Occupant::Pod { namespace, labels, account } => {
+                let key = Key::new(namespace.name.clone(), format!("new-{at}"));
+                let of_account =
+                    Key::new(namespace.name.clone(), account.0.unwrap_or(key.name.clone()));
+                let pod = Pod {
+                    key: key.clone(),
+                    labels,
+                    account: Some(of_account.name.clone().into()),
+                    ips: vec![party.address],
+                    ports: named.clone().collect(),
+                    node: Some("spare".into()),
+                    ..Pod::default()
+                };
+                if sides.iter().all(|it| it.account(&of_account).is_none()) {
+                    more.push(
+                        ServiceAccount { key: of_account, labels: account.1, ..Default::default() }
+                            .into(),
+                    );
+                }
+                pods.push((namespace, pod));
+                party.pod = Some(key);
+            }
+        }
+        party
+    });
+    Some(sides.map(|cluster| {
+        let mut cluster = with_pods(cluster, &pods);
+        cluster.extend(more.iter().cloned());
+        is_allowed(&cluster, &from, &to, traffic)
+    }))
 }
 
 #[test]
@@ -154,14 +182,18 @@ fn no_change_for_a_new_pod_is_missing_from_the_diff_and_none_is_made_up() {
             .map(|it| Namespace::new(it, &labels(&mut rng)));
         let pods = Vec::from_iter((0..6).map(|number| {
             let home = pick(&mut rng, &homes);
-            let pod = pod(&mut rng, &home.name, number);
+            // The node among the parties is never their own, which is an end by itself.
+            let pod = Pod { node: Some("n1".into()), ..pod(&mut rng, &home.name, number) };
             (home, pod)
         }));
         let sides = [&old, &new].map(|cluster| with_pods(cluster, &pods));
-        let all = parties(&sides[0]);
+        let (all, traffic) = (parties(&sides[0]), boundary_ports(seed));
         let pod_of = |party: &Party| pods.iter().find(|it| Some(&it.1.key) == party.pod.as_ref());
         let has = |end: &End, party: &Party| match pod_of(party) {
-            Some((home, pod)) => diff.universe.holds(end, home, &pod.labels, Some(party.address)),
+            Some((home, pod)) => {
+                let home = sides[1].namespace(&home.name);
+                diff.universe.holds(end, &sides[1].labelled(pod, &home), Some(party.address))
+            }
             None => end.addresses().is_some_and(|set| set.contains(party.address)),
         };
         for (from, to) in all
@@ -169,17 +201,12 @@ fn no_change_for_a_new_pod_is_missing_from_the_diff_and_none_is_made_up() {
             .flat_map(|from| all.iter().map(move |to| (from, to)))
             .filter(|(a, b)| can_meet(a, b))
         {
-            for port in [(); 3].map(|()| (pick(&mut rng, &Protocol::ALL), pick(&mut rng, &PORTS))) {
-                let is_named = |name: &Name| {
-                    pod_of(to).is_some_and(|it| it.1.port_named(name, port.0) == Some(port.1))
-                };
+            for port in [(); 3].map(|()| pick(&mut rng, &traffic)) {
+                let declared = pod_of(to).map_or(&[][..], |it| &it.1.ports);
                 let listed = [&diff.opened, &diff.closed].map(|effects| {
                     enforced(effects).flat_map(|effect| &effect.possible).any(|it| {
-                        it.ports.contains(port.0, port.1)
-                            && it.names.with.iter().all(is_named)
-                            && !it.names.without.iter().any(|(name, among)| {
-                                among.contains(port.0, port.1) && is_named(name)
-                            })
+                        it.ports.holds(port)
+                            && it.names.on(&it.ports, declared).holds(port)
                             && has(&it.from, from)
                             && has(&it.to, to)
                     })
@@ -211,13 +238,9 @@ fn rewritten(mut policy: Policy) -> Policy {
     };
     let by_label = |peer: &Located<Peer>| match &peer.value {
         Peer::Pods(it) => Vec::from([Operator::Exists, Operator::DoesNotExist].map(|operator| {
-            let pods = it
-                .pods
-                .requirements()
-                .iter()
-                .cloned()
-                .chain([Requirement { key: "app".into(), operator }]);
-            Peer::Pods(PodSelector { namespaces: it.namespaces.clone(), pods: pods.collect() })
+            let half = Requirement { key: "app".into(), operator }.into();
+            let pods = Selector::all_of([it.pods.clone(), half]);
+            Peer::Pods(PodSelector { namespaces: it.namespaces.clone(), pods })
         })),
         other => vec![other.clone()],
     };

@@ -12,6 +12,7 @@ use weir_model::*;
 pub const NAMESPACES: [&str; 3] = ["a", "b", "later"];
 const KEYS: [&str; 2] = ["app", "tier"];
 const VALUES: [&str; 2] = ["x", "y"];
+const ACCOUNTS: [&str; 3] = ["default", "robot", "unlisted"];
 const PORT_NAMES: [&str; 2] = ["http", "admin"];
 const BLOCKS: [(&str, &str); 6] = [
     ("0.0.0.0/0", "10.0.0.0/8"),
@@ -58,13 +59,18 @@ fn some<T>(
 
 pub fn labels(rng: &mut Rng) -> Labels {
     KEYS.into_iter()
-        .filter_map(|key| Some((key, pick(rng, &[None, Some("x"), Some("y"), Some("z")])?)))
+        .filter_map(|key| Some((key, pick(rng, &[None, Some("x"), Some("y"), Some("xy")])?)))
         .collect()
 }
 
 fn requirement(rng: &mut Rng, keys: &[&str], values: &[&str]) -> Requirement {
     let values = some(rng, 1..=2, |rng| Name::from(pick(rng, values))).into();
-    let operator = match rng.u8(..7) {
+    let operator = match rng.u8(..8) {
+        7 => Operator::Text {
+            test: pick(rng, &[TextTest::Contains, TextTest::StartsWith, TextTest::EndsWith]),
+            text: pick(rng, &["x", "y", "xy", "a", "t", ""]).into(),
+            negated: rng.bool(),
+        },
         0 => Operator::Exists,
         1 => Operator::DoesNotExist,
         2 => Operator::NotIn(values),
@@ -75,7 +81,22 @@ fn requirement(rng: &mut Rng, keys: &[&str], values: &[&str]) -> Requirement {
 
 fn selector(rng: &mut Rng) -> Selector {
     let count = pick(rng, &[0, 0, 1, 1, 1, 2]);
-    (0..count).map(|_| requirement(rng, &KEYS, &VALUES)).collect()
+    let plain = (0..count).map(|_| requirement(rng, &KEYS, &VALUES)).collect();
+    if rng.u8(..8) == 0 { Selector::any_of([plain, selector(rng)]) } else { plain }
+}
+
+/// It may ask about the namespace and the service account too.
+fn pod_selector(rng: &mut Rng) -> Selector {
+    let term = |rng: &mut Rng| match rng.u8(..3) {
+        0 => Term::Namespace(selector(rng)).into(),
+        1 => Term::Account(selector(rng)).into(),
+        _ => Term::Account(requirement(rng, &[Namespace::NAME_LABEL], &ACCOUNTS).into()).into(),
+    };
+    match rng.u8(..10) {
+        0 => Selector::all_of([selector(rng), term(rng)]),
+        1 => Selector::any_of([pod_selector(rng), term(rng)]),
+        _ => selector(rng),
+    }
 }
 
 fn pods(rng: &mut Rng, home: Option<&Name>) -> PodSelector {
@@ -86,11 +107,11 @@ fn pods(rng: &mut Rng, home: Option<&Name>) -> PodSelector {
         ),
         _ => Namespaces::Matching(selector(rng)),
     };
-    PodSelector { namespaces, pods: selector(rng) }
+    PodSelector { namespaces, pods: pod_selector(rng) }
 }
 
-fn rule(rng: &mut Rng, home: Option<&Name>) -> Rule {
-    let peer = |rng: &mut Rng| match rng.u8(..10) {
+fn peer(rng: &mut Rng, home: Option<&Name>) -> Peer {
+    match rng.u8(..16) {
         0..3 => {
             let (cidr, hole) = pick(rng, &BLOCKS);
             Peer::Cidr {
@@ -98,26 +119,60 @@ fn rule(rng: &mut Rng, home: Option<&Name>) -> Rule {
                 except: some(rng, 0..=1, |_| hole.parse().unwrap()),
             }
         }
-        3 if home.is_none() => Peer::Nodes(Selector::default()),
+        3 => Peer::Nodes(selector(rng)),
+        4 => pick(rng, &[Peer::OwnNode, Peer::Outside]),
+        5 => Addresses::from_iter(some(rng, 0..=2, |rng| pick(rng, &BLOCKS).1.parse().unwrap()))
+            .into(),
+        6 => !peer(rng, home),
+        7 => Peer::all_of([peer(rng, home), peer(rng, home)]),
+        8 => Peer::all_of([peer(rng, home), !peer(rng, home)]),
         _ => Peer::Pods(pods(rng, home)),
-    };
-    let port = |rng: &mut Rng| {
-        let (protocol, first) = (pick(rng, &Protocol::ALL), rng.u16(80..=82));
-        match rng.u8(..6) {
-            0 => L4::Ports { protocol, first: 0, last: u16::MAX },
-            1 => {
-                L4::Named { name: pick(rng, &PORT_NAMES).into(), protocol: home.map(|_| protocol) }
-            }
-            _ => L4::Ports { protocol, first, last: rng.u16(first..=82) },
+    }
+}
+
+fn port(rng: &mut Rng) -> L4 {
+    let (protocol, first, name) =
+        (pick(rng, &Protocol::ALL), rng.u16(80..=82), pick(rng, &PORT_NAMES).into());
+    match rng.u8(..14) {
+        0..2 => L4::Ports { protocol, first: 0, last: u16::MAX },
+        2..4 => L4::Named { name, protocol: rng.bool().then_some(protocol) },
+        4 => L4::From { name, protocol: rng.bool().then_some(protocol), last: first },
+        5 => L4::Except { ports: [port(rng), port(rng)].into(), names: [name].into() },
+        6..8 => {
+            let ranges = [
+                (0x1_0800, 0x1_08ff),
+                (0x1_0304, 0x1_0304),
+                (0x1_0000, 0x5_ffff),
+                (0x2f_0000, 0x3a_80ff),
+            ];
+            let (first, last) = pick(rng, &ranges);
+            L4::Portless { first: Portless::from_bits(first), last: Portless::from_bits(last) }
         }
+        _ => L4::Ports { protocol, first, last: rng.u16(first..=82) },
+    }
+}
+
+/// So many small blocks that flows are judged in halves.
+fn crowd(rng: &mut Rng, home: Option<&Name>) -> Vec<Rule> {
+    some(rng, 60..=60, |rng| {
+        let [a, b, c] = pick(rng, &[[10, 1, 0], [192, 0, 2]]);
+        let cidr =
+            ipnet::IpNet::new([a, b, c, rng.u8(..)].into(), rng.u8(27..=30)).unwrap().trunc();
+        let peers = Some(vec![Peer::Cidr { cidr, except: Vec::new() }.into()]);
+        Rule { peers, ports: Some(vec![port(rng).into()]), subject: None, ..rule(rng, home) }
+    })
+}
+
+fn rule(rng: &mut Rng, home: Option<&Name>) -> Rule {
+    let action = match home {
+        Some(_) => Action::Allow,
+        None => pick(rng, &[Action::Allow, Action::Deny, Action::Pass]),
     };
     Rule {
-        action: if home.is_some() {
-            Action::Allow
-        } else {
-            pick(rng, &[Action::Allow, Action::Deny, Action::Pass])
-        },
-        peers: (rng.u8(..6) > 0).then(|| some(rng, 1..=2, |rng| peer(rng).into())),
+        action,
+        binds_own_node: action == Action::Deny && rng.u8(..3) == 0,
+        subject: (rng.u8(..8) == 0).then(|| some(rng, 1..=2, |rng| peer(rng, home).into())),
+        peers: (rng.u8(..6) > 0).then(|| some(rng, 1..=2, |rng| peer(rng, home).into())),
         ports: (rng.u8(..3) > 0).then(|| some(rng, 1..=2, |rng| port(rng).into())),
         ..Rule::default()
     }
@@ -157,13 +212,16 @@ fn policy(rng: &mut Rng, name: String) -> Policy {
     let (mut rules, mut isolates) = (PerDirection::default(), PerDirection::default());
     for direction in Direction::ALL {
         if rng.u8(..3) > 0 {
-            rules[direction] = some(rng, 0..=2, |rng| rule(rng, home.as_ref()));
+            rules[direction] = match rng.u8(..60) {
+                0 => crowd(rng, home.as_ref()),
+                _ => some(rng, 0..=2, |rng| rule(rng, home.as_ref())),
+            };
             isolates[direction] = if is_unusual { rng.u8(..3) > 0 } else { home.is_some() };
         }
     }
     let subject = match &home {
         Some(home) => {
-            PodSelector { namespaces: Namespaces::Named(home.clone()), pods: selector(rng) }
+            PodSelector { namespaces: Namespaces::Named(home.clone()), pods: pod_selector(rng) }
         }
         None => pods(rng, None),
     };
@@ -193,6 +251,7 @@ pub fn pod(rng: &mut Rng, namespace: &str, number: u8) -> Pod {
     Pod {
         key: Key::new(namespace, format!("p{number}")),
         labels: labels(rng),
+        account: Some(Arc::new(pick(rng, &ACCOUNTS).into())),
         node: Some(pick(rng, &["n1", "n2"]).into()),
         ips: ips.into_iter().map(|ip| ip.parse().unwrap()).collect(),
         ports: PORT_NAMES
@@ -211,7 +270,11 @@ pub fn objects(rng: &mut Rng) -> Vec<Object> {
         pod_cidrs: vec!["10.1.0.0/24".parse().unwrap(), "fd00::/64".parse().unwrap()],
         ..Node::default()
     };
-    let mut objects = vec![Object::from(node(1)), node(2).into()];
+    let mut objects = Vec::from([1, 2].map(|it| Node { labels: labels(rng), ..node(it) }.into()));
+    for (namespace, name) in [("a", ACCOUNTS[0]), ("a", ACCOUNTS[1]), ("b", ACCOUNTS[1])] {
+        let key = Key::new(namespace, name);
+        objects.push(ServiceAccount { key, labels: labels(rng), ..Default::default() }.into());
+    }
     objects.extend(NAMESPACES[..2].iter().map(|&name| Namespace::new(name, &labels(rng)).into()));
     for number in 0..4 {
         let namespace = pick(rng, &NAMESPACES[..2]);
@@ -249,6 +312,8 @@ pub fn edit(rng: &mut Rng, objects: &mut Vec<Object>) {
         (0..4, Object::Namespace(namespace)) => {
             *namespace = Namespace::new(namespace.name.clone(), &labels(rng)).into()
         }
+        (0..4, Object::ServiceAccount(account)) => Arc::make_mut(account).labels = labels(rng),
+        (4, Object::ServiceAccount(_)) => drop(objects.remove(at)),
         (0..2, Object::Pod(pod)) => Arc::make_mut(pod).labels = labels(rng),
         _ => {
             let name = format!("added-{}", rng.u32(..));
@@ -262,36 +327,39 @@ pub fn edit(rng: &mut Rng, objects: &mut Vec<Object>) {
 pub struct Party {
     pub pod: Option<Key>,
     pub address: IpAddr,
+    /// The node that it is, if it calls as one.
+    pub node: Option<Name>,
 }
 
 /// Every address of every pod, and [`OUTSIDE`].
 pub fn parties(cluster: &Cluster) -> Vec<Party> {
     let pods = cluster.pods().flat_map(|pod| {
-        pod.ips.iter().map(|&address| Party { pod: Some(pod.key.clone()), address })
+        pod.ips.iter().map(|&address| Party { pod: Some(pod.key.clone()), address, node: None })
     });
-    pods.chain(OUTSIDE.map(|address| Party { pod: None, address: address.parse().unwrap() }))
-        .collect()
+    pods.chain(OUTSIDE.map(|address| Party {
+        pod: None,
+        address: address.parse().unwrap(),
+        node: None,
+    }))
+    .collect()
 }
 
 pub fn can_meet(from: &Party, to: &Party) -> bool {
     from.pod != to.pod && Family::of(from.address) == Family::of(to.address)
 }
 
-pub fn is_allowed(
-    cluster: &Cluster,
-    from: &Party,
-    to: &Party,
-    (protocol, port): (Protocol, u16),
-) -> bool {
+pub fn is_allowed(cluster: &Cluster, from: &Party, to: &Party, traffic: Traffic) -> bool {
+    let (protocol, port) = traffic.port().unwrap_or_default();
     let pod = from.pod.as_ref().map(|key| cluster.pod(key).unwrap());
     let origin = match pod {
         Some(pod) if pod.host_network => Origin::Node,
         Some(pod) => Origin::Pod(pod.key.clone()),
+        None if from.node.is_some() => Origin::Node,
         None => Origin::Outside,
     };
-    let node = pod.and_then(|pod| pod.node.clone()).unwrap_or("n1".into());
+    let node = pod.and_then(|pod| pod.node.clone()).or(from.node.clone()).unwrap_or("n1".into());
     let flow = Flow {
-        portless: None,
+        portless: if let Traffic::Portless(it) = traffic { Some(it) } else { None },
         host_pod: None,
         origin,
         node,
@@ -302,14 +370,28 @@ pub fn is_allowed(
     trace(cluster, &Settings::default(), &flow).verdict == Verdict::Allow
 }
 
-pub fn boundary_ports() -> impl Iterator<Item = (Protocol, u16)> {
-    Protocol::ALL.into_iter().flat_map(|protocol| PORTS.map(|port| (protocol, port)))
+/// All edges of one protocol's ports, one port of each other, and some traffic without ports.
+pub fn boundary_ports(seed: u64) -> Vec<Traffic> {
+    let is_asked = |&(at, port): &(usize, u16)| at == seed as usize % 3 || port == 81;
+    let ports = (0..3).flat_map(|at| PORTS.map(|port| (at, port))).filter(is_asked);
+    let portless = [0x1_0800, 0x1_0304, 0x1_0900, 0x2f_0000, 0x3a_8100].map(Portless::from_bits);
+    ports
+        .map(|(at, port)| Traffic::Port(Protocol::ALL[at], port))
+        .chain(portless.map(Traffic::Portless))
+        .collect()
 }
 
-/// The first and last port of each range.
-pub fn edges_of(ports: &Ports) -> Vec<(Protocol, u16)> {
-    let edges = |it| ports.ranges(it).flat_map(move |(first, last)| [(it, first), (it, last)]);
-    Protocol::ALL.into_iter().flat_map(edges).collect()
+/// The first and last port of each range, and the first of each range of some protocols without.
+pub fn edges_of(ports: &Ports) -> Vec<Traffic> {
+    let edges = |it| {
+        ports
+            .ranges(it)
+            .flat_map(move |(first, last)| [first, last].map(|port| Traffic::Port(it, port)))
+    };
+    let firsts =
+        |it: u8| ports.portless(it).map(move |range| u32::from(it) << 16 | u32::from(range.0));
+    let portless = [1, 47].into_iter().flat_map(firsts).map(Portless::from_bits);
+    Protocol::ALL.into_iter().flat_map(edges).chain(portless.map(Traffic::Portless)).collect()
 }
 
 /// Whether `members` holds `party`.

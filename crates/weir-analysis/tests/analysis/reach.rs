@@ -10,7 +10,7 @@ pub fn is_allowed_as_workloads(
     all: &[Party],
     from: &Party,
     to: &Party,
-    port: (weir_model::Protocol, u16),
+    port: weir_model::Traffic,
 ) -> bool {
     let same = |a: &Party, b: &Party| a.pod == b.pod && (a.pod.is_some() || a.address == b.address);
     let mut sources = all.iter().filter(|it| same(it, from));
@@ -36,10 +36,8 @@ fn reach_agrees_with_the_trace_on_every_pair_and_boundary_port() {
                     && holds(&reach.ends[link.to as usize], to)
             }));
             assert!(links.len() < 2, "seed {seed}: {from:?} to {to:?} is listed twice");
-            for port in boundary_ports() {
-                let listed = links
-                    .iter()
-                    .any(|link| reach.ports[link.ports as usize].contains(port.0, port.1));
+            for port in boundary_ports(seed) {
+                let listed = links.iter().any(|link| reach.ports[link.ports as usize].holds(port));
                 let allowed = is_allowed_as_workloads(&cluster, &all, from, to, port);
                 assert_eq!(listed, allowed, "seed {seed}: {from:?} to {to:?} on {port:?}");
                 verdicts[usize::from(allowed)] += 1;

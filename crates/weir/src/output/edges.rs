@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde_json::{Value, json};
 use weir_analysis::Ports;
-use weir_model::Protocol;
+use weir_model::{Portless, Protocol, Ranges};
 
 use super::inert;
 
@@ -16,7 +16,26 @@ pub fn text(value: impl Into<Value>) -> String {
 pub fn ports(ports: &Ports) -> String {
     let ranges =
         Protocol::ALL.map(|it| format!("\"{it}\":{}", json!(Vec::from_iter(ports.ranges(it)))));
-    format!("\"ports\":{{{}}},\"otherProtocols\":{}", ranges.join(","), ports.has_other())
+    let fields =
+        format!("\"ports\":{{{}}},\"otherProtocols\":{}", ranges.join(","), ports.has_other());
+    if ports.has_other() && !ports.has_all_other() {
+        format!("{fields},\"portless\":{}", portless(ports))
+    } else {
+        fields
+    }
+}
+
+/// The ICMP types and the other protocols of an edge that has only some.
+fn portless(ports: &Ports) -> Value {
+    let icmp = |protocol| {
+        let type_and_code = |(first, last): (u16, u16)| [first, last].map(u16::to_be_bytes);
+        Vec::from_iter(ports.portless(protocol).map(type_and_code))
+    };
+    let others = (0..=u8::MAX).filter(|it| ![Portless::ICMP, Portless::ICMPV6].contains(it));
+    let numbers = Ranges::of(others.filter(|&it| ports.portless(it).next().is_some()));
+    let numbers =
+        Vec::from_iter(numbers.ranges().iter().map(|&(first, last)| [first as u8, last as u8]));
+    json!({"icmp": icmp(Portless::ICMP), "icmpv6": icmp(Portless::ICMPV6), "protocols": numbers})
 }
 
 /// A JSON array with one item on each line.
