@@ -41,7 +41,7 @@ fn a_bad_target_is_told_from_a_bad_port() {
     for text in ["ns/web", "web:80", "svc:web:80", "fd00::1:80", "10.0.0.0/8:80", "[x]:80", ""] {
         assert_eq!(text.parse::<Target>(), Err(FlowSyntaxError::Target(text.into())));
     }
-    for port in ["0", "65536", "http", "80/icmp", ""] {
+    for port in ["0", "65536", "http", "256/icmp", ""] {
         let got = format!("ns/web:{port}").parse::<Target>();
         assert_eq!(got, Err(FlowSyntaxError::Port(port.into())));
     }
