@@ -5,7 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use indexmap::IndexMap;
 use itertools::Itertools;
-use weir_model::{Action, Declared, Direction, Family, Labels, Peer, Pod, Policy, Protocol, Rule};
+use weir_model::{
+    Action, Declared, Direction, Family, Labels, Peer, Pod, Policy, PolicyKind, Protocol, Rule,
+};
 
 use super::matched::names;
 use super::report::{Culprit, Report, Severity};
@@ -235,6 +237,10 @@ pub(super) fn is_for_dns(rule: &Rule) -> bool {
 fn cure(scene: &Scene, Server { dns, stand_in, .. }: &Server, line: Citation) -> String {
     if line.rule.is_some() {
         return "put a rule that accepts or passes DNS before this one".into();
+    }
+    if line.policy.kind != PolicyKind::Network {
+        let port = dns.backends[0].first().map_or(PORT, |it| it.address.port());
+        return format!("add an {} rule for DNS, on port {port} of UDP and TCP", line.direction);
     }
     let mut ports = PROTOCOLS.into_iter().zip(&dns.backends).filter_map(|(protocol, backends)| {
         Some(format!(

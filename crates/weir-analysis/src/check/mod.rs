@@ -17,6 +17,7 @@ mod refusals;
 mod repeats;
 mod report;
 mod resolvers;
+mod rivals;
 mod rules;
 mod scene;
 mod selection;

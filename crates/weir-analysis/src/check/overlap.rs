@@ -7,13 +7,15 @@ use weir_model::{Action, Direction, PerDirection, Pod, Policy, Rule};
 
 use super::matched::names;
 use super::report::{Culprit, Report, Severity};
+use super::rivals::Rivals;
 use super::rules::Check;
 use super::scene::{MANY, Scene, pods_of, rules_of};
 use crate::space::{Budget, Flows, Statement, TooIntricate, Universe};
 use crate::{Citation, Ports, workload_of};
 
-/// What the search for pointless rules may spend. Past it, the remaining rules are not compared.
-const STEPS: usize = 1_000_000;
+/// What the search for pointless rules may spend, and how much more for each peer. Past it, the
+/// remaining rules are not compared.
+const STEPS: (usize, usize) = (100_000, 20);
 
 pub(super) fn check(scene: &Scene, report: &mut Report) {
     let universe = Universe::of(&[scene.cluster], scene.settings);
@@ -24,7 +26,9 @@ pub(super) fn check(scene: &Scene, report: &mut Report) {
             refused(scene, policy, rule, report);
         }
     }
-    let budget = Budget::of(STEPS);
+    let rules = scene.cluster.enforced_policies().flat_map(rules_of);
+    let peers: usize = rules.map(|(_, rule)| rule.peers.as_ref().map_or(1, Vec::len)).sum();
+    let budget = Budget::of(STEPS.0 + STEPS.1 * peers);
     for (tier, policies) in scene.cluster.by_tier(scene.cluster.enforced_policies()) {
         let is_unordered = PerDirection::from_fn(|direction| {
             let mut applying = policies.iter().filter(|it| it.applies(direction));
@@ -109,12 +113,10 @@ fn pointless(
         rules[wide].iter().try_for_each(|statement| statement.take(&mut left, budget).map(drop))?;
         Ok(left.is_empty())
     };
-    for narrow in (0..rules.len()).filter(|&at| !flows[at].is_empty()) {
-        let line = rules[narrow][0].line;
-
-        for wide in
-            (0..if is_unordered { rules.len() } else { narrow }).filter(|&wide| wide != narrow)
-        {
+    let lines = Vec::from_iter(rules.iter().map(|rule| rule[0].line));
+    let rivals = Rivals::of(&lines);
+    for (narrow, &line) in lines.iter().enumerate().filter(|it| !flows[it.0].is_empty()) {
+        for wide in rivals.around(&line).filter(|&it| it < narrow || is_unordered && it > narrow) {
             // Of two that say the same, the later one is reported.
             if covers(wide, narrow)? && (wide < narrow || !covers(narrow, wide)?) {
                 report_pointless(line, rules[wide][0].line, report);
@@ -146,7 +148,7 @@ fn report_pointless(narrow: Citation, wide: Citation, report: &mut Report) {
         message,
     ))
     .help(help)
-    .related(wide.rule_location().or(&wide.policy.location), "this matches all of it");
+    .related(wide.rule_location(), "this matches all of it");
 }
 
 /// An egress rule that singles out pods, which then refuse every pod that it is for.
@@ -157,7 +159,7 @@ fn refused(scene: &Scene, policy: &Policy, rule: &Rule, report: &mut Report) {
     for (peer, selector) in rule.peers.iter().flatten().filter_map(|it| Some((it, pods_of(it)?))) {
         let targets = scene.matched(selector);
         // A rule between crowds singles out nobody.
-        if selector.pods.is_empty() || identities.len() * targets.pods.len() > 10 * MANY {
+        if selector.pods.is_empty() || identities.len().max(targets.pods.len()) > MANY {
             continue;
         }
         let (mut shut, mut any_open) = (Vec::<(&Pod, Citation)>::new(), false);

@@ -98,6 +98,10 @@ fn selector(
     report: &mut Report,
 ) {
     let (culprit, location) = (Culprit::Policy(policy), peer.unwrap_or(&policy.location));
+    // A policy for nodes is meant to select no pod.
+    if selector.pods.is_nothing() {
+        return;
+    }
     let pods = scene.matched(selector);
     let on_host = &pods.on_host;
     if !on_host.is_empty() && (peer.is_none() || !selector.pods.is_empty()) {

@@ -67,6 +67,12 @@ impl<'a> Field<'a> {
         }
     }
 
+    /// That of a list's entry, which has a line even if it is a lone dash.
+    pub fn entry_location(self) -> Location {
+        let file = self.context.file.clone();
+        file.map(|file| Location::new(file, self.mark.line)).unwrap_or_default()
+    }
+
     pub fn located<T>(self, value: T) -> Located<T> {
         Located { value, location: self.location() }
     }
@@ -183,7 +189,7 @@ impl<'a> Field<'a> {
                 .help("begin each entry with `- `, or write `[a, b]`"));
         }
         let items = self.value.into_iter().flat_map(Value::children);
-        Ok(items.map(move |item| self.child(self.name, Some(item))))
+        Ok(items.map(move |item| Self { mark: item.mark(), ..self.child(self.name, Some(item)) }))
     }
 
     /// The entries of a list that `read` makes something of.

@@ -4,6 +4,7 @@ mod callers;
 mod open;
 mod repeats;
 mod resolvers;
+mod scale;
 mod selection;
 
 use std::collections::BTreeSet;
@@ -225,6 +226,16 @@ fn policy_cases() -> Vec<Case> {
                 + &service("shop/b", "selector: {app: b}, ports: [{port: 444, targetPort: 6443}]")
                 + &to("podSelector: {matchLabels: {tier: t}}", "444}, {port: 6443"),
             "",
+        ),
+        (
+            "the API's ports, then the neighbours and DNS",
+            out_of(
+                "web",
+                &format!(
+                    "{{ports: [{{port: 80}}, {{port: 8080}}]}}, {{to: [{{podSelector: {{}}}}, {{{system}, {kube_dns}}}]}}"
+                ),
+            ),
+            "note split-rule",
         ),
         ("DNS, then peers", out_of("web", &format!("{DNS}, {{to: [{{{db}}}]}}")), ""),
         (

@@ -5,7 +5,7 @@ use weir_model::{
     Operator, PodSelector, Protocol, Requirement, TargetPort,
 };
 
-use super::word;
+use super::word::word;
 use crate::decode::context::Result;
 use crate::decode::field::Field;
 use crate::decode::kubernetes::policy::selector;

@@ -3,9 +3,11 @@
 
 mod callers;
 mod pods;
+mod word;
 
 use weir_model::{Declaration, Declared, Key, Name};
 
+use self::word::word;
 use super::context::{Context, Result};
 use super::field::Field;
 use super::kinds::text;
@@ -104,11 +106,6 @@ impl Context<'_> {
         })
         .filter(|it| !it.kind.contains(is_unprintable))
     }
-}
-
-/// A scalar that can be printed. It raises no warning, since the object's own decoder has.
-fn word(field: Field<'_>) -> Option<&str> {
-    field.written("").ok()?.filter(|text| !text.contains(is_unprintable))
 }
 
 fn service_labels(object: Field<'_>, _: &Key) -> Result<Option<Declared>> {

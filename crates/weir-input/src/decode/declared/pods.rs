@@ -2,7 +2,7 @@
 
 use weir_model::{Declared, EnvHost, Key, PodHabits};
 
-use super::word;
+use super::word::word;
 use crate::decode::context::Result;
 use crate::decode::field::Field;
 

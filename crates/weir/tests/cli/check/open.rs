@@ -140,3 +140,10 @@ pub fn cases() -> Vec<Case> {
         ),
     ]
 }
+
+#[test]
+fn a_lone_dash_is_pointed_at() {
+    let spec = "spec:\n  podSelector: {}\n  ingress:\n    -\n\n  policyTypes: [Ingress]";
+    let input = object("networking.k8s.io/v1", "NetworkPolicy", "shop/deny", "", spec);
+    assert_eq!(crate::piped("check -f - -o json", &input).json()["findings"][0]["line"], 8);
+}

@@ -19,6 +19,12 @@ pub fn cases() -> Vec<Case> {
     );
     let quiet = pod_with("shop/worker", tier, "").replace("{name: http, containerPort: 8080}", "");
     vec![
+        (
+            "a policy agrees on the missing pods",
+            front("x", "prometheus: main", http)
+                + &policy("shop/p", "podSelector: {matchLabels: {prometheus: main}}"),
+            "note unmatched-selector",
+        ),
         ("a typo in the selector", front("x", "app: wbe", http), "warning service-selects-nothing"),
         (
             "its namesake has another value",

@@ -70,7 +70,7 @@ fn rule(entry: Field<'_>, direction: Direction, home: &Name) -> Result<Rule> {
         Direction::Egress => entry.object(known![to ports])?.get("to"),
     };
     Ok(Rule {
-        location: entry.location(),
+        location: entry.entry_location(),
         peers: unless_empty(peers, |entry| Ok(peer(entry, home)?.map(|it| entry.located(it))))?,
         ports: unless_empty(entry.get("ports"), |entry| Ok(Some(entry.located(port(entry)?))))?,
         ..Rule::default()
