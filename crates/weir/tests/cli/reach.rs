@@ -142,3 +142,15 @@ fn mermaid_groups_what_it_could_not_draw() {
     assert!(edges == 24 && said.contains("each namespace is one box"), "{edges}: {said}");
     assert!(draw(40, 1).1.contains("will refuse"));
 }
+
+#[test]
+fn the_page_draws_a_namespace_that_has_only_policies() {
+    let rule = format!("podSelector: {{}}, ingress: [{{from: [{{{}}}]}}]", app("'</script>'"));
+    let input =
+        pod("shop/web") + &policy("shop/deny", "podSelector: {}") + &policy("later/in", &rule);
+    let page = piped("reach -f - -o html", &input).stdout;
+    let data = page.split("application/json\">").nth(1).unwrap().split("</script>").next().unwrap();
+    let bare = &serde_json::from_str::<serde_json::Value>(data).unwrap()[0]["bare"];
+    assert_eq!((bare.as_array().unwrap().len(), bare[0]["name"].as_str()), (1, Some("later")));
+    assert!(bare[0]["policies"].to_string().contains("</script>"), "{bare}");
+}

@@ -13,6 +13,7 @@ use crate::syntax::Value;
 /// How far below `spec` a template is looked for, and how many values are looked at on the way.
 const DEEPEST: usize = 8;
 const MOST_VISITED: usize = 10_000;
+const MOST_TEMPLATES: usize = 100;
 
 /// Below these keys a template is one to match, to patch with or to hand on, and not one to run.
 const NOT_RUN: &[&str] = &["rules", "values", "valuesObject", "patch", "patches", "parameters"];
@@ -138,6 +139,7 @@ fn templates(spec: Value<'_>, maker: Maker) -> Vec<(Value<'_>, Value<'_>)> {
         budget -= below.len();
         level = below;
     }
+    found.truncate(MOST_TEMPLATES);
     found
 }
 
