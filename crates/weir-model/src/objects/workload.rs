@@ -83,7 +83,12 @@ impl Workload {
         let replicas = match kind {
             WorkloadKind::StatefulSet => Replicas::Ordinals(0..1),
             WorkloadKind::DaemonSet => Replicas::OnEachNode,
-            _ => Replicas::Alike(1),
+            WorkloadKind::Deployment
+            | WorkloadKind::ReplicaSet
+            | WorkloadKind::ReplicationController
+            | WorkloadKind::Job
+            | WorkloadKind::CronJob
+            | WorkloadKind::Custom(_) => Replicas::Alike(1),
         };
         Self { kind, template, replicas, other_templates: Vec::new(), template_of: None }
     }

@@ -33,3 +33,8 @@ fn control_plane() {
         files("control-plane").into_iter().partition(|file| file.ends_with("base.yaml"));
     all_hold(variants.into_iter().map(|variant| [&base[..], &[variant]].concat()));
 }
+
+#[test]
+fn replicas_headless_services_and_host_ports() {
+    all_hold(each_alone("workloads"));
+}

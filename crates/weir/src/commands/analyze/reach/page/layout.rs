@@ -56,7 +56,10 @@ impl Layout {
                 return Some(link.ports);
             };
             *left.entry((link.ports, shared.ports)).or_insert_with(|| {
-                let rest = ports[link.ports as usize].minus(&ports[shared.ports as usize]);
+                let whole = &ports[link.ports as usize];
+                let rest = whole.minus(&ports[shared.ports as usize]);
+                // "All but 53" would read as if 53 were shut.
+                let rest = if rest.has_other() { whole.clone() } else { rest };
                 (!rest.is_empty()).then(|| all.insert_full(rest).0 as u32)
             })
         }));

@@ -20,6 +20,7 @@ use crate::output::clean;
 
 /// How many characters of a name fit in a box.
 const NAME_ROOM: usize = 28;
+const NAMESPACE_ROOM: usize = 24;
 
 pub fn html(
     cluster: &Cluster,
@@ -32,6 +33,7 @@ pub fn html(
     let workloads = reach.ends.iter().zip(0..).filter(is_workload).map(|(_, at)| at);
     let layout = Layout::of(&reach.links, &reach.ports, &workloads.collect());
     let keys = reach.ends.iter().flat_map(Members::workloads);
+    let homes = names::shorten(keys.clone().map(|key| &*key.namespace), NAMESPACE_ROOM);
     let short = names::shorten(keys.map(|key| &*key.name), NAME_ROOM);
 
     let (mut rules, mut allowed_by) = (IndexSet::new(), IndexSet::new());
@@ -54,6 +56,7 @@ pub fn html(
         Members::Workloads(keys) => json!({
             "namespace": keys.first().map(|key| clean(&key.namespace)),
             "names": Vec::from_iter(keys.iter().map(|key| clean(&key.name))),
+            "shortNamespace": keys.first().map(|key| clean(&homes[&*key.namespace])),
             "short": Vec::from_iter(keys.iter().map(|key| clean(&short[&*key.name]))),
         }),
     };

@@ -115,7 +115,8 @@ function arrowsInto(target, shown) {
   const lines = groups(into.filter(isLine), (link) => link.own).map((some) => ({ links: some, ports: some[0].own }));
   const [ports, but] = data.shared[target] ?? [];
   const sharing = into.filter((link) => but && ends[link.from].namespace && link.from !== target && !but.includes(link.from));
-  const everyone = but?.length ? `every workload but ${but.map(brief).join(", ")}` : "every workload";
+  const all = ends[target].names.length > 1 ? "every other workload" : "every workload";
+  const everyone = but?.length ? `${all} but ${but.map(brief).join(", ")}` : all;
   const named = sharing.length ? [{ links: sharing, ports: data.ports[ports], words: everyone }] : [];
   for (const link of into.filter((link) => link.own && !isLine(link))) {
     const words = link.from !== target ? brief(link.from) : ends[target].names.length > 1 ? "each other" : "its own replicas";
@@ -145,7 +146,7 @@ function graph(shown) {
     // A name that no cut could keep distinct is squeezed.
     const name = (text, at) => label(x + 10, top + (at + 1) * ROW - 1, text, 253, text.length > 29 ? { textLength: BOX - 20, lengthAdjust: "spacingAndGlyphs" } : {});
     const drawn = make("g", { class: ends[end].namespace ? "node" : "node outside" },
-      make("rect", { x, y, width: BOX - 1, height, rx: 6 }), label(x + 10, top, homeOf(end), 32, { class: "faint" }), ...rowsOf(end).map(name));
+      make("rect", { x, y, width: BOX - 1, height, rx: 6 }), label(x + 10, top, ends[end].shortNamespace ?? homeOf(end), 32, { class: "faint" }), ...rowsOf(end).map(name));
     picture.append(actsOn(drawn, shorten(titles[end], 400), () => offer(shown.filter((link) => link[side] === end))));
   };
   const stroke = (some, ports, d, ...parts) => {
@@ -211,7 +212,7 @@ function bare({ name, policies }) {
     some.map(({ terms: [subject, peer, ports] }) => (direction === "egress" ? [subject, ports, peer] : [peer, ports, subject])));
   const row = ([from, ports, to]) => make("p", {}, shorten(from, 60), make("span", { class: "arrow" }, shorten(ports, 30)), shorten(to, 60));
   const covered = [...new Set(directions.map(([direction]) => direction))].join(" and ");
-  const rest = arrows.length > 4 ? `and ${arrows.length - 4} more` : `${count(arrows.length, "rule")} for ${covered}`;
+  const rest = arrows.length > 4 ? `and ${arrows.length - 4} more` : `${arrows.length ? "Policies" : "Policies with no rule"} cover ${covered}.`;
   const button = make("button", { class: "bare" }, name, ...arrows.slice(0, 4).map(row), make("p", { class: "faint" }, rest));
   const describePolicy = ({ title, location, rules }) => [
     make("h2", {}, title),
@@ -235,7 +236,7 @@ function matrix(shown, keyOf, nameOf, choose) {
     if (!cells.has(at)) cells.set(at, []);
     cells.get(at).push(link);
   }
-  const label = (key) => shorten(nameOf(key), 44);
+  const label = (key) => shorten(nameOf(key), 54);
   const [left, top] = [rows, columns].map((keys) => 16 + 6.5 * keys.reduce((most, key) => Math.max(most, label(key).length), 6));
   const fitting = Math.floor((byId("view").clientWidth - left - 2) / columns.length);
   // Browsers draw no canvas that is much larger than this.
@@ -296,7 +297,7 @@ function show(within, name) {
   } else if (most <= GRAPH_ENDS && shown.filter(isLine).length <= GRAPH_LINES) {
     picture = graph(shown);
   } else if (most <= MATRIX_ENDS || within) {
-    picture = matrix(shown, (end) => end, (end) => (ends[end].short ? `${shorten(ends[end].namespace, 14)}/${brief(end)}` : titles[end]), offer);
+    picture = matrix(shown, (end) => end, (end) => (ends[end].short ? `${ends[end].shortNamespace}/${brief(end)}` : titles[end]), offer);
   } else {
     hint = "Each cell is a pair of namespaces, and a stronger colour is more connections. Click one to open it.";
     picture = matrix(shown, homeOf, (home) => home, show);
