@@ -2,6 +2,7 @@
 
 mod addresses;
 mod demand;
+mod open;
 mod parties;
 mod proof;
 mod recording;
@@ -13,8 +14,8 @@ use std::net::IpAddr;
 use addresses::{in_pod_range, is_a_nodes, snat_addresses};
 pub use demand::{Demand, Doubt, Need};
 use ipnet::IpNet;
+use open::without_policies;
 use parties::Parties;
-use proof::without_policies;
 pub use proof::{Objection, prove};
 pub use recording::Recording;
 pub use sighting::{Party, Sighting};

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 
 use itertools::Itertools;
-use weir_model::{Cluster, Key, Kind, Location, Object, Peer, Pod, Settings, Touched, Update};
+use weir_model::{Cluster, Key, Location, Object, Peer, Pod, Settings};
 
+use super::open::without_policies;
 use super::{Demand, Plan};
 use crate::diff::{Cause, diff};
 use crate::reach::{Filter, reach};
@@ -69,14 +70,6 @@ pub fn prove(
         }
     }
     objections
-}
-
-pub(super) fn without_policies(cluster: &Cluster) -> Cluster {
-    let mut open = cluster.clone();
-    for &kind in Kind::ALL.iter().filter(|kind| kind.as_policy().is_some()) {
-        open.apply(Update::Replace(kind, Vec::new()), &mut Touched::default());
-    }
-    open
 }
 
 /// A connection of an isolated pod that no flow asked for.
