@@ -27,7 +27,7 @@ pub fn manifest(bytes: &[u8]) -> bool {
             return false;
         }
     };
-    let Manifests { objects, workloads, tests, declarations, warnings } = manifests;
+    let Manifests { objects, workloads, tests, declarations, warnings, .. } = manifests;
     warnings.iter().for_each(can_be_shown);
     plan(complete(objects.clone(), workloads.clone(), Gaps::Leave));
     let cluster = complete(objects, workloads, Gaps::MakeUp);

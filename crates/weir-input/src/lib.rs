@@ -6,15 +6,22 @@
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 pub mod cluster;
+mod config;
 mod decode;
 mod event;
 mod feed;
 pub mod files;
+mod omission;
+mod places;
 mod problem;
+pub mod repository;
 mod syntax;
+mod variables;
 
 pub use cluster::selection::LiveOptions;
+pub use config::Config;
 pub use decode::{SelectorError, parse_selector};
 pub use event::Event;
 pub use feed::Feed;
-pub use problem::{Errors, Excerpt, Problem};
+pub use omission::{Cause, Omission, Scope};
+pub use problem::{Culprit, Errors, Excerpt, Problem, Slip};

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use itertools::Itertools;
-use weir_model::Location;
+use weir_model::{Location, Name};
 
 use crate::syntax::Mark;
 
@@ -19,6 +19,28 @@ pub struct Problem {
     pub message: String,
     pub help: Option<String>,
     pub excerpt: Option<Box<Excerpt>>,
+    pub slip: Slip,
+    pub culprit: Option<Arc<Culprit>>,
+}
+
+/// The sort of mistake that a warning is about.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Slip {
+    #[default]
+    InvalidValue,
+    UnknownField,
+    Overwritten,
+    /// No mistake: it is valid, and Weir cannot follow it. A check of its own reports that.
+    Unsupported,
+}
+
+/// The object that a warning is about.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Culprit {
+    /// `Kind/namespace/name`.
+    pub object: String,
+    /// The checks that its annotation `weir.dev/ignore` names.
+    pub silenced: Vec<Name>,
 }
 
 /// The decoded source line of a [`Problem`], or a part of it if it is long.
@@ -40,6 +62,10 @@ impl Problem {
 
     pub fn at(self, location: Location) -> Self {
         Self { location, ..self }
+    }
+
+    pub(crate) fn about(self, culprit: &Arc<Culprit>) -> Self {
+        Self { culprit: Some(culprit.clone()), ..self }
     }
 }
 
@@ -72,11 +98,12 @@ pub(crate) struct Diagnostic {
     pub mark: Mark,
     pub message: String,
     pub help: Option<String>,
+    pub slip: Slip,
 }
 
 impl Diagnostic {
     pub fn new(mark: Mark, message: impl Into<String>) -> Self {
-        Self { mark, message: message.into(), help: None }
+        Self { mark, message: message.into(), help: None, slip: Slip::default() }
     }
 
     pub fn help(self, help: impl Into<String>) -> Self {
@@ -90,6 +117,8 @@ impl Diagnostic {
             message: printable(&self.message),
             help: self.help.as_deref().map(printable),
             excerpt: Some(Box::new(Excerpt::around(text, self.mark.offset as usize))),
+            slip: self.slip,
+            culprit: None,
         }
     }
 }

@@ -20,7 +20,7 @@ const EXAMPLES: &[&str] = &[
     "weir diff git:origin/main:deploy deploy",
     "weir diff live live,policies/",
     "weir check -f deploy/",
-    "helm template ./chart | weir check -f - -o sarif",
+    "weir check -f ./chart --values prod.yaml -o sarif",
     "weir isolate shop -f deploy/ -f flows.yaml > policies.yaml",
     "weir flows -f deploy/ --node node-a",
     "sudo weir lab -f deploy/ --as shop/web -- curl -s api",

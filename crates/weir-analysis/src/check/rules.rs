@@ -60,4 +60,7 @@ checks! {
     FrontendClash = "frontend-clash": "Two Services claim one address and port",
     RedirectRejected = "redirect-rejected": "A redirect policy is rejected, and changes no traffic",
     UnknownCheck = "unknown-check": "The annotation weir.dev/ignore names no check",
+    UnknownField = "unknown-field": "A field is misspelt or misplaced, and so is ignored",
+    InvalidValue = "invalid-value": "The API server would refuse this, or read it otherwise than it looks",
+    Overwritten = "overwritten": "An object replaces another of the same kind and name",
 }

@@ -18,8 +18,8 @@ use crate::{Errors, Problem};
 
 /// A connection to the API server, with a runtime to drive it.
 pub struct BlockingClient {
-    api: Api,
-    runtime: Runtime,
+    pub(super) api: Api,
+    pub(super) runtime: Runtime,
 }
 
 /// Lists every kind once, and returns the objects and the warnings about them.

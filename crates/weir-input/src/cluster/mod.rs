@@ -16,6 +16,7 @@ mod session;
 mod store;
 mod taint;
 mod transport;
+mod unread;
 mod usage;
 pub(crate) mod watch;
 
@@ -24,4 +25,5 @@ pub use blocking::{BlockingClient, snapshot};
 pub use connection::Connection;
 pub(crate) use event::warning;
 pub use report::{Writer, Written};
+pub use unread::left_out;
 pub use usage::{Meter, Usage};

@@ -7,7 +7,7 @@ use weir_model::{Labels, Located, Location, Name, Protocol};
 
 use super::context::{Context, Result};
 use super::spelling;
-use crate::problem::{Diagnostic, is_unprintable, quoted};
+use crate::problem::{Diagnostic, Slip, is_unprintable, quoted};
 use crate::syntax::{Entry, Mark, Scalar, Value};
 
 /// The names of all the fields that the API has in one object, read or not.
@@ -59,11 +59,15 @@ impl<'a> Field<'a> {
         self.context.namespace
     }
 
+    pub fn overrides_namespace(self) -> bool {
+        self.context.overrides_namespace
+    }
+
     /// Nowhere if the field is absent.
     pub fn location(self) -> Location {
-        match &self.context.file {
-            Some(file) if self.is_present() => Location::new(file.clone(), self.mark.line),
-            _ => Location::default(),
+        match self.value {
+            Some(value) => self.context.locate(self.mark, value.written().is_none()),
+            None => Location::default(),
         }
     }
 
@@ -83,6 +87,12 @@ impl<'a> Field<'a> {
 
     pub fn warn(self, message: impl Into<String>, help: impl Into<String>) {
         self.context.warn(|| self.diagnostic(message).help(help));
+    }
+
+    /// As [`Self::warn`], for what is valid but beyond Weir.
+    pub fn warn_unsupported(self, message: impl Into<String>, help: impl Into<String>) {
+        let diagnostic = || self.diagnostic(message).help(help);
+        self.context.warn(|| Diagnostic { slip: Slip::Unsupported, ..diagnostic() });
     }
 
     /// Skips a bad entry of a live object with a warning, as kube-proxy does. The server checks
@@ -157,11 +167,15 @@ impl<'a> Field<'a> {
             let name = key.written().unwrap_or_default();
             let diagnostic = |message| Diagnostic::new(key.mark(), message);
             let Some(index) = known.iter().position(|known| *known == name) else {
-                let diagnostic =
-                    diagnostic(format!("unknown field {} in `{}`", quoted(name), self.name));
+                let message = format!("unknown field {} in `{}`", quoted(name), self.name);
+                let diagnostic = Diagnostic { slip: Slip::UnknownField, ..diagnostic(message) };
                 return match spelling::nearest(name, known.iter().copied()) {
                     Some(meant) => {
                         report(diagnostic.help(format!("did you mean `{meant}`?")), true)
+                    }
+                    None if known.contains(&"matchLabels") => {
+                        let help = "it is ignored, so the selector matches more; a label goes under `matchLabels`";
+                        report(diagnostic.help(help), false)
                     }
                     None => report(diagnostic.help("it is ignored; check its indentation"), false),
                 };
@@ -206,7 +220,34 @@ impl<'a> Field<'a> {
     pub fn written(self, wanted: &str) -> Result<Option<&'a str>> {
         let Some(value) = self.value else { return Ok(None) };
         let text = value.written().ok_or_else(|| self.must_be(wanted))?;
+        if value.is_unresolved() {
+            let mut unresolved = self.context.unresolved.borrow_mut();
+            if unresolved.len() < Context::MAX_WARNINGS {
+                unresolved.push((self.mark, text.into()));
+            }
+        }
         Ok((!text.is_empty()).then_some(text))
+    }
+
+    /// The text of a scalar that is not empty and has no variable left. It raises nothing.
+    pub fn peek(self) -> Option<&'a str> {
+        self.value.filter(|it| !it.is_unresolved())?.written().filter(|it| !it.is_empty())
+    }
+
+    pub fn for_each_pair(self, mut visit: impl FnMut(&'a str, Self)) {
+        let Some(map) = self.value else { return };
+        map.for_each_entry(|Entry { key, value, .. }| {
+            let key = key.written().unwrap_or_default();
+            visit(key, self.child(key, Some(value)));
+        });
+    }
+
+    /// Reads a field again, without its warnings.
+    pub fn quietly<T>(self, read: impl FnOnce(Self) -> T) -> T {
+        let raised = self.context.raised.replace(usize::MAX);
+        let value = read(self);
+        self.context.raised.set(raised);
+        value
     }
 
     fn scalar(self) -> Option<Scalar> {
@@ -223,7 +264,7 @@ impl<'a> Field<'a> {
 
     pub fn text(self) -> Result<Option<&'a str>> {
         let Some(text) = self.written("a string")? else { return Ok(None) };
-        if self.scalar() != Some(Scalar::Text) {
+        if !self.is_text() && !self.value.is_some_and(Value::is_substituted) {
             self.warn(
                 format!("{} is not a string in YAML, but is read as one", quoted(text)),
                 "put it in quotes, or the API server will refuse it",

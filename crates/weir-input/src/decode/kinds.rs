@@ -11,7 +11,8 @@ use super::kubernetes::workload::workload;
 use super::kubernetes::{namespace, node, pod, policy, service, slice};
 use super::redirect::redirect;
 use super::resource::{Resource, Watch};
-use super::{flow_test, spelling};
+use super::unread::group;
+use super::{flow_test, refusals, spelling};
 use crate::problem::{Diagnostic, quoted};
 use crate::syntax::Value;
 
@@ -113,7 +114,11 @@ impl Context<'_> {
     /// Decodes a manifest by the kind that it, or the typed list that holds it, names.
     pub fn manifest(&self, object: Value<'_>, list: Option<Value<'_>>) -> Result<Decoded> {
         match self.identify(object, list)? {
-            Some(row) => self.decode(row, object),
+            Some(row) => self.decode(row, object).inspect(|_| {
+                if !row.api_version.contains('.') || row.api_version.contains(".k8s.io/") {
+                    let _ = refusals::check(row.name, Field::root(self, row.name, object));
+                }
+            }),
             None => Ok(self.custom_workload(object, list)),
         }
     }
@@ -123,9 +128,7 @@ impl Context<'_> {
         object: Value<'_>,
         list: Option<Value<'_>>,
     ) -> Result<Option<&'static KindRow>> {
-        let inherited = list.and_then(item_kind);
-        let kind = text(object, "kind").or(inherited);
-        let version = text(object, "apiVersion").or_else(|| text(list?, "apiVersion"));
+        let (version, kind) = type_of(object, list);
         let diagnostic =
             |key, message| Diagnostic::new(object.get(key).unwrap_or(object).mark(), message);
         // A chart's values may well say `kind: DaemonSet`.
@@ -173,6 +176,33 @@ impl Context<'_> {
     }
 }
 
+/// The `apiVersion` and `kind` of an object, or those that its typed list gives it.
+pub fn type_of<'t>(
+    object: Value<'t>,
+    list: Option<Value<'t>>,
+) -> (Option<&'t str>, Option<&'t str>) {
+    let version = text(object, "apiVersion").or_else(|| text(list?, "apiVersion"));
+    (version, text(object, "kind").or_else(|| item_kind(list?)))
+}
+
+/// Told from the name, since no manifest says so.
+pub fn is_cluster_scoped(kind: &str) -> bool {
+    matches!(kind, "Namespace" | "Node" | "ServiceCIDR" | "APIService")
+        || matches!(kind, "Tier" | "Profile" | "HostEndpoint" | "CiliumCIDRGroup")
+        || ["Cluster", "Global", "AdminNetwork", "Webhook"].iter().any(|it| kind.contains(it))
+            && (kind.ends_with("Policy")
+                || kind.ends_with("Configuration")
+                || kind.ends_with("Set"))
+}
+
+/// `Kind/namespace/name`, as findings name an object.
+pub fn subject(kind: &str, namespace: &str, name: &str) -> String {
+    match is_cluster_scoped(kind) || namespace.is_empty() {
+        true => format!("{kind}/{name}"),
+        false => format!("{kind}/{namespace}/{name}"),
+    }
+}
+
 impl KindRow {
     /// Whether `api_version` can mean this kind. A custom resource's group always has a dot, so a
     /// group without one is an old or mistaken name for a built-in group, not somebody else's.
@@ -186,11 +216,7 @@ impl KindRow {
     }
 }
 
-fn group(api_version: &str) -> &str {
-    api_version.split_once('/').map_or("", |(group, _)| group)
-}
-
-pub(super) fn text<'t>(map: Value<'t>, key: &str) -> Option<&'t str> {
+pub fn text<'t>(map: Value<'t>, key: &str) -> Option<&'t str> {
     let text = map.get(key).filter(|value| !value.is_null())?.written()?.trim();
     (!text.is_empty()).then_some(text)
 }

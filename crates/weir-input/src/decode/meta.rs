@@ -39,7 +39,10 @@ impl<'a> Meta<'a> {
 
     /// The key of a namespaced object.
     pub fn key(&self) -> Result<Key> {
-        let namespace = object_name(self.field.get("namespace"))?;
+        let namespace = match self.field.overrides_namespace() {
+            true => None,
+            false => object_name(self.field.get("namespace"))?,
+        };
         let namespace = namespace.unwrap_or_else(|| self.field.default_namespace().into());
         Ok(Key::new(namespace, self.name.clone()))
     }

@@ -14,11 +14,14 @@ mod kinds;
 pub mod kubernetes;
 mod meta;
 mod redirect;
+mod refusals;
 mod resource;
 mod spelling;
+pub mod unread;
 
 pub use calico::{SelectorError, parse_selector};
 pub use context::{Context, Decoded};
 pub use declared::{DECLARING_KINDS, DeclaringKind};
-pub use kinds::{KINDS, KindRow, is_identified};
+pub use kinds::{KINDS, KindRow, is_cluster_scoped, is_identified, subject, text, type_of};
 pub use resource::{Resource, Watch};
+pub use spelling::nearest;

@@ -1,75 +1,74 @@
 //! Reads one file, and decides whether it is a manifest at all.
 
 use std::path::Path;
-use std::sync::Arc;
 
-use weir_model::{Declaration, Location};
+use weir_model::Location;
 
-use super::walk::Found;
-use crate::Problem;
-use crate::decode::{self, Context, Decoded};
-use crate::problem::{Diagnostic, printable};
-use crate::syntax::{Sink, Value, json, yaml};
+use super::collector::Collector;
+use super::contents::{Contents, Settings};
+use super::damaged::{self, Weight, may_be_manifest};
+use super::source::Source;
+use super::text::GIT_CRYPT;
+use super::walk::is_template_name;
+use crate::omission::{Cause, Omission, Scope};
+use crate::problem::Diagnostic;
+use crate::syntax::{Sink, Value, digest, json, yaml};
 
-pub(super) const MAX_ERRORS: usize = 20;
 const RENDER: &str = "render it first, as in `helm template CHART | weir test -f -`";
 
-#[derive(Default)]
-pub(super) struct Contents {
-    pub decoded: Vec<Decoded>,
-    pub declarations: Vec<Declaration>,
-    pub warnings: Vec<Problem>,
-    pub errors: Vec<Problem>,
-}
-
-/// What locations call the file.
-pub(super) fn name(found: &Found) -> Arc<str> {
-    match found.path.to_string_lossy().as_ref() {
-        "-" => "<stdin>".into(),
-        path => printable(path).into(),
-    }
-}
-
-pub(super) fn read(found: &Found, name: Arc<str>, text: &str, namespace: &str) -> Contents {
-    let passed_over = |location| {
-        let warning = Problem::new("this file is a template, so it is passed over");
-        Contents { warnings: vec![warning.at(location).help(RENDER)], ..Contents::default() }
+pub(crate) fn read(source: &Source, settings: &Settings) -> Contents {
+    let (found, text) = (&source.found, source.text.as_str());
+    let left_out = |cause, message, help| {
+        let omission = Omission::new(cause, &source.name, message, help);
+        let omission = omission.at(Location::new(source.name.clone(), 1), digest(text));
+        Contents { left_out: vec![omission], ..Contents::default() }
     };
-    if !found.named && !may_be_manifest(text) {
-        return Contents::default();
+    let template = || match damaged::weight(text) {
+        Weight::None | Weight::Harmless => Contents::default(),
+        Weight::Unread | Weight::Deciding => {
+            left_out(Cause::Template, "it is a template", "render it, and add the result with -f")
+        }
+    };
+    if text.starts_with(GIT_CRYPT) {
+        return left_out(Cause::Encrypted, "it is encrypted", "run `git-crypt unlock`");
     }
-    if !found.named && is_in_chart_templates(&found.path) && text.contains("{{") {
-        return passed_over(Location::new(name, 1));
+    if !found.named {
+        let name = found.path.file_name().unwrap_or_default().to_string_lossy();
+        if name.starts_with("helmfile.") {
+            let help = "add the output of `helmfile template` with -f";
+            return left_out(Cause::Release, "what it installs is not in the input", help);
+        }
+        if !may_be_manifest(text) {
+            return Contents::default();
+        }
+        // ytt's directives are comments to YAML.
+        if is_template_name(&found.path)
+            || is_in_chart_templates(&found.path) && text.contains("{{")
+            || text.contains("#@ ") && text.lines().any(|line| line.starts_with("#@ "))
+        {
+            return template();
+        }
     }
 
-    let mut contents = parse(&name, text, namespace);
-    let templated =
-        |error: &Problem| error.excerpt.as_ref().is_some_and(|excerpt| is_template(&excerpt.line));
+    let (mut contents, is_broken) = match parse(source, text, settings) {
+        Ok(contents) => (contents, false),
+        Err(error) => {
+            (Contents { errors: vec![source.problem(error)], ..Contents::default() }, true)
+        }
+    };
+    let is_template = |line: &str| line.contains("{{") || line.contains("{%");
     if let Some(first) = contents.errors.first_mut()
-        && (templated(first) || text.lines().any(|line| line.starts_with("{{")))
+        && source.places.is_none()
+        && (first.excerpt.as_ref().is_some_and(|it| is_template(&it.line))
+            || text.lines().any(|line| line.starts_with("{{")))
     {
         if !found.named {
-            return passed_over(first.location.clone());
+            return template();
         }
         first.help = Some(format!("this looks like a template; {RENDER}"));
+        return contents;
     }
-    contents
-}
-
-pub(super) fn may_be_manifest(text: &str) -> bool {
-    text.contains("apiVersion") || text.contains("kind") && text.contains("metadata")
-}
-
-/// Whether a text is blank, or has content that stops before any object is named.
-pub(super) fn is_stub(text: &str) -> bool {
-    let is_filler = |line: &str| matches!(line, "" | "---" | "[]" | "{}") || line.starts_with('#');
-    let content = || text.lines().map(str::trim).filter(|line| !is_filler(line));
-    let names_something = |line: &str| line.contains("name") || line.contains("items");
-    text.trim().is_empty() || content().next().is_some() && !content().any(names_something)
-}
-
-fn is_template(line: &str) -> bool {
-    line.contains("{{") || line.contains("{%")
+    is_broken.then(|| without_damage(source, settings)).flatten().unwrap_or(contents)
 }
 
 fn is_in_chart_templates(path: &Path) -> bool {
@@ -77,82 +76,59 @@ fn is_in_chart_templates(path: &Path) -> bool {
         .any(|folder| folder.ends_with("templates") && folder.with_file_name("Chart.yaml").exists())
 }
 
-fn parse(name: &Arc<str>, text: &str, namespace: &str) -> Contents {
+fn parse(source: &Source, text: &str, settings: &Settings) -> Result<Contents, Diagnostic> {
     let attempt = |parse: fn(&str, &mut dyn Sink) -> Result<(), Diagnostic>| {
-        let context = Context::new(Some(name.clone()), namespace);
-        let mut collector = Collector {
-            context,
-            decoded: Vec::new(),
-            declarations: Vec::new(),
-            errors: Vec::new(),
-        };
-        parse(text, &mut collector).map(|()| collector)
+        let mut collector = Collector::new(source, settings);
+        parse(text, &mut collector).map(|()| collector.contents)
     };
     // What begins like JSON may be YAML in flow style. If it is neither, it is whichever got further.
-    let parsed = if text.trim_start().starts_with(['{', '[']) {
+    if text.trim_start().starts_with(['{', '[']) {
         attempt(json::parse).or_else(|json| {
             attempt(yaml::parse)
                 .map_err(|yaml| if yaml.mark.line > json.mark.line + 1 { yaml } else { json })
         })
     } else {
         attempt(yaml::parse)
-    };
-    let located = |diagnostics: Vec<Diagnostic>| {
-        diagnostics.into_iter().map(|it| it.in_file(name, text)).collect()
-    };
-    match parsed {
-        Ok(Collector { context, decoded, declarations, errors }) => Contents {
-            decoded,
-            declarations,
-            warnings: located(context.into_warnings()),
-            errors: located(errors),
-        },
-        Err(diagnostic) => Contents { errors: located(vec![diagnostic]), ..Contents::default() },
     }
 }
 
-struct Collector<'a> {
-    context: Context<'a>,
-    decoded: Vec<Decoded>,
-    declarations: Vec<Declaration>,
-    errors: Vec<Diagnostic>,
-}
-
-impl Collector<'_> {
-    /// Takes an object, or each of a list's. As in kubectl, whatever has `items` is a list.
-    fn take(&mut self, value: Value<'_>, list: Option<Value<'_>>) {
-        let mut stack = vec![(value, list)];
-        while let Some((value, list)) = stack.pop().filter(|_| self.errors.len() < MAX_ERRORS) {
-            let (items, list) = match value.get("items") {
-                Some(items) if items.is_list() => (items, Some(value)),
-                _ if value.is_list() => (value, list),
-                _ => {
-                    self.declarations.extend(self.context.declaration(value, list));
-                    match self.context.manifest(value, list) {
-                        Ok(Decoded::Nothing) => {}
-                        Ok(decoded) => self.decoded.push(decoded),
-                        Err(diagnostic) => self.errors.push(diagnostic),
-                    }
-                    continue;
-                }
-            };
-            let first = stack.len();
-            stack.extend(items.children().map(|item| (item, list)));
-            stack[first..].reverse();
+/// The rest of a text whose broken documents are all of kinds that have no say in a verdict.
+fn without_damage(source: &Source, settings: &Settings) -> Option<Contents> {
+    struct Unheard;
+    impl Sink for Unheard {
+        fn item(&mut self, _: Value<'_>, _: Option<Value<'_>>) -> bool {
+            true
         }
-    }
-}
 
-impl Sink for Collector<'_> {
-    fn item(&mut self, item: Value<'_>, list: Option<Value<'_>>) -> bool {
-        let identified = decode::is_identified(item, list);
-        if identified {
-            self.take(item, list);
+        fn document(&mut self, _: Value<'_>) {}
+    }
+    let (mut rest, mut lines, mut broken) = (String::new(), 0, Vec::new());
+    for range in damaged::documents(&source.text) {
+        let document = &source.text[range.clone()];
+        match yaml::parse(document, &mut Unheard) {
+            Ok(()) => rest += document,
+            Err(mut error) => {
+                let scope = match damaged::weight(document) {
+                    Weight::None | Weight::Deciding => return None,
+                    Weight::Harmless => Scope::Nowhere,
+                    Weight::Unread => Scope::Everywhere,
+                };
+                error.mark.line += lines;
+                error.mark.offset += range.start as u32;
+                broken.push((source.problem(error), scope, digest(document)));
+                // Blanks keep every later line and offset.
+                rest.extend(document.bytes().map(|it| if it == b'\n' { '\n' } else { ' ' }));
+            }
         }
-        identified
+        lines += document.matches('\n').count() as u32;
     }
-
-    fn document(&mut self, root: Value<'_>) {
-        self.take(root, None);
+    let mut contents = parse(source, &rest, settings).ok()?;
+    for (problem, scope, digest) in broken {
+        let help = problem.help.as_deref().unwrap_or_default();
+        let subject = problem.location.file().unwrap_or_default();
+        let omission = Omission::new(Cause::Broken, subject, &problem.message, help);
+        contents.left_out.push(omission.within(scope).at(problem.location.clone(), digest));
+        contents.warnings.push(problem);
     }
+    Some(contents)
 }

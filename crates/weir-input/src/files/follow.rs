@@ -11,10 +11,10 @@ use weir_model::Update;
 use weir_model::complete::{Gaps, complete};
 
 use super::inotify::{Activity, Watches};
+use super::reading::{Reading, read_listing};
 use super::walk::{Listing, walk};
-use super::{Reading, read_listing};
 use crate::event::{Event, Note, Outbox};
-use crate::{Errors, Problem};
+use crate::{Cause, Errors, Omission, Problem, Scope};
 
 /// Some editors save by moving the file away and writing it anew. So a file that is missing or
 /// broken has this long to come right before that counts. A good state is delivered at once.
@@ -163,7 +163,21 @@ fn load(
     gaps: Gaps,
     before: &HashSet<PathBuf>,
 ) -> Result<State, Errors> {
-    let Reading { manifests, sources, stubs } = read_listing(listing, namespace)?;
+    // As they are written, such files may be in other namespaces, or lack the patch that closes them.
+    if let Some(found) = listing.files.iter().find(|it| it.is_kustomization() || it.is_chart()) {
+        let message = format!("{} has to be rendered, which the agent does not do", found.name());
+        let help =
+            "save the output of `kubectl kustomize` or `helm template`, and name that with -f";
+        return Err(Problem::new(message).help(help).into());
+    }
+    let Reading { mut manifests, sources, stubs } = read_listing(listing, namespace)?;
+    for omission in manifests.left_out.iter().filter(|it| it.scope != Scope::Nowhere) {
+        if is_ours_to_enforce(omission) {
+            let help = "give the agent the object as it is to be applied";
+            return Err(omission.problem().help(help).into());
+        }
+        manifests.warnings.push(omission.problem());
+    }
     if let Some(path) = stubs.iter().find(|path| before.contains(*path)) {
         let problem = Problem::new(format!("{} is now empty or cut short", path.display()));
         let help = "to remove all its objects on purpose, leave only a comment in it";
@@ -179,6 +193,11 @@ fn load(
     }
     let updates = cluster.into_updates();
     Ok(State { updates, warnings: manifests.warnings, sources })
+}
+
+/// Whether it is an object that the agent would enforce, if it could read it.
+fn is_ours_to_enforce(omission: &Omission) -> bool {
+    matches!(omission.cause, Cause::Variable | Cause::Encrypted)
 }
 
 fn cannot_watch(error: io::Error) -> Problem {

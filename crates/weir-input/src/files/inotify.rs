@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
 use tokio::net::unix::pipe::Receiver;
 
-use super::walk::{Listing, has_manifest_name};
+use super::walk::{Listing, has_manifest_name, is_private};
 
 const NAMES: WatchMask = WatchMask::CREATE
     .union(WatchMask::DELETE)
@@ -141,7 +141,7 @@ impl Watched {
         let Some(name) = name else { return self.whole.then(|| self.path.clone()) };
         let path = self.path.join(name);
         let is_read = || {
-            !name.as_encoded_bytes().starts_with(b".")
+            !is_private(&path)
                 && (has_manifest_name(&path) || mask.contains(EventMask::ISDIR) || path.is_dir())
         };
         (self.names.contains(name) || self.whole && is_read()).then_some(path)

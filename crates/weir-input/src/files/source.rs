@@ -1,54 +1,51 @@
-//! Reading in two steps, for callers that quote the text, decode it twice or name it themselves.
+//! A text to read objects from, and what its places are called.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::file::{self, MAX_ERRORS};
-use super::manifests::{Gathered, Manifests};
 use super::text;
-use super::walk::{self, Found};
-use crate::Errors;
+use super::walk::Found;
+use crate::Problem;
+use crate::places::Places;
+use crate::problem::Diagnostic;
 
-/// The text of one file.
+/// The text of one file, or what a renderer made of several.
 #[derive(Debug)]
 pub struct Source {
     /// What locations call it.
     pub name: Arc<str>,
     pub text: String,
-    found: Found,
+    pub(crate) found: Found,
+    /// Where the lines were written, if the text is rendered.
+    pub(crate) places: Option<Box<Places>>,
 }
 
 impl Source {
     /// A text that is in no file.
     pub fn new(name: &str, text: String) -> Self {
-        Self { name: name.into(), text, found: Found { path: name.into(), named: true } }
+        let found = Found { path: name.into(), named: true };
+        Self { name: name.into(), text, found, places: None }
     }
-}
 
-/// The files that [`read`](super::read) would read.
-pub fn sources(paths: &[PathBuf]) -> Result<Vec<Source>, Errors> {
-    let listing = walk::walk(paths);
-    let (mut sources, mut errors) = (Vec::new(), listing.errors);
-    for found in listing.files {
-        match text::read(&found) {
-            Ok(text) => sources.push(Source { name: file::name(&found), text, found }),
-            Err(error) => errors.push(error),
+    pub(crate) fn read(found: &Found) -> Result<Self, Problem> {
+        Ok(Self {
+            name: found.name(),
+            text: text::read(found)?,
+            found: found.clone(),
+            places: None,
+        })
+    }
+
+    pub(crate) fn problem(&self, diagnostic: Diagnostic) -> Problem {
+        let line = diagnostic.mark.line;
+        let problem = diagnostic.in_file(&self.name, &self.text);
+        match &self.places {
+            Some(places) => Problem {
+                location: places.get(line, false),
+                column: None,
+                excerpt: None,
+                ..problem
+            },
+            None => problem,
         }
     }
-    errors.truncate(MAX_ERRORS);
-    if errors.is_empty() { Ok(sources) } else { Err(Errors(errors)) }
-}
-
-pub fn decode<'a>(
-    sources: impl IntoIterator<Item = &'a Source>,
-    namespace: &str,
-) -> Result<Manifests, Errors> {
-    let mut all = Gathered::default();
-    for source in sources {
-        all.add_file(file::read(&source.found, source.name.clone(), &source.text, namespace));
-        if all.errors.len() >= MAX_ERRORS {
-            break;
-        }
-    }
-    all.finish()
 }

@@ -6,25 +6,31 @@ use std::path::Path;
 
 use weir_model::Location;
 
-use super::file;
+use super::damaged::may_be_manifest;
 use super::walk::{Found, unreadable};
 use crate::Problem;
 
 /// Even tripled by decoding, its offsets fit in 32 bits.
 const MAX_BYTES: u64 = 1 << 30;
 
+/// How a file that git-crypt has not unlocked begins.
+pub const GIT_CRYPT: &str = "\0GITCRYPT\0";
+
 /// UTF-8, or UTF-16 that begins with a byte-order mark.
 pub fn read(found: &Found) -> Result<String, Problem> {
     let bytes = read_bytes(&found.path).map_err(|error| unreadable(&found.path, &error))?;
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if text.starts_with(GIT_CRYPT) {
+        return Ok(text.into_owned());
+    }
     // NULs would hide that it is a manifest, so with them it is never passed over.
-    let is_refused = is_malformed && (found.named || file::may_be_manifest(&text));
+    let is_refused = is_malformed && (found.named || may_be_manifest(&text));
     match text.find('\0').or_else(|| text.find('\u{fffd}').filter(|_| is_refused)) {
         None => Ok(tidy(text.into_owned())),
         Some(at) => {
             let line = 1 + text[..at].matches('\n').count() as u32;
             let problem =
-                Problem::new("this file is not UTF-8").at(Location::new(file::name(found), line));
+                Problem::new("this file is not UTF-8").at(Location::new(found.name(), line));
             Err(problem.help("save it as UTF-8"))
         }
     }

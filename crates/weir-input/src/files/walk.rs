@@ -5,10 +5,36 @@ use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use walkdir::WalkDir;
 
 use crate::Problem;
+use crate::problem::printable;
+
+/// The names that kustomize looks for.
+pub(crate) const KUSTOMIZATIONS: [&str; 3] =
+    ["kustomization.yaml", "kustomization.yml", "Kustomization"];
+pub(crate) const CHART: &str = "Chart.yaml";
+/// Where tools keep their own state, which may hold old or foreign copies of manifests.
+const PRIVATE: &[&str] = &[
+    ".git",
+    ".hg",
+    ".svn",
+    ".jj",
+    ".bzr",
+    ".cache",
+    ".direnv",
+    ".idea",
+    ".snapshot",
+    ".terraform",
+    ".terragrunt-cache",
+    ".tox",
+    ".venv",
+    ".vscode",
+    ".weir.yaml",
+    ".~tmp~",
+];
 
 #[derive(Debug, Default)]
 pub(crate) struct Listing {
@@ -18,20 +44,41 @@ pub(crate) struct Listing {
     pub errors: Vec<Problem>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Found {
     pub path: PathBuf,
     /// Named by the user, rather than found in a folder.
     pub named: bool,
 }
 
+impl Found {
+    /// What locations call the file.
+    pub fn name(&self) -> Arc<str> {
+        match self.path.to_string_lossy().as_ref() {
+            "-" => "<stdin>".into(),
+            path => printable(path).into(),
+        }
+    }
+
+    pub fn is_kustomization(&self) -> bool {
+        KUSTOMIZATIONS.iter().any(|name| self.path.ends_with(name))
+    }
+
+    pub fn is_chart(&self) -> bool {
+        self.path.ends_with(CHART)
+    }
+}
+
 pub(crate) fn walk(paths: &[PathBuf]) -> Listing {
+    walk_except(paths, |_| false)
+}
+
+/// What is named in `paths` is never excluded.
+pub(crate) fn walk_except(paths: &[PathBuf], is_excluded: impl Fn(&Path) -> bool) -> Listing {
     let mut listing = Listing::default();
     let mut seen = HashSet::new();
     let mut is_new = |metadata: &Metadata| seen.insert((metadata.dev(), metadata.ino()));
-    // Hidden names are `.git`, editors' swap files, and a ConfigMap volume's `..data`.
-    let is_hidden =
-        |path: &Path| path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"."));
+    let is_hidden = |path: &Path| is_private(path) || is_excluded(path);
     for root in paths {
         if root == Path::new("-") {
             listing.files.push(Found { path: root.clone(), named: true });
@@ -68,12 +115,33 @@ pub(crate) fn walk(paths: &[PathBuf]) -> Listing {
     listing
 }
 
-pub(crate) fn has_manifest_name(path: &Path) -> bool {
-    let extension = path.extension().unwrap_or_default();
-    ["yaml", "yml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+/// The prefixes are of a ConfigMap volume's `..data`, Emacs's locks and macOS's resource forks.
+pub(crate) fn is_private(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    PRIVATE.contains(&&*name) || ["..", ".#", "._"].iter().any(|it| name.starts_with(it))
 }
 
-pub(super) fn unreadable(path: &Path, error: &io::Error) -> Problem {
+pub(crate) fn has_manifest_name(path: &Path) -> bool {
+    has_extension(path, &["yaml", "yml", "json"])
+        || is_template_name(path)
+        || path.ends_with("Kustomization")
+}
+
+/// Whether it is named as the source from which another tool makes manifests.
+pub(crate) fn is_template_name(path: &Path) -> bool {
+    has_extension(path, &["jsonnet", "cue"])
+        || has_extension(
+            path,
+            &["j2", "jinja", "jinja2", "tpl", "tmpl", "gotmpl", "template", "erb"],
+        ) && has_extension(&path.with_extension(""), &["yaml", "yml", "json"])
+}
+
+fn has_extension(path: &Path, known: &[&str]) -> bool {
+    let extension = path.extension().unwrap_or_default();
+    known.iter().any(|known| extension.eq_ignore_ascii_case(known))
+}
+
+pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Problem {
     let cause = error.to_string();
     let cause = cause.split(" (os error").next().unwrap_or_default();
     Problem::new(format!("cannot read {}: {cause}", path.display())).help(match error.kind() {

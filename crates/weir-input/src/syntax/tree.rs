@@ -18,11 +18,15 @@ pub(super) struct Node<'s> {
 }
 
 /// A collection's children follow it, up to the index `end`. In a map, keys and values alternate.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Shape<'s> {
     /// Unquoted, so its spelling decides its type.
     Plain(Cow<'s, str>),
     Quoted(Cow<'s, str>),
+    /// It held variables, and its spelling now decides its type.
+    Substituted(Cow<'s, str>),
+    /// It holds a variable that has no value.
+    Unresolved(Cow<'s, str>),
     List {
         end: usize,
     },

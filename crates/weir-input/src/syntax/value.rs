@@ -27,7 +27,7 @@ impl<'t> Value<'t> {
         }
     }
 
-    fn shape(self) -> &'t Shape<'t> {
+    pub(super) fn shape(self) -> &'t Shape<'t> {
         &self.nodes[self.index].shape
     }
 
@@ -44,21 +44,30 @@ impl<'t> Value<'t> {
     }
 
     pub fn is_null(self) -> bool {
-        matches!(self.shape(), Shape::Plain(text) if Scalar::is_null(text))
+        matches!(self.shape(), Shape::Plain(text) | Shape::Substituted(text) if Scalar::is_null(text))
+    }
+
+    pub fn is_substituted(self) -> bool {
+        matches!(self.shape(), Shape::Substituted(_))
+    }
+
+    pub fn is_unresolved(self) -> bool {
+        matches!(self.shape(), Shape::Unresolved(_))
     }
 
     /// The text of a scalar, whatever its type.
     pub fn written(self) -> Option<&'t str> {
         match self.shape() {
             Shape::Plain(text) | Shape::Quoted(text) => Some(text),
+            Shape::Substituted(text) | Shape::Unresolved(text) => Some(text),
             _ => None,
         }
     }
 
     pub fn scalar(self) -> Option<Scalar> {
         match self.shape() {
-            Shape::Plain(text) => Some(Scalar::of(text)),
-            Shape::Quoted(_) => Some(Scalar::Text),
+            Shape::Plain(text) | Shape::Substituted(text) => Some(Scalar::of(text)),
+            Shape::Quoted(_) | Shape::Unresolved(_) => Some(Scalar::Text),
             _ => None,
         }
     }

@@ -69,7 +69,7 @@ impl Aliases {
         self.written += 1;
         match shape {
             Shape::List { .. } | Shape::Map { .. } => {}
-            Shape::Alias(_) => self.end(),
+            Shape::Alias(_) | Shape::Substituted(_) | Shape::Unresolved(_) => self.end(),
             // A long string is copied at each use, so it counts as many values.
             Shape::Plain(text) | Shape::Quoted(text) => {
                 self.written += text.len() as u64 / 64;

@@ -61,13 +61,17 @@ fn what_has_one_sensible_reading_is_read_with_a_warning() {
         ("clusterIP: none", "clusterIP: None", "`None`"),
         ("type: NodePort\ntype: ClusterIP", "type: ClusterIP", "given twice"),
         ("type: NodePort\n<<: {type: ClusterIP}", "type: ClusterIP", "put `<<` first"),
-        ("loadbalancerSourceRange: []", "ports: []", "did you mean `loadBalancerSourceRanges`?"),
-        ("colour: red", "ports: []", "unknown field `colour` in `spec`"),
+        ("loadbalancerSourceRange: []", "", "did you mean `loadBalancerSourceRanges`?"),
+        ("colour: red", "", "unknown field `colour` in `spec`"),
         (&balancer("[10.0.0.1, 10.1.0.0/16]"), &balancer("[10.1.0.0/16]"), "write 10.0.0.1/32"),
         (&balancer("[office]"), &balancer("[]"), "every source is allowed"),
         (&balancer("['::ffff:10.0.0.0/104']"), &balancer("[10.0.0.0/8]"), "read as 10.0.0.0/8"),
     ] {
-        let (got, want) = (read(service("a", odd)).unwrap(), read(service("a", clean)).unwrap());
+        // The API server wants ports.
+        let [got, want] = [odd, clean].map(|spec| {
+            let ports = if spec.contains("ports:") { "" } else { "\nports: [{port: 1}]" };
+            read(service("a", &format!("{spec}{ports}"))).unwrap()
+        });
         assert_eq!(placeless(&got.objects), placeless(&want.objects), "{odd}");
         assert_eq!((got.warnings.len(), want.warnings.len()), (1, 0), "{odd}");
         assert!(got.warnings[0].to_string().contains(words), "{odd}: {}", got.warnings[0]);
@@ -128,7 +132,8 @@ fn a_pod_is_ready_unless_its_status_says_otherwise() {
 #[test]
 fn every_workload_stands_for_its_template() {
     use WorkloadKind::*;
-    let template = "template: {metadata: {labels: {app: a}}, spec: {hostNetwork: true,
+    let template = "selector: {matchLabels: {app: a}},
+        template: {metadata: {labels: {app: a}}, spec: {hostNetwork: true,
         containers: [{ports: [{containerPort: 1}]}],
         initContainers: [{ports: [{containerPort: 2}]},
                          {restartPolicy: Always, ports: [{containerPort: 3}]}]}}";

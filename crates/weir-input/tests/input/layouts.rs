@@ -114,15 +114,15 @@ fn a_kind_is_known_by_its_group() {
     for (version, kind, objects, warnings) in [
         ("serving.knative.dev/v1", "Service", 0, 0),
         ("longhorn.io/v1beta2", "Node", 0, 0),
-        ("v1", "ServiceAccount", 0, 0),
+        ("v1", "PodTemplate", 0, 0),
         ("v1", "Servcie", 0, 1),
         ("v1", "", 0, 1),
         ("v1", "service", 1, 1),
         ("apps/v1", "Service", 1, 1),
         ("", "Service", 1, 1),
     ] {
-        let got =
-            read(format!("apiVersion: {version}\nkind: {kind}\nmetadata: {{name: a}}")).unwrap();
+        let rest = "metadata: {name: a}\nspec: {ports: [{port: 1}]}";
+        let got = read(format!("apiVersion: {version}\nkind: {kind}\n{rest}")).unwrap();
         assert_eq!(
             (got.objects.len(), got.warnings.len()),
             (objects, warnings),
@@ -138,6 +138,8 @@ fn a_repository_gives_its_manifests_and_nothing_else() {
     for (path, text) in [
         ("a.yaml", service("a", "{}").as_str()),
         ("deep/er/B.YML", &service("b", "{}")),
+        (".deploy/.dot.yaml", &service("dot", "{}")),
+        ("._a.yaml", "\0"),
         (".git/x.yaml", &service("hidden", "{}")),
         ("a.yaml.bak", &service("backup", "{}")),
         ("chart/Chart.yaml", "apiVersion: v2\nname: chart"),
@@ -160,9 +162,9 @@ fn a_repository_gives_its_manifests_and_nothing_else() {
         symlink(target, root.join(link)).unwrap();
     }
     let manifests = files::read(&[root.into(), root.join("a.yaml")], "shop").unwrap();
-    assert_eq!(names(&manifests), ["a", "b", "c"]);
+    assert_eq!(names(&manifests), ["dot", "a", "b", "c"]);
     assert_eq!(manifests.objects[0].key().namespace, "shop");
-    let warned = manifests.warnings.iter().map(|it| it.location.file().unwrap().rsplit('/').next());
+    let warned = manifests.left_out.iter().map(|it| it.location.file().unwrap().rsplit('/').next());
     assert_eq!(Vec::from_iter(warned.flatten()), ["svc.yaml", "jinja.yaml"]);
 
     write(root, "broken.yaml", service("d", "ports: [{port: 80}"));

@@ -125,3 +125,28 @@ async fn files_come_and_go() {
     fs::remove_file(root.join("b.yaml")).unwrap();
     receiver.until("a removed file", |it| it.port("web").is_none()).await;
 }
+
+#[tokio::test]
+async fn what_cannot_be_enforced_as_it_was_asked_is_refused_or_reported() {
+    let policy = |version: &str, spec: &str| {
+        format!("apiVersion: {version}\nkind: NetworkPolicy\nmetadata: {{name: a}}\nspec: {spec}")
+    };
+    let unresolved = policy("networking.k8s.io/v1", "{podSelector: {matchLabels: {a: '${A}'}}}");
+    for (path, text, words, is_refused) in [
+        ("kustomization.yaml", "namespace: shop".into(), "has to be rendered", true),
+        ("chart/Chart.yaml", "name: chart".into(), "has to be rendered", true),
+        (".b.yaml", unresolved, "`${A}` has no value", true),
+        ("b.yaml", policy("crd.antrea.io/v1beta1", "{}"), "is left out", false),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        write(folder.path(), "a.yaml", web(1));
+        let mut receiver = watch(folder.path().into()).await;
+        write(folder.path(), path, text);
+        receiver.until(words, |it| it.reports(words)).await;
+        assert_eq!(receiver.reports("stays in force"), is_refused, "{path}");
+        assert_eq!(
+            Feed::files(&[folder.path().into()], "default", Gaps::Leave).is_err(),
+            is_refused
+        );
+    }
+}

@@ -1,6 +1,7 @@
 //! Flags that several commands share.
 
 pub mod environment;
+mod reading;
 
 use std::path::PathBuf;
 
@@ -9,6 +10,8 @@ use clap::{Args, ValueEnum};
 use ipnet::IpNet;
 use weir_agent::api::RUN_DIR;
 use weir_model::{Key, NodePortAddresses, Settings};
+
+pub use self::reading::ReadingArgs;
 
 // Where the objects come from.
 #[derive(Args, Clone, Debug)]

@@ -331,6 +331,9 @@ fn policy_cases() -> Vec<Case> {
             admin("a", 1, "egress: [{action: Accept, to: [{domainNames: [example.com]}]}]"),
             "warning unsupported-rule",
         ),
+        ("misspelt", object("v1", "Namespace", "a", "lables: {}", ""), "warning unknown-field"),
+        ("refused", object("v1", "Namespace", "a.b", "", ""), "warning invalid-value"),
+        ("namesakes", pod("a/b").repeat(2), "warning overwritten"),
         ("guarded", balancer(plain, "{ip: 198.51.100.1}"), ""),
         (
             "two families",
@@ -426,7 +429,8 @@ fn sarif_points_at_the_line_and_keeps_names_as_text() {
         &(base() + &into("'[x](y){0}'", "").replace("to-'[x](y){0}'", "p")),
     )]);
     let log = run_in(&files, "check -f . -o sarif").json();
-    let (run, result) = (&log["runs"][0], &log["runs"][0]["results"][0]);
+    // The first is that no label may have such a value.
+    let (run, result) = (&log["runs"][0], &log["runs"][0]["results"][1]);
     assert_eq!((&log["version"], &result["level"]), (&"2.1.0".into(), &"note".into()));
     assert_eq!(
         run["tool"]["driver"]["rules"][result["ruleIndex"].as_u64().unwrap() as usize]["id"],

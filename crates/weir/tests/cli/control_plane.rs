@@ -154,7 +154,10 @@ fn a_chart_alone_is_checked_under_a_stated_assumption() {
         "{before:?}"
     );
     assert!(weir("check -f slip-selectors.yaml").stdout.starts_with("warning[split-peer]"));
-    assert_eq!(weir("check -f fixed.yaml").stdout, "0 errors, 0 warnings, 0 notes\n");
+    assert_eq!(
+        weir("check -f fixed.yaml").stdout,
+        "Read 3 objects from 1 file.\n0 errors, 0 warnings, 0 notes\n"
+    );
 }
 
 #[test]

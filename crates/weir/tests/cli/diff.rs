@@ -114,7 +114,7 @@ fn markdown_keeps_the_input_inside_a_fence_that_it_cannot_close() {
     let lines = Vec::from_iter(run.stdout.lines());
     assert_eq!(
         (lines[0], lines[2], lines[5], lines.len()),
-        ("### Network changes: 1 opening", "`````diff", "`````", 6),
+        ("### Network changes: 1 opening", "`````diff", "`````", 8),
         "{run:?}"
     );
     assert!(lines[4].contains("@all <b>"));

@@ -32,12 +32,15 @@ fn every_service_case_holds() {
 }
 
 #[test]
-fn a_pass_is_one_line() {
+fn a_pass_is_one_line_after_the_summary() {
     let exact = format!(
         "{ADMITTED}, expect: allow, pods: [default/web-1], addresses: ['10.244.1.10:8080']"
     );
     let run = check("", &[&exact, &format!("{STRANGER}, expect: drop")]);
-    assert_eq!((run.code, run.stdout.as_str()), (0, "ok: 2 flows in 1 FlowTest\n"));
+    assert_eq!(
+        (run.code, run.stdout.as_str()),
+        (0, "Read 5 objects from 2 files.\nok: 2 flows in 1 FlowTest\n")
+    );
 }
 
 #[test]
@@ -107,6 +110,10 @@ fn a_test_that_cannot_be_run_is_bad_input() {
 #[test]
 fn what_no_proxy_serves_has_no_frontend_or_backend() {
     let run = weir("test -f ignored.yaml");
-    assert_eq!((run.code, run.stdout.as_str()), (0, "ok: 3 flows in 1 FlowTest\n"), "{run:?}");
+    assert_eq!(
+        (run.code, run.stdout.as_str()),
+        (0, "Read 8 objects from 1 file.\nok: 3 flows in 1 FlowTest\n"),
+        "{run:?}"
+    );
     assert!(run.stderr.contains("names no Service"), "{run:?}");
 }

@@ -61,7 +61,7 @@ pub fn network_set(kind: SetKind, object: Field<'_>) -> Result<Decoded> {
     let spec = object.get("spec").object(known![nets allowedEgressDomains])?;
     let domains = spec.get("allowedEgressDomains");
     if is_given(domains) {
-        domains.warn(
+        domains.warn_unsupported(
             "Weir does not enforce `allowedEgressDomains`, so they match nothing",
             "list `nets`",
         );

@@ -92,6 +92,7 @@ impl Context<'_> {
         let name = word(metadata.get("name")).or_else(generated)?;
         let key = match CLUSTER_SCOPED.contains(&group) {
             true => Key::cluster_scoped(name),
+            false if self.overrides_namespace => Key::new(self.namespace, name),
             false => Key::new(word(metadata.get("namespace")).unwrap_or(self.namespace), name),
         };
         let declared = decode(object, &key).ok()??;

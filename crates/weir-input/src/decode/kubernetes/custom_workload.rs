@@ -51,7 +51,8 @@ impl Context<'_> {
             _ => Maker::Unknown,
         };
         // Their templates may have fields that a Pod has not, so what is odd there is no slip.
-        let quiet = Context::new(self.file.clone(), self.namespace);
+        let quiet = Context::new(self.file.clone(), self.namespace)
+            .rendered(self.places, self.overrides_namespace);
         let context = if matches!(maker, Maker::Knative | Maker::Unknown) { &quiet } else { self };
         read(context, maker, &kind, object).unwrap_or_else(|diagnostic| {
             let message = format!("{}, so this {kind} makes no pods", diagnostic.message);

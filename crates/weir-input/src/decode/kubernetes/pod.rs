@@ -126,6 +126,11 @@ pub fn template(
 
 fn port(entry: Field<'_>) -> Result<Option<ContainerPort>> {
     let entry = entry.object(known![containerPort name protocol hostPort hostIP])?;
+    if !entry.get("containerPort").is_present() {
+        let message = "this port has no `containerPort`, so it is passed over";
+        entry.warn(message, "add its number; the API server refuses it without one");
+        return Ok(None);
+    }
     // No agent depends on these, so a bad one is no reason to refuse the pod.
     let address = entry.get("hostIP").ip().unwrap_or_default();
     let host_port = entry.get("hostPort").optional_port().unwrap_or_default();

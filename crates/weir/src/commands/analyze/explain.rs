@@ -4,11 +4,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use weir_model::complete::add_twins;
-use weir_model::trace::ask;
+use weir_model::trace::{Answer, ask};
 use weir_model::{Name, Query, Source, Target, Verdict};
 
-use crate::args::{Format, InputArgs, OutputArgs, SettingsArgs};
-use crate::input;
+use crate::args::{Format, InputArgs, OutputArgs, ReadingArgs, SettingsArgs};
+use crate::input::{self, Input, could_change};
 use crate::output::{self, Pen, trace};
 
 #[derive(clap::Args)]
@@ -31,17 +31,22 @@ pub struct Args {
     #[command(flatten)]
     input: InputArgs,
     #[command(flatten)]
+    reading: ReadingArgs,
+    #[command(flatten)]
     settings: SettingsArgs,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let mut cluster = input::load(&args.input)?.cluster;
+    let Input { mut cluster, mut summary, .. } = input::load(&args.input, &args.reading)?;
     let query = Query { from: args.from.clone(), to: args.to.clone(), via: args.via.clone() };
     add_twins(&mut cluster, [&query]);
-    let trace = ask(&cluster, &args.settings.settings(), &query)?.trace;
+    let answer = ask(&cluster, &args.settings.settings(), &query);
+    let Answer { trace, flows } = answer.inspect_err(|_| summary.warn())?;
+    summary.narrow(|it| could_change(it, &cluster, &flows, &trace));
+    let pen = Pen::of(&std::io::stdout());
     match args.output.format {
-        Format::Text => output::print(&trace::text(Pen::of(&std::io::stdout()), &query, &trace)),
-        Format::Json => output::print_json(&trace::json(&cluster, &trace)),
+        Format::Text => output::print(&(trace::text(pen, &query, &trace) + &summary.text())),
+        Format::Json => output::print_json(&summary.beside(trace::json(&cluster, &trace))),
     }?;
-    Ok(if trace.verdict == Verdict::Allow { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(summary.exit(trace.verdict == Verdict::Allow))
 }

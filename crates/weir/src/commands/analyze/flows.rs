@@ -8,7 +8,7 @@ use itertools::Itertools;
 use weir_model::Name;
 use weir_ovs::Listing;
 
-use crate::args::{Format, InputArgs, OutputArgs, SettingsArgs};
+use crate::args::{Format, InputArgs, OutputArgs, ReadingArgs, SettingsArgs};
 use crate::input;
 use crate::output::{self, BOLD, DIM, Pen, clean, problems};
 
@@ -23,11 +23,13 @@ pub struct Args {
     #[command(flatten)]
     input: InputArgs,
     #[command(flatten)]
+    reading: ReadingArgs,
+    #[command(flatten)]
     settings: SettingsArgs,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let cluster = input::load(&args.input)?.cluster;
+    let input::Input { cluster, summary, .. } = input::load(&args.input, &args.reading)?;
     let node = match &args.node {
         None => cluster.nodes().next().context("the input has no node and no pod")?,
         Some(name) => cluster.node(name).with_context(|| {
@@ -40,10 +42,12 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         problems::caution(refusal, "the ebpf datapath has it");
     }
     match args.output.format {
-        Format::Text => output::print(&text(Pen::of(&std::io::stdout()), &listing)),
-        Format::Json => output::print_json(&listing),
+        Format::Text => {
+            output::print(&(text(Pen::of(&std::io::stdout()), &listing) + &summary.comment("# ")))
+        }
+        Format::Json => output::print_json(&summary.beside(&listing)),
     }?;
-    Ok(ExitCode::SUCCESS)
+    Ok(summary.exit(true))
 }
 
 /// The objects are in comments, as `ovs-ofctl` writes them.

@@ -7,24 +7,28 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::args::InputArgs;
-use crate::input::{self, Input};
+use crate::args::{InputArgs, ReadingArgs};
+use crate::input::{self, Input, Setup};
 
 /// The input in a form that every agent can read again.
 pub struct Files {
     pub(super) namespace: String,
     /// With the bytes of those that can be read only once: standard input and pipes.
     paths: Vec<(PathBuf, Option<Vec<u8>>)>,
+    /// What stands for them all if they are rendered, since an agent renders nothing.
+    json: Option<Vec<String>>,
 }
 
 impl Files {
-    pub fn load(args: &InputArgs) -> Result<(Input, Self)> {
+    pub fn load(args: &InputArgs, reading: &ReadingArgs) -> Result<(Input, Self)> {
         ensure!(
             !args.files.is_empty(),
             "a lab is built from files, not from a live cluster; save it with \
              `kubectl get nodes,namespaces,pods,services,endpointslices,networkpolicies -A -o yaml`, \
              and name that with -f"
         );
+        let mut setup = Setup::of(args, reading)?;
+        setup.options.keeps_json = true;
         let (mut args, mut paths, mut copies) = (args.clone(), Vec::new(), Vec::new());
         for path in &mut args.files {
             let bytes =
@@ -43,7 +47,9 @@ impl Files {
             }
             paths.push((original, bytes));
         }
-        Ok((input::load(&args)?, Self { namespace: args.namespace, paths }))
+        let mut input = input::load_with(&args, &setup)?;
+        let json = input.json.take();
+        Ok((input, Self { namespace: args.namespace, paths, json }))
     }
 
     pub(super) fn took_stdin(&self) -> bool {
@@ -53,6 +59,11 @@ impl Files {
     pub(super) fn for_agents(&self, lab_dir: &Path) -> Result<Vec<PathBuf>> {
         let folder = lab_dir.join("input");
         fs::create_dir(&folder)?;
+        if let Some(objects) = &self.json {
+            let path = folder.join("rendered.json");
+            fs::write(&path, objects.join("\n"))?;
+            return Ok(vec![path]);
+        }
         let path = |(index, (path, bytes)): (usize, &(PathBuf, Option<Vec<u8>>))| {
             let Some(bytes) = bytes else { return Ok(std::path::absolute(path)?) };
             let copy = folder.join(format!("{index}.yaml"));

@@ -15,7 +15,7 @@ use weir_lab::{AgentCommand, Between, Host, Lab, Options, PodWiring, Preset, int
 use weir_model::trace::resolve;
 use weir_model::{Cluster, Name, NodePortAddresses, Protocol, Query, Source, Target};
 
-use crate::args::{InputArgs, SettingsArgs, one_of};
+use crate::args::{InputArgs, ReadingArgs, SettingsArgs, one_of};
 use crate::input::Input;
 use crate::output::{clean, count};
 
@@ -40,6 +40,8 @@ pub struct Args {
     command: Vec<OsString>,
     #[command(flatten)]
     input: InputArgs,
+    #[command(flatten)]
+    reading: ReadingArgs,
     #[command(flatten)]
     lab: LabArgs,
     #[command(flatten)]
@@ -84,7 +86,11 @@ fn presets() -> PossibleValuesParser {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let (Input { cluster, .. }, files) = Files::load(&args.input)?;
+    let (Input { cluster, summary, .. }, files) = Files::load(&args.input, &args.reading)?;
+    // Both streams are the command's, so there is a summary only if it has something to tell.
+    if !summary.left_out.is_empty() {
+        eprint!("{}", summary.text());
+    }
     let first_node = || cluster.nodes().next().map(|node| Source::Node(node.name.clone()));
     let source =
         args.source.clone().or_else(first_node).context("the input has no node and no pod")?;

@@ -208,7 +208,7 @@ struct Reader {
 
 impl Reader {
     fn give_up<T>(&self, field: Field<'_>, why: &str, help: &str) -> Result<Option<T>> {
-        field.warn(format!("{why}, {}", self.effect), help);
+        field.warn_unsupported(format!("{why}, {}", self.effect), help);
         Ok(None)
     }
 

@@ -5,10 +5,12 @@ use serde_json::{Value, json};
 use weir_analysis::check::{Check, Finding};
 use weir_model::Location;
 
+use crate::input::Summary;
+
 /// GitHub refuses a result with more than 1,000 locations.
 const MOST_REPEATS: usize = 998;
 
-pub fn log(findings: &[Finding]) -> Value {
+pub fn log(findings: &[Finding], summary: &Summary) -> Value {
     let rule =
         |check: &Check| json!({"id": check.name(), "shortDescription": {"text": check.summary()}});
     json!({
@@ -21,6 +23,14 @@ pub fn log(findings: &[Finding]) -> Value {
                 "rules": Vec::from_iter(Check::ALL.iter().map(rule)),
             }},
             "results": Vec::from_iter(findings.iter().map(result)),
+            "invocations": [{
+                "executionSuccessful": true,
+                "toolExecutionNotifications": [{
+                    "level": if summary.is_complete() { "note" } else { "warning" },
+                    "message": message(summary.text().trim_end()),
+                }],
+            }],
+            "properties": {"input": summary.json()},
         }],
     })
 }

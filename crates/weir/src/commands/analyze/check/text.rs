@@ -9,6 +9,7 @@ use weir_analysis::check::{Finding, Severity};
 use weir_input::files::Source;
 use weir_model::{Location, some_of};
 
+use crate::input::Summary;
 use crate::output::{Pen, clean, count};
 
 /// A longer line is JSON on one line, which would show nothing useful.
@@ -29,7 +30,7 @@ impl Lines<'_> {
 
 type Mark<'a> = (&'a Location, AnnotationKind, String);
 
-pub fn draw(pen: Pen, findings: &[Finding], sources: &[Source]) -> String {
+pub fn draw(pen: Pen, findings: &[Finding], sources: &[Source], summary: &Summary) -> String {
     let lines =
         Lines(sources.iter().map(|it| (&*it.name, (it.text.as_str(), OnceCell::new()))).collect());
     let renderer =
@@ -39,6 +40,7 @@ pub fn draw(pen: Pen, findings: &[Finding], sources: &[Source]) -> String {
     let counts = [Severity::Error, Severity::Warning, Severity::Note].map(|severity| {
         count(findings.iter().filter(|it| it.severity == severity).count(), severity.name())
     });
+    text += &summary.text();
     text += &format!("{}\n", counts.join(", "));
     text
 }

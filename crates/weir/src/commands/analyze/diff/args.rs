@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::ValueEnum;
 
-use crate::args::SettingsArgs;
+use crate::args::{ReadingArgs, SettingsArgs};
 
 const SIDES: &str = "\
 Each side is one of these, or several with commas between them:
@@ -12,7 +12,7 @@ Each side is one of these, or several with commas between them:
   git:REV[:PATH]  PATH, by default the current folder, as that revision has it
   live[:CONTEXT]  the live cluster
 
-Exits with 0 if there is no difference, 1 if there is one, and 2 on bad input.";
+Exits with 0 if there is no difference, 1 if there is one or may be, and 2 on bad input.";
 
 #[derive(clap::Args)]
 #[command(after_help = SIDES)]
@@ -51,6 +51,8 @@ pub struct Args {
     #[arg(long, value_name = "NAME", default_value = "default")]
     pub(super) cilium_cluster_name: String,
 
+    #[command(flatten)]
+    pub(super) reading: ReadingArgs,
     #[command(flatten)]
     pub(super) settings: SettingsArgs,
 }

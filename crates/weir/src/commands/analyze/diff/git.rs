@@ -7,12 +7,10 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
-use weir_input::files::{self, Source};
-
-use crate::output::clean;
+use weir_input::repository::{Checkout, Options, Repository};
 
 /// `wanted` is `REV` or `REV:PATH`, with the path from the current folder.
-pub fn sources(wanted: &str) -> Result<(TempDir, Vec<Source>)> {
+pub fn read(wanted: &str, options: &Options) -> Result<(TempDir, Repository)> {
     let (revision, path) = wanted.split_once(':').unwrap_or((wanted, "."));
     if revision.is_empty() || revision.starts_with('-') {
         bail!("`git:{wanted}` names no revision; write git:REV or git:REV:PATH");
@@ -39,18 +37,16 @@ pub fn sources(wanted: &str) -> Result<(TempDir, Vec<Source>)> {
         if !Path::new(path).exists() {
             bail!("there is no `{path}`, neither in {revision} nor here");
         }
-        return Ok((scratch, Vec::new()));
+        return Ok((scratch, Repository::default()));
     }
-    // Links may lead to manifests elsewhere in the repository.
-    let listed = ask(&[
-        "ls-files",
-        "-z",
-        "--",
-        &own,
-        ":(top,icase)*.yaml",
-        ":(top,icase)*.yml",
-        ":(top,icase)*.json",
-    ])?;
+    // Links may lead to manifests elsewhere in the repository, and a renderer may open any file.
+    let is_rendered =
+        ["ustomization", "Chart.yaml"].iter().any(|it| String::from_utf8_lossy(&held).contains(it));
+    let others: &[&str] = match is_rendered {
+        true => &[":(top)"],
+        false => &[":(top,icase)*.yaml", ":(top,icase)*.yml", ":(top,icase)*.json"],
+    };
+    let listed = ask(&[&["ls-files", "-z", "--", &own], others].concat())?;
     std::fs::write(&list, listed).context("cannot write to a temporary folder")?;
     let mut prefix = root.clone().into_os_string();
     prefix.push("/");
@@ -63,14 +59,8 @@ pub fn sources(wanted: &str) -> Result<(TempDir, Vec<Source>)> {
     let (top, here) = (folder("--show-toplevel")?, root.join(folder("--show-prefix")?));
     std::fs::create_dir_all(&here).context("cannot write to a temporary folder")?;
     let start =
-        Path::new(path).strip_prefix(top).map_or_else(|_| here.join(path), |rest| root.join(rest));
+        Path::new(path).strip_prefix(&top).map_or_else(|_| here.join(path), |rest| root.join(rest));
     let (root, start) = (root.canonicalize()?, start.canonicalize().unwrap_or(start));
-    let mut sources = files::sources(&[start])?;
-    for source in &mut sources {
-        let name = Path::new(&*source.name);
-        source.name =
-            clean(format!("{revision}:{}", name.strip_prefix(&root).unwrap_or(name).display()))
-                .into();
-    }
-    Ok((scratch, sources))
+    let checkout = Checkout { revision: revision.into(), copy: root, original: top };
+    Ok((scratch, Repository::read(&[start], options, Some(&checkout))?))
 }

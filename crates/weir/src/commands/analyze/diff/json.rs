@@ -10,7 +10,7 @@ use weir_model::{Direction, Key, Kind};
 
 use crate::output::edges::{self, List};
 
-pub fn write(out: &mut dyn Write, diff: &Diff) -> io::Result<()> {
+pub fn write(out: &mut dyn Write, diff: &Diff, input: &serde_json::Value) -> io::Result<()> {
     for (before, key, effects) in [('{', "opened", &diff.opened), (',', "closed", &diff.closed)] {
         let mut list = List::open(out, before, key)?;
         effects.iter().try_for_each(|effect| write_effect(&mut list, diff, effect))?;
@@ -30,6 +30,7 @@ pub fn write(out: &mut dyn Write, diff: &Diff) -> io::Result<()> {
         }))])?;
     }
     list.close()?;
+    write!(out, ",\n  \"input\": {}", edges::text(input.clone()))?;
     writeln!(out, ",\n  \"complete\": {}\n}}", diff.complete)
 }
 

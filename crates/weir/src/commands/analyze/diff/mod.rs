@@ -16,8 +16,10 @@ use crate::output::{self, Pen, problems, progress};
 
 pub use args::Args;
 
+const UNSURE: &str = "Not known: what was read allows the same connections, but not all was read.";
+
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let [old, new] = sides::load(args)?;
+    let ([old, new], summary) = sides::load(args)?;
     progress::stage("Comparing the two sides");
     let settings = args.settings.settings();
     let diff = diff(&old, &new, &settings);
@@ -34,10 +36,16 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             "the answer is whole only for the workloads in the input; compare a smaller change",
         );
     }
+    let is_unsure = diff.is_empty() && !summary.is_complete();
+    let pen = Pen::of(&std::io::stdout());
     match args.format {
-        Format::Text => output::print(&text::plain(Pen::of(&std::io::stdout()), &diff, args.all)),
-        Format::Markdown => output::print(&text::markdown(&diff, args.all)),
-        Format::Json => output::stream(|out| json::write(out, &diff)),
+        Format::Text if is_unsure => output::print(&format!("{UNSURE}\n{}", summary.text())),
+        Format::Markdown if is_unsure => {
+            output::print(&format!("### Network changes\n\n{UNSURE}\n{}", summary.markdown()))
+        }
+        Format::Text => output::print(&(text::plain(pen, &diff, args.all) + &summary.text())),
+        Format::Markdown => output::print(&(text::markdown(&diff, args.all) + &summary.markdown())),
+        Format::Json => output::stream(|out| json::write(out, &diff, &summary.json())),
     }?;
-    Ok(if diff.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(summary.exit(diff.is_empty()))
 }

@@ -16,8 +16,8 @@ use weir_model::complete::add_twins;
 use weir_model::{Name, Verdict};
 
 use super::reach;
-use crate::args::{self, Format, InputArgs, OutputArgs, SettingsArgs};
-use crate::input;
+use crate::args::{self, Format, InputArgs, OutputArgs, ReadingArgs, SettingsArgs};
+use crate::input::{self, Summary};
 use crate::output::{self, count, problems, progress};
 
 #[derive(clap::Args)]
@@ -42,6 +42,8 @@ pub struct Args {
     #[command(flatten)]
     input: InputArgs,
     #[command(flatten)]
+    reading: ReadingArgs,
+    #[command(flatten)]
     settings: SettingsArgs,
 }
 
@@ -51,7 +53,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         bail!("standard input can be read only once");
     }
     progress::stage("Reading the input");
-    let input::Input { mut cluster, tests } = input::load(&args.input)?;
+    let input::Input { mut cluster, tests, mut summary, .. } =
+        input::load(&args.input, &args.reading)?;
     let mut chosen = Filter::default();
     for name in &args.chosen {
         match args::workload(name) {
@@ -79,13 +82,17 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     demands.append(&mut recording.demands);
     add_twins(&mut cluster, demands.iter().map(|demand| &demand.query));
 
+    summary.narrow(input::touches(&cluster, &chosen, demands.iter().map(|it| &it.query)));
+
     progress::stage("Writing policies");
     let plan = plan(&cluster, &settings, &chosen, &args.group_by, &demands)
         .map_err(|error| Problem::new(error.message).at(error.location))?;
     let text = match args.output.format {
         Format::Text => manifest::yaml(&plan.policies),
         Format::Json => {
-            output::inert(&serde_json::to_string_pretty(&manifest::list(&plan.policies))?) + "\n"
+            output::inert(&serde_json::to_string_pretty(
+                &summary.beside(manifest::list(&plan.policies)),
+            )?) + "\n"
         }
     };
 
@@ -112,14 +119,15 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         );
     }
     if args.output.format == Format::Text {
-        output::print(&heading(&plan, &recording, &demands))?;
+        output::print(&heading(&plan, &recording, &demands, &summary))?;
     }
     output::print(&source.text)?;
-    Ok(if doubts.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    summary.warn();
+    Ok(summary.exit(doubts.is_empty()))
 }
 
 /// Comments that say how far the policies are proven.
-fn heading(plan: &Plan, recording: &Recording, demands: &[Demand]) -> String {
+fn heading(plan: &Plan, recording: &Recording, demands: &[Demand], summary: &Summary) -> String {
     let (doubts, probes) = (plan.doubts.len() + recording.doubts.len(), recording.probes);
     let needing = |need| demands.iter().filter(move |demand| demand.need == need);
     // One line of a recording may make several demands.
@@ -127,6 +135,7 @@ fn heading(plan: &Plan, recording: &Recording, demands: &[Demand]) -> String {
     let needed = count(needing(Need::Allowed).count() + recorded, "flow");
     let forbidden = needing(Need::Stopped).count();
     let mut text = match doubts {
+        0 if !summary.is_complete() => "# Not proven: not all of the input was read.\n".into(),
         0 => format!(
             "# Proven: {needed} that must work, {forbidden} that must not, and no other connection but DNS.\n"
         ),
@@ -141,5 +150,5 @@ fn heading(plan: &Plan, recording: &Recording, demands: &[Demand]) -> String {
             "# Left out: {probes} from a pod's own node, such as probes, which need no rule.\n"
         );
     }
-    text
+    text + &summary.comment("# ")
 }

@@ -16,8 +16,8 @@ use weir_analysis::workload_of;
 use weir_model::services::FrontendKind;
 use weir_model::{Cluster, Direction, Key, Name};
 
-use crate::args::{self, InputArgs};
-use crate::input;
+use crate::args::{self, InputArgs, ReadingArgs};
+use crate::input::{self, Input, Summary};
 use crate::output::edges::{self, List};
 use crate::output::{self, Pen, problems, progress};
 
@@ -44,6 +44,8 @@ pub struct Args {
 
     #[command(flatten)]
     input: InputArgs,
+    #[command(flatten)]
+    reading: ReadingArgs,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -58,7 +60,7 @@ enum Format {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     progress::stage("Reading the input");
-    let cluster = input::load(&args.input)?.cluster;
+    let Input { cluster, summary, .. } = input::load(&args.input, &args.reading)?;
     let filter = filter(args, &cluster)?;
     if rests_on_made_up_addresses(&cluster) {
         problems::caution(
@@ -83,16 +85,31 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             && (filter.chooses(&it.service.key) || filter.workloads.iter().any(leads_to))
     });
     progress::stage("Laying out the answer");
+    // A drawing hides its comments.
+    if matches!(args.format, Format::Dot | Format::Mermaid) {
+        summary.warn();
+    }
+    let drawing = |draw: fn(&mut dyn Write, &Reach, &[Exposure]) -> io::Result<()>, comment| {
+        // Mermaid takes `%%{` for a directive, even inside a comment.
+        let comment = summary.comment(comment).replace("%{", "% {");
+        output::stream(|out| {
+            draw(out, &reach, &exposed).and_then(|()| out.write_all(comment.as_bytes()))
+        })
+    };
     match args.format {
         Format::Text => {
-            output::print(&table::text(Pen::of(&io::stdout()), &cluster, &reach, &exposed))
+            let table = table::text(Pen::of(&io::stdout()), &cluster, &reach, &exposed);
+            output::print(&(table + &summary.text()))
         }
-        Format::Json => output::stream(|out| json(out, &reach, &exposed)),
-        Format::Dot => output::stream(|out| graph::dot(out, &reach, &exposed)),
-        Format::Mermaid => output::stream(|out| graph::mermaid(out, &reach, &exposed)),
-        Format::Html => output::print(&page::html(&cluster, &filter, &reach, &exposed)?),
+        Format::Json => output::stream(|out| json(out, &reach, &exposed, &summary)),
+        Format::Dot => drawing(graph::dot, "// "),
+        Format::Mermaid => drawing(graph::mermaid, "%% "),
+        Format::Html => {
+            let page = page::html(&cluster, &filter, &reach, &exposed)?;
+            output::print(&page.replacen("<main>", &(summary.html() + "<main>"), 1))
+        }
     }?;
-    Ok(ExitCode::SUCCESS)
+    Ok(summary.exit(true))
 }
 
 /// A name that matches nothing is refused, since its answer would read as "nothing can connect".
@@ -120,7 +137,12 @@ pub fn find_workload(cluster: &Cluster, key: &Key) -> Result<Key> {
     Ok(workload_of(pod))
 }
 
-fn json(out: &mut dyn Write, reach: &Reach, exposed: &[Exposure]) -> io::Result<()> {
+fn json(
+    out: &mut dyn Write,
+    reach: &Reach,
+    exposed: &[Exposure],
+    summary: &Summary,
+) -> io::Result<()> {
     let names =
         reach.ends.iter().map(|end| Vec::from_iter(end.names().into_iter().map(edges::text)));
     let (names, ports) =
@@ -158,5 +180,6 @@ fn json(out: &mut dyn Write, reach: &Reach, exposed: &[Exposure]) -> io::Result<
         }))])?;
     }
     list.close()?;
+    write!(out, ",\n  \"input\": {}", edges::text(summary.json()))?;
     writeln!(out, ",\n  \"complete\": {}\n}}", reach.complete)
 }

@@ -13,7 +13,7 @@ use weir_model::trace::Step;
 use weir_model::{Cluster, FlowTest};
 
 use self::check::{Check, Failure, check_all, failed};
-use crate::args::{Format, InputArgs, OutputArgs, SettingsArgs};
+use crate::args::{Format, InputArgs, OutputArgs, ReadingArgs, SettingsArgs};
 use crate::commands::lab::{Files, LabArgs, in_lab};
 use crate::input;
 use crate::output::{self, BAD, DOUBTFUL, GOOD, Pen, clean, count, trace};
@@ -30,6 +30,8 @@ pub struct Args {
     #[command(flatten)]
     input: InputArgs,
     #[command(flatten)]
+    reading: ReadingArgs,
+    #[command(flatten)]
     settings: SettingsArgs,
     #[command(flatten)]
     lab: LabArgs,
@@ -39,12 +41,18 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     if args.input.files.is_empty() {
         bail!("a FlowTest is read from files; name them with -f");
     }
-    let (input::Input { mut cluster, tests }, files) = match args.packets {
-        true => Files::load(&args.input).map(|(input, files)| (input, Some(files)))?,
-        false => (input::load(&args.input)?, None),
+    let (input::Input { mut cluster, tests, mut summary, .. }, files) = match args.packets {
+        true => {
+            Files::load(&args.input, &args.reading).map(|(input, files)| (input, Some(files)))?
+        }
+        false => (input::load(&args.input, &args.reading)?, None),
     };
     add_twins(&mut cluster, FlowTest::queries(&tests));
-    let mut checks = check_all(&cluster, &args.settings.settings(), &tests)?;
+    let mut checks =
+        check_all(&cluster, &args.settings.settings(), &tests).inspect_err(|_| summary.warn())?;
+    summary.narrow(|omission| {
+        checks.iter().any(|it| input::could_change(omission, &cluster, &it.flows, &it.trace))
+    });
     if let Some(files) = files {
         // Tests that set different ranges need agents with different flags.
         let mut groups = BTreeMap::<_, Vec<_>>::new();
@@ -62,13 +70,15 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
     }
     match args.output.format {
-        Format::Text => output::print(&text(Pen::of(&std::io::stdout()), &checks, tests.len())),
-        Format::Json => output::print_json(&json(&cluster, &checks)),
+        Format::Text => {
+            output::print(&text(Pen::of(&std::io::stdout()), &checks, tests.len(), &summary))
+        }
+        Format::Json => output::print_json(&summary.beside(json(&cluster, &checks))),
     }?;
-    Ok(if failed(&checks).count() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(summary.exit(failed(&checks).count() == 0))
 }
 
-fn text(pen: Pen, checks: &[Check], tests: usize) -> String {
+fn text(pen: Pen, checks: &[Check], tests: usize, summary: &input::Summary) -> String {
     let mut text = String::new();
     for Check { expectation, trace, failures, .. } in failed(checks) {
         let (location, flow) = (&expectation.location, trace::heading(&expectation.query));
@@ -87,7 +97,11 @@ fn text(pen: Pen, checks: &[Check], tests: usize) -> String {
         }
     }
     let all = format!("{} in {}", count(checks.len(), "flow"), count(tests, "FlowTest"));
+    text += &summary.text();
     match failed(checks).count() {
+        0 if !summary.is_complete() => {
+            format!("{text}{}: {all}\n", pen.paint(DOUBTFUL, "not proven"))
+        }
         0 => format!("{text}{}: {all}\n", pen.paint(GOOD, "ok")),
         failed => format!("{text}{}: {failed} of {all}\n", pen.paint(BAD, "failed")),
     }

@@ -1,0 +1,245 @@
+//! Renders a chart with `helm template`, with a stub for each dependency that would be fetched.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{fs, io};
+
+use serde_json::json;
+use walkdir::WalkDir;
+use weir_model::Location;
+
+use super::kustomization::read;
+use super::options::Options;
+use super::paths::{Namer, real};
+use super::template_lines;
+use super::tool::{self, Rendered, cannot_stage};
+use crate::files::Source;
+use crate::files::walk::CHART;
+use crate::places::Places;
+use crate::syntax::{Doc, digest};
+use crate::{Cause, Omission, Problem, Scope};
+
+const CURE: &str =
+    "install Helm 3.16 or later (https://helm.sh/docs/intro/install), which renders charts";
+/// A stub's one template. Helm decides by the values whether the dependency is on, and so prints it.
+const STUB: &str = "templates/not-fetched.yaml";
+
+/// A chart's folder, and what its `Chart.yaml` says.
+pub(super) struct Chart {
+    pub folder: PathBuf,
+    source: Source,
+    written: Doc,
+}
+
+impl Chart {
+    pub fn read(folder: &Path, namer: Namer<'_>) -> Result<Self, Problem> {
+        let source = read(&folder.join(CHART), namer)?;
+        let written = Doc::parse(&source.text).map_err(|it| source.problem(it))?.into_iter().next();
+        let written = written.ok_or_else(|| Problem::new(format!("{} is empty", source.name)))?;
+        Ok(Self { folder: folder.into(), source, written })
+    }
+
+    pub fn is_library(&self) -> bool {
+        self.written.text_at("type") == Some("library")
+    }
+
+    /// The folders of the charts that it takes from the same repository.
+    pub fn local_dependencies(&self) -> impl Iterator<Item = PathBuf> {
+        self.written.items_at("dependencies").iter().filter_map(|it| self.local(it))
+    }
+
+    fn local(&self, dependency: &Doc) -> Option<PathBuf> {
+        Some(real(&self.folder.join(dependency.text_at("repository")?.strip_prefix("file://")?)))
+    }
+
+    fn has(&self, name: &str) -> bool {
+        let is_it = |path: PathBuf| {
+            let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            let version = file.strip_prefix(name).and_then(|it| it.strip_prefix('-'));
+            let is_packed = version.is_some_and(|it| {
+                it.trim_start_matches('v').starts_with(|c: char| c.is_ascii_digit())
+            });
+            let own = fs::read_to_string(path.join(CHART))
+                .map(|it| Doc::objects(&it))
+                .unwrap_or_default();
+            is_packed || own.first().and_then(|it| it.text_at("name")) == Some(name)
+        };
+        entries(&self.folder.join("charts")).any(is_it)
+    }
+
+    pub fn render(&self, options: &Options, namer: Namer<'_>) -> Result<Rendered, Problem> {
+        let scratch = tempfile::tempdir().map_err(cannot_stage)?;
+        let copy = scratch.path().join("chart");
+        let missing = self.stage(&copy, options.fetch, namer, 0).map_err(cannot_stage)?;
+        let values = Vec::from_iter(options.values.iter().map(|it| namer.in_revision(it)));
+
+        let mut command = Command::new("helm");
+        command.args(["template", "--skip-tests", "--namespace", &options.namespace]);
+        command.args(values.iter().flat_map(|it| ["--values".as_ref(), it.as_os_str()]));
+        command.args(options.set.iter().flat_map(|it| ["--set", it]));
+        if options.fetch {
+            command.args((!missing.is_empty()).then_some("--dependency-update"));
+        } else if may_fetch_schemas(&copy) {
+            command.arg("--skip-schema-validation");
+        }
+        if !options.plugins {
+            command.env("HELM_PLUGINS", scratch.path().join("plugins"));
+        }
+        command.arg("--").args(&options.release_name).arg(&copy);
+        let failed = |problem: Problem| match missing.is_empty()
+            || options.fetch
+            || problem.help.is_some()
+        {
+            true => problem,
+            false => problem
+                .help("its dependencies are missing; run `helm dependency build`, or pass --fetch"),
+        };
+        let text =
+            tool::run(&mut command, CURE, (&copy, &namer.name(&self.folder))).map_err(failed)?;
+
+        let mut places = Places::new(Location::new(self.source.name.clone(), 1));
+        let originals = self.trace(&text, &copy, namer, &mut places);
+        let mut left_out = Vec::new();
+        for (dependency, place) in missing {
+            let name =
+                dependency.text_at("alias").or(dependency.text_at("name")).unwrap_or_default();
+            if text.contains(&format!("/charts/{name}/{STUB}")) {
+                let help = "run `helm dependency build`, or pass --fetch";
+                let omission = Omission::new(
+                    Cause::Remote,
+                    &format!("the chart {name}"),
+                    "weir fetches nothing unless asked",
+                    help,
+                );
+                // What it renders depends on its part of the values.
+                let files =
+                    [self.folder.join("values.yaml")].into_iter().chain(values.iter().cloned());
+                let docs =
+                    files.flat_map(|it| Doc::objects(&fs::read_to_string(it).unwrap_or_default()));
+                let given = Vec::from_iter(
+                    docs.map(|doc| [name, "global"].map(|it| doc.get(it).map(|it| it.digest))),
+                );
+                let omission = omission.within(Scope::namespace(&options.namespace));
+                left_out.push(omission.at(place, digest((dependency.digest, given))));
+            }
+        }
+        Ok(Rendered { text, places, originals, left_out })
+    }
+
+    /// Links its files into `copy`, and returns the dependencies that are not at hand.
+    fn stage(
+        &self,
+        copy: &Path,
+        fetch: bool,
+        namer: Namer<'_>,
+        depth: usize,
+    ) -> io::Result<Vec<(Doc, Location)>> {
+        let charts = copy.join("charts");
+        fs::create_dir_all(&charts)?;
+        for (from, to) in [(&self.folder, copy), (&self.folder.join("charts"), &charts)] {
+            for path in entries(from) {
+                let name = path.file_name().unwrap_or_default();
+                // Helm writes to the lock, which must not be the user's.
+                if ![CHART, "charts", "Chart.lock", ".git"].iter().any(|it| name == *it) {
+                    symlink(&path, to.join(name))?;
+                }
+            }
+        }
+        let (mut written, mut missing) = (self.written.json(), Vec::new());
+        for key in ["version", "appVersion"] {
+            self.written.text_at(key).inspect(|&text| written[key] = json!(text));
+        }
+        for (at, dependency) in self.written.items_at("dependencies").iter().enumerate() {
+            let Some(name) = dependency.text_at("name").filter(|it| !it.contains('/')) else {
+                continue;
+            };
+            let local = self.local(dependency);
+            if let Some(local) = &local {
+                written["dependencies"][at]["repository"] =
+                    json!(format!("file://{}", local.display()));
+            }
+            let place = charts.join(format!("dependency-{name}"));
+            if self.has(name) {
+                continue;
+            }
+            if let Some(chart) =
+                local.filter(|_| depth < 8).and_then(|it| Self::read(&it, namer).ok())
+            {
+                if !place.exists() {
+                    missing.extend(chart.stage(&place, false, namer, depth + 1)?);
+                }
+                continue;
+            }
+            missing.push((
+                dependency.clone(),
+                Location::new(self.source.name.clone(), dependency.line),
+            ));
+            if !fetch {
+                written["dependencies"][at]["version"] = json!("0.0.0");
+                fs::create_dir_all(place.join("templates"))?;
+                fs::write(
+                    place.join(CHART),
+                    json!({"apiVersion": "v2", "name": name, "version": "0.0.0"}).to_string(),
+                )?;
+                fs::write(place.join(STUB), "fetched: false\n")?;
+            }
+        }
+        fs::write(copy.join(CHART), written.to_string())?;
+        Ok(missing)
+    }
+
+    /// Fills in the places, and returns the templates that they are in.
+    fn trace(&self, text: &str, copy: &Path, namer: Namer<'_>, places: &mut Places) -> Vec<Source> {
+        let lines = Vec::from_iter(text.lines());
+        let (mut templates, mut first) = (BTreeMap::new(), 1);
+        for document in lines.chunk_by(|_, next| *next != "---") {
+            let path = document.iter().take(2).find_map(|it| it.strip_prefix("# Source: "));
+            let path = path
+                .and_then(|it| it.split_once('/'))
+                .map(|it| it.1)
+                .filter(|it| !it.ends_with(STUB));
+            let template = path.and_then(|path| {
+                let staged = copy.join(path.replacen("charts/", "charts/dependency-", 1));
+                let paths = [self.folder.join(path), real(&staged)];
+                let found = || paths.iter().find_map(|it| read(it, namer).ok());
+                templates.entry(path).or_insert_with(found).as_ref()
+            });
+            if let Some(template) = template {
+                for (line, origin) in (first..).zip(template_lines::align(document, &template.text))
+                {
+                    places.set(line, true, Location::new(template.name.clone(), origin));
+                }
+            }
+            first += document.len() as u32;
+        }
+        let own = Source::new(&self.source.name, self.source.text.clone());
+        templates.into_values().flatten().chain([own]).collect()
+    }
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path())
+}
+
+/// Helm follows the URLs in a schema of values. A packed chart may hold any schema.
+fn may_fetch_schemas(chart: &Path) -> bool {
+    WalkDir::new(chart).follow_links(true).into_iter().flatten().any(|entry| {
+        let names_a_url = || {
+            let schema = fs::read_to_string(entry.path()).unwrap_or_default();
+            let mut found = false;
+            let docs = Doc::parse(&schema);
+            for doc in docs.iter().flatten() {
+                doc.visit("", &mut |key, it| {
+                    let text = it.text().filter(|_| key.starts_with('$')).unwrap_or_default();
+                    let is_built_in = key == "$schema" && text.contains("://json-schema.org/");
+                    found |= text.contains("//") && !is_built_in;
+                });
+            }
+            found || docs.is_err()
+        };
+        entry.path().extension().is_some_and(|it| it == "tgz")
+            || entry.file_name() == "values.schema.json" && names_a_url()
+    })
+}
