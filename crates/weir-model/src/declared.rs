@@ -1,7 +1,7 @@
 //! What manifests say of who calls whom. It decides no flow, so no [`Cluster`](crate::Cluster)
 //! holds it: only `weir check` reads it.
 
-use crate::{Key, Labels, Located, Location, Name, PodSelector, Protocol, TargetPort};
+use crate::{Key, Located, Location, Name, PodSelector, Protocol, TargetPort};
 
 /// What one object declares beyond its part in the cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,8 +22,6 @@ pub enum Declared {
     Calls(Caller, Vec<Located<Call>>),
     /// Of a pod, or of a workload's pods.
     Pods(PodHabits),
-    /// A Service's own labels, by which monitors select it.
-    ServiceLabels(Labels),
 }
 
 /// A program that makes the calls which other objects ask for.

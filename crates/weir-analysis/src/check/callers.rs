@@ -5,7 +5,7 @@
 
 use itertools::Itertools;
 use weir_model::{
-    Call, CalledPort, Callee, Caller, Declaration, Declared, Direction, Labels, Located, Peer, Pod,
+    Call, CalledPort, Callee, Caller, Declaration, Declared, Direction, Located, Peer, Pod,
     PodSelector, Selector, Service, ServiceType, TargetPort,
 };
 
@@ -30,10 +30,8 @@ struct Refused<'a> {
 type Ways<'a> = Vec<(Option<&'a Pod>, u16)>;
 
 pub(super) fn check(scene: &Scene, report: &mut Report) {
-    let services = LabelIndex::of(scene.declarations.iter().filter_map(|it| {
-        let Declared::ServiceLabels(labels) = &it.declared else { return None };
-        Some((Some(&it.key.namespace), labels, (scene.cluster.service(&it.key)?, labels)))
-    }));
+    let services = scene.cluster.services().map(|it| (Some(&it.key.namespace), &it.labels, it));
+    let services = LabelIndex::of(services);
     for declaration in &scene.declarations {
         let Declared::Calls(caller, calls) = &declaration.declared else { continue };
         for call in calls.iter().unique_by(|it| &it.value) {
@@ -55,11 +53,7 @@ fn is_named(served: &Served, wanted: &TargetPort) -> bool {
 }
 
 /// A proxy needs some backend of a Service, and a scraper needs each pod.
-fn targets<'a>(
-    scene: &Scene<'a>,
-    services: &LabelIndex<(&Service, &Labels)>,
-    call: &Call,
-) -> Vec<Ways<'a>> {
+fn targets<'a>(scene: &Scene<'a>, services: &LabelIndex<&Service>, call: &Call) -> Vec<Ways<'a>> {
     let on_pod = |pod: &'a Pod, wanted: Option<&TargetPort>| {
         let ports = pod.ports.iter().filter(|it| it.protocol == call.protocol);
         let ports = ports.filter(|it| match wanted {
@@ -95,11 +89,11 @@ fn targets<'a>(
         Callee::Service(key) => Vec::from_iter(scene.cluster.service(key).map(behind)),
         Callee::Services(PodSelector { namespaces, pods: labels }) => {
             let near = services.candidates(words::named_namespace(namespaces), labels);
-            let selected = near.into_iter().flatten().filter(|(service, own)| {
-                labels.matches(own)
+            let selected = near.into_iter().flatten().filter(|service| {
+                labels.matches(&service.labels)
                     && namespaces.matches(&scene.cluster.namespace(&service.key.namespace))
             });
-            selected.map(|it| behind(it.0)).collect()
+            selected.map(|it| behind(it)).collect()
         }
         Callee::Pods(selector) => {
             let wanted = match &call.port {

@@ -6,7 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use indexmap::IndexMap;
 use itertools::Itertools;
 use weir_model::{
-    Action, Declared, Direction, Family, Labels, Peer, Pod, Policy, PolicyKind, Protocol, Rule,
+    Action, Declared, Direction, Family, Labels, Peer, Pod, Policy, PolicyKind, Protocol, Referent,
+    Rule,
 };
 
 use super::matched::names;
@@ -101,6 +102,12 @@ pub(super) fn check(scene: &Scene, report: &mut Report) {
             let (rank, lines) = lines.enumerate().min_by_key(|it| it.1.map(|it| it.is_some()))?;
             let at = lines.iter().position(Option::is_some)?;
             let (line, detour) = (lines[at]?, detours[at].as_ref().filter(|_| rank == 0));
+            if line.rule.is_none()
+                && line.direction == Direction::Egress
+                && names_a_server(scene, pod, &servers)
+            {
+                return None;
+            }
             let excuse = excuses.of_pod(scene, pod, stands_for.is_some(), line);
             Some((rank, line, lines.map(|it| it.is_some()), excuse, detour.map(|it| it.0)))
         };
@@ -137,6 +144,24 @@ pub(super) fn check(scene: &Scene, report: &mut Report) {
             None => cure(scene, server, line),
         });
     }
+}
+
+/// Whether a rule allows `pod` a DNS Service by name. That matches nothing while the input lacks it.
+fn names_a_server(scene: &Scene, pod: &Pod, servers: &[Server]) -> bool {
+    let lacking =
+        servers.iter().map(|it| &it.dns.service).filter(|it| Dns::of(scene.cluster, it).is_none());
+    let policies = scene.policies_of(pod).into_iter().filter(|it| !scene.cluster.is_audited(it));
+    let rules = policies.flat_map(|it| &it.rules.egress).filter(|it| it.action == Action::Allow);
+    let references = rules.flat_map(|it| &it.references).filter(|it| !it.negated && !it.of_subject);
+    references.cartesian_product(lacking).any(|(reference, key)| match &reference.to {
+        Referent::Endpoints { service, .. } => service == key,
+        Referent::Backends(which) => {
+            which.namespace.as_ref().is_none_or(|it| *it == key.namespace)
+                && which.name.as_ref().is_none_or(|it| *it == key.name)
+                && which.labels.matches(&Labels::from_iter([LABEL]))
+        }
+        Referent::Sets { .. } | Referent::PodsIfCluster(..) => false,
+    })
 }
 
 fn assumption(pod: &Pod) -> String {

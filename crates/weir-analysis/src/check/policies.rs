@@ -234,7 +234,8 @@ fn claimable(
         Some(wanted) if wanted.key != Namespace::NAME_LABEL => {
             format!("whoever can label a namespace can give it {wanted}, and so {verb}")
         }
-        _ if !peer.pods.is_empty() => {
+        // No pod can give itself a service account's or a namespace's labels.
+        _ if !peer.pods.is_empty() && peer.pods.terms().is_empty() => {
             format!("a pod of any namespace can take the label {}, and so {verb}", peer.pods)
         }
         _ => return,

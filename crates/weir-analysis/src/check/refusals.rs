@@ -44,7 +44,7 @@ impl<'a> Scene<'a> {
     }
 
     /// The peers that `pod`'s ingress rules let in on `port` before `refusal` has its say. `None`
-    /// is anyone.
+    /// is anyone, or somebody whom the input does not show.
     pub fn guests(&self, pod: &Pod, port: Port, refusal: Citation) -> Vec<Option<&'a Peer>> {
         let last = refusal.rule.and_then(|(at, _)| refusal.policy.rules.ingress.get(at));
         let policies = self.policies_of(pod).into_iter().filter(|it| !self.cluster.is_audited(it));
@@ -55,7 +55,9 @@ impl<'a> Scene<'a> {
         };
         let peers = |rule: &'a Rule| {
             let peers = rule.peers.iter().flatten().map(|it| Some(&it.value));
-            peers.chain(rule.peers.is_none().then_some(None))
+            let is_unknown = rule.caveat.is_some()
+                || rule.references.iter().any(|it| self.cluster.members(it).is_empty());
+            peers.chain((rule.peers.is_none() || is_unknown).then_some(None))
         };
         rules.filter(admits).flat_map(peers).collect()
     }

@@ -6,6 +6,7 @@ mod repeats;
 mod resolvers;
 mod scale;
 mod selection;
+mod vendors;
 
 use std::collections::BTreeSet;
 
@@ -72,7 +73,7 @@ fn annotated(object: String, annotation: &str) -> String {
 type Case = (&'static str, String, &'static str);
 
 fn cases() -> Vec<Case> {
-    [policy_cases(), open::cases(), selection::cases(), callers::cases()].concat()
+    [policy_cases(), open::cases(), selection::cases(), callers::cases(), vendors::cases()].concat()
 }
 
 fn policy_cases() -> Vec<Case> {

@@ -1,6 +1,7 @@
 //! `weir explain` against a real API server, which runs no controllers.
 
 use serde_json::json;
+use weir_input::cluster::{BlockingClient, Connection};
 use weir_testkit::{ApiServer, documents};
 
 use crate::{Run, command};
@@ -54,6 +55,9 @@ fn a_live_cluster_is_explained_as_it_is_and_nothing_is_made_up() {
     let run = Run::of(command("check --kubeconfig", "").arg(server.kubeconfig()));
     assert!(run.stdout.contains("Ingress default/web calls port 81"), "{run:?}");
     assert!(!run.stderr.contains("callers"), "{run:?}");
+    let guest = Connection { kubeconfig: Some(server.guest_kubeconfig()), context: None };
+    let (declarations, warnings) = BlockingClient::new(&guest).unwrap().declarations();
+    assert!(declarations.is_empty() && warnings[0].message.contains("ingresses"), "{warnings:?}");
 
     apply(SLICE);
     let json = explain("192.168.78.1 --to 192.168.77.150:80");

@@ -56,7 +56,6 @@ pub static DECLARING_KINDS: &[DeclaringKind] = &[
     kind(("route.openshift.io", V1), "Route", "routes", callers::openshift_route),
     kind(MONITORING, "ServiceMonitor", "servicemonitors", callers::service_monitor),
     kind(MONITORING, "PodMonitor", "podmonitors", callers::pod_monitor),
-    kind(("", V1), "Service", "services", service_labels),
     kind(("", V1), "Pod", "pods", pods::pod),
     kind(("apps", V1), "StatefulSet", "statefulsets", pods::stateful_set),
 ];
@@ -107,8 +106,4 @@ impl Context<'_> {
         })
         .filter(|it| !it.kind.contains(is_unprintable))
     }
-}
-
-fn service_labels(object: Field<'_>, _: &Key) -> Result<Option<Declared>> {
-    Ok(Some(Declared::ServiceLabels(object.get("metadata").get("labels").labels()?)))
 }
