@@ -157,6 +157,13 @@ impl Context<'_> {
                 }
                 let message = format!("{}, so this is passed over", diagnostic.message);
                 self.warn(|| Diagnostic { message, ..diagnostic });
+            } else if !kind.starts_with("ENC[")
+                && !kind.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+            {
+                let message = format!("{} cannot be a kind, so this is passed over", quoted(kind));
+                self.warn(|| {
+                    diagnostic("kind", message).help("write it in plain letters and digits")
+                });
             }
             return Ok(None);
         };

@@ -195,9 +195,9 @@ fn load(
     Ok(State { updates, warnings: manifests.warnings, sources })
 }
 
-/// Whether it is an object that the agent would enforce, if it could read it.
+/// Whether it may be an object that the agent would enforce, if it could read it.
 fn is_ours_to_enforce(omission: &Omission) -> bool {
-    matches!(omission.cause, Cause::Variable | Cause::Encrypted)
+    matches!(omission.cause, Cause::Variable | Cause::Encrypted | Cause::Broken)
 }
 
 fn cannot_watch(error: io::Error) -> Problem {

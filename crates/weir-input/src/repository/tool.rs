@@ -44,8 +44,14 @@ pub(super) fn run(
     let from = said.lines().position(|line| is_error(&line)).unwrap_or(0);
     let lines = said.lines().skip(from).map(str::trim);
     let said = lines.filter(|it| !it.is_empty() && !it.starts_with("Use --debug")).join(" ");
+    // Some builds of kubectl wrap it in a line of their log.
+    let said = said.split_once("\"command failed\" err=").map_or(&*said, |it| it.1);
+    let said = said.trim_start_matches("error: ").trim_start_matches("Error: ");
     let said = &said[..said.floor_char_boundary(1000)];
-    Err(Problem::new(format!("`{tool}` fails ({}): {said}", output.status)))
+    Err(Problem::new(match said {
+        "" => format!("`{tool}` ends with {}", output.status),
+        said => format!("`{tool}` says: {said}"),
+    }))
 }
 
 pub(super) fn cannot_stage(error: io::Error) -> Problem {

@@ -116,6 +116,7 @@ fn a_kind_is_known_by_its_group() {
         ("longhorn.io/v1beta2", "Node", 0, 0),
         ("v1", "PodTemplate", 0, 0),
         ("v1", "Servcie", 0, 1),
+        ("v1", "Ｓｅｒｖｉｃｅ", 0, 1),
         ("v1", "", 0, 1),
         ("v1", "service", 1, 1),
         ("apps/v1", "Service", 1, 1),

@@ -77,9 +77,7 @@ pub fn load(args: &Args) -> Result<([Cluster; 2], Summary)> {
     new.warnings.retain(|warning| !old.warnings.contains(warning));
     [&old, &new].iter().for_each(|side| problems::warn(&side.warnings));
 
-    let id = |it: &Omission| (it.cause, it.subject.clone(), it.digest);
-    let id =
-        |it: &Omission| if is_file(it) { (it.cause, String::new(), it.digest) } else { id(it) };
+    let id = |it: &Omission| (it.cause, (!is_file(it)).then(|| it.subject.clone()), it.digest);
     let [before, after] = [&old, &new]
         .map(|it| HashSet::<_>::from_iter(it.summary.left_out.iter().map(|it| id(&it.omission))));
     let relabelled = relabelled(&old.cluster, &new.cluster);
