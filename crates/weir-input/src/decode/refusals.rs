@@ -58,7 +58,8 @@ fn label_key(field: Field<'_>, key: &str) {
     let is_domain =
         |it: &str| it.len() <= 253 && it.split('.').all(|it| is_word(it, 253, is_lower));
     let (prefix, name) = key.split_once('/').map_or((None, key), |it| (Some(it.0), it.1));
-    if !key.contains("${") && !(prefix.is_none_or(is_domain) && is_label_part(name)) {
+    let is_valid = prefix.is_none_or(is_domain) && is_label_part(name);
+    if !is_valid && !key.contains("${") {
         let help = "write NAME or DOMAIN/NAME, with at most 63 letters, digits and `-_.` in NAME";
         refuse(field, format!("the label key {}", quoted(key)), help);
     }
