@@ -38,6 +38,14 @@ pub(super) struct Args {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1000))]
     pub(super) rounds: Option<u32>,
 
+    /// Only this part of the analysis; repeatable [default: all]
+    #[arg(long, value_enum)]
+    pub(super) part: Vec<Part>,
+
+    /// How many generated clusters with Calico's policies the analysis compares
+    #[arg(long, value_name = "N", default_value_t = 200, value_parser = value_parser!(u64).range(1..=100_000))]
+    pub(super) seeds: u64,
+
     /// How long one turn at a packet rate lasts
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u64).range(10..=10_000))]
     pub(super) millis: u64,
@@ -61,6 +69,17 @@ pub(super) struct Args {
 
     #[command(subcommand)]
     pub(super) inside: Option<Inside>,
+}
+
+/// A part of the section `analysis`.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum Part {
+    /// Many workloads, beside network-config-analyzer
+    Workloads,
+    /// Many ipBlocks
+    Blocks,
+    /// Generated Calico policies, against network-config-analyzer's answers
+    Calico,
 }
 
 impl Args {

@@ -68,17 +68,14 @@ fn without_implied_hosts(all: Vec<(Lines, Flows)>) -> impl Iterator<Item = (Line
     let mut said = HashMap::<_, Vec<_>>::new();
     for (line, flows) in &all {
         let (subject, peer) = flows.roles(line.0.direction);
-        if let Some(set) = peer.addresses() {
-            said.entry((line, subject)).or_default().push((set, &flows.ports));
+        if peer.addresses().is_some() {
+            said.entry((line, subject)).or_default().push(flows);
         }
     }
     let is_implied = |(line, flows): &(Lines, Flows)| {
-        let (subject, peer) = flows.roles(line.0.direction);
-        let Some(hosts) = peer.hosts_addresses() else { return false };
-        let mut sets = said.get(&(line, subject)).into_iter().flatten();
-        // Ingress from a pod's own node has rules of its own.
-        !flows.from.is_own_node()
-            && sets.any(|(set, ports)| set.covers(hosts) && ports.covers(&flows.ports))
+        let direction = line.0.direction;
+        said.get(&(line, flows.roles(direction).0))
+            .is_some_and(|said| flows.is_implied(said, direction))
     };
     let implied = Vec::from_iter(all.iter().map(is_implied));
     all.into_iter().zip(implied).filter(|it| !it.1).map(|it| it.0)

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use indexmap::{IndexMap, IndexSet};
+use itertools::Itertools;
 use weir_model::policy::Audited;
 use weir_model::{Action, Cluster, Direction, PerDirection, Pod, Settings};
 
@@ -58,14 +59,30 @@ impl<'a> Search<'a> {
         (pod, own): (&Pod, &End),
         direction: Direction,
     ) -> Result<Vec<Opening<'a>>, TooIntricate> {
-        let (anyone, names) = (self.universe.any_pod(), PortNames::default());
-        let flows = Flows::between(direction, own.clone(), anyone, Ports::all(), names);
-        let mut all = self.tiers[direction].part(flows, Action::Allow, &self.budget)?;
+        // A pod's own node is among the input's addresses. Those matter here only to other hosts.
+        let has_hosts = self.universe.ends().any(|end| end.hosts_addresses().is_some());
+        let mut all = Vec::new();
+        for anyone in
+            self.universe.ends().filter(|it| it.is_pods() || has_hosts && !it.is_own_node())
+        {
+            let flows =
+                Flows::between(direction, own.clone(), anyone, Ports::all(), PortNames::default());
+            all.extend(self.tiers[direction].part(flows, Action::Allow, &self.budget)?);
+        }
         if direction == Direction::Ingress {
             all.iter_mut().for_each(|flows| resolve_names(flows, pod));
         }
         all.retain(|flows| !flows.ports.is_empty());
-        let (all, mut openings) = (joined(all, direction), Vec::new());
+        let is_addresses = |flows: &Flows| flows.roles(direction).1.addresses().is_some();
+        let (addresses, mut all): (Vec<_>, Vec<_>) =
+            joined(all, direction).into_iter().partition(is_addresses);
+        let by_ports = addresses.iter().into_group_map_by(|flows| &flows.ports);
+        let is_implied = |flows: &Flows, ports: &Ports| {
+            by_ports.get(&ports).is_some_and(|said| flows.is_implied(said, direction))
+        };
+        let widest = Ports::all();
+        all.retain(|flows| !is_implied(flows, &flows.ports) && !is_implied(flows, &widest));
+        let mut openings = Vec::new();
         for (at, flows) in all.iter().enumerate() {
             let mut others = all.iter().enumerate().filter(|other| other.0 != at);
             let holds = |(its, wider): (usize, &Flows)| {

@@ -187,7 +187,7 @@ impl End {
                         let left = all.addresses.minus(&hole.addresses);
                         return self.at(left);
                     }
-                    except.retain(|smaller| !(smaller.meets(&hole) && smaller.is_within(&hole)));
+                    except.retain(|smaller| !smaller.is_within(&hole));
                     except.push(hole);
                 }
             }
@@ -221,11 +221,8 @@ impl End {
             (Kind::Addresses(ours), Kind::Addresses(theirs)) => theirs.covers(ours),
             (Kind::One(ours), Kind::One(theirs)) => ours == theirs,
             (Kind::Pods { all, except }, Kind::Pods { all: theirs, except: holes }) => {
-                let is_ours =
-                    |hole: Pods| except.iter().any(|it| it.meets(&hole) && hole.is_within(it));
-                all.meets(theirs)
-                    && all.is_within(theirs)
-                    && holes.iter().filter_map(|hole| hole.and(all)).all(is_ours)
+                let is_ours = |hole: Pods| except.iter().any(|it| hole.is_within(it));
+                all.is_within(theirs) && holes.iter().filter_map(|hole| hole.and(all)).all(is_ours)
             }
             _ => false,
         }

@@ -158,6 +158,18 @@ impl Flows {
             && subject.is_matched_by(&scope.subject)
     }
 
+    /// Whether its peers are hosts, of whose addresses one of `said` says the same. Those have the
+    /// same subjects.
+    pub(crate) fn is_implied(&self, said: &[&Self], direction: Direction) -> bool {
+        let Some(hosts) = self.roles(direction).1.hosts_addresses() else { return false };
+        let covers = |it: &&Self| {
+            it.ports.covers(&self.ports)
+                && it.roles(direction).1.addresses().is_some_and(|set| set.covers(hosts))
+        };
+        // Ingress from a pod's own node has rules of its own.
+        !self.from.is_own_node() && said.iter().any(covers)
+    }
+
     /// True only if all of them are among `other`.
     pub(crate) fn is_within(&self, other: &Self) -> bool {
         (self.names == other.names || other.names == PortNames::default())

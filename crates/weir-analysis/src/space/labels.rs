@@ -81,6 +81,12 @@ impl LabelSet {
         self.0.iter().all(|(key, ours)| other.0.get(key).is_none_or(|theirs| ours.meets(theirs)))
     }
 
+    pub fn is_within(&self, other: &Self) -> bool {
+        self.0.len() >= other.0.len()
+            && other.0.keys().all(|key| self.0.contains_key(key))
+            && other.0.iter().all(|(key, theirs)| self.0[key].is_within(theirs))
+    }
+
     pub fn and(&self, other: &Self) -> Option<Self> {
         other.0.iter().try_fold(self.clone(), |set, (key, values)| set.with(key, values))
     }

@@ -35,9 +35,11 @@ pub use universe::Universe;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct TooIntricate;
 
-/// Refuses more alternatives than one selector or peer may spell out.
+/// How many sets one selector or peer may take.
+const MOST_ALTERNATIVES: usize = 256;
+
 fn few_enough<T>(alternatives: Vec<T>) -> Result<Vec<T>, TooIntricate> {
-    if alternatives.len() <= 256 { Ok(alternatives) } else { Err(TooIntricate) }
+    if alternatives.len() <= MOST_ALTERNATIVES { Ok(alternatives) } else { Err(TooIntricate) }
 }
 
 /// The steps that are left. Counting them, and not seconds, gives every machine the same answer.

@@ -132,10 +132,13 @@ impl Pods {
     }
 
     pub fn is_within(&self, other: &Self) -> bool {
-        self.homes.known.is_subset(&other.homes.known)
+        let (ours, theirs) = (&self.homes, &other.homes);
+        self.labels.is_within(&other.labels)
+            && ours.role == theirs.role
+            && ours.known.is_subset(&theirs.known)
             && other.addresses.covers(&self.addresses)
-            && self.labels.minus(&other.labels).is_empty()
-            && self.homes.minus(&other.homes).is_empty()
+            && (ours.unknown.as_ref())
+                .is_none_or(|it| theirs.unknown.as_ref().is_some_and(|wider| it.is_within(wider)))
     }
 
     /// Some part of it that is in none of `holes`, if there is one.
@@ -148,9 +151,7 @@ impl Pods {
             };
             let smaller = part.minus(&holes[at]);
             // Before the search branches, see whether one hole settles it.
-            if smaller.len() < 2
-                || !holes[at..].iter().any(|it| it.meets(&part) && part.is_within(it))
-            {
+            if smaller.len() < 2 || !holes[at..].iter().any(|it| part.is_within(it)) {
                 stack.extend(smaller.into_iter().map(|part| (part, &holes[at + 1..])));
             }
         }

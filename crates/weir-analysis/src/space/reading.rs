@@ -15,7 +15,7 @@ use super::labels::LabelSet;
 use super::pods::{Homes, Pods, Role};
 use super::universe::{SERVICE, Universe};
 use super::values::Values;
-use super::{TooIntricate, few_enough};
+use super::{MOST_ALTERNATIVES, TooIntricate, few_enough};
 use crate::Addresses;
 use crate::peers::{Holder, without_made_up_pods};
 
@@ -39,8 +39,8 @@ impl Selected {
 fn pruned(parts: impl Iterator<Item = Pods>) -> Parts {
     let mut kept = Vec::<Pods>::new();
     for part in parts {
-        if !kept.iter().any(|wider| wider.meets(&part) && part.is_within(wider)) {
-            kept.retain(|narrower| !(narrower.meets(&part) && narrower.is_within(&part)));
+        if !kept.iter().any(|wider| part.is_within(wider)) {
+            kept.retain(|narrower| !narrower.is_within(&part));
             kept.push(part);
             kept = few_enough(kept)?;
         }
@@ -49,7 +49,9 @@ fn pruned(parts: impl Iterator<Item = Pods>) -> Parts {
 }
 
 fn both(ours: &[Pods], theirs: &[Pods]) -> Parts {
-    pruned(ours.iter().cartesian_product(theirs).filter_map(|(a, b)| a.and(b)))
+    // They are counted first, since to prune them costs the square of their number.
+    let pairs = ours.iter().cartesian_product(theirs).filter_map(|(a, b)| a.and(b));
+    pruned(few_enough(pairs.take(MOST_ALTERNATIVES + 1).collect())?.into_iter())
 }
 
 fn labelled(part: &Pods, labels: &LabelSet) -> Option<Pods> {

@@ -136,8 +136,9 @@ impl Universe {
         &self.anyone
     }
 
-    pub(crate) fn any_pod(&self) -> End {
-        End(Kind::Pods { all: self.all(Role::Pod).clone(), except: Vec::new() })
+    /// All pods, all hosts of each role, and all addresses.
+    pub(crate) fn ends(&self) -> impl Iterator<Item = End> {
+        self.anyone.iter().flat_map(|who| who.ends())
     }
 
     /// Whether `end` holds such a pod. `None` for its address means any that a pod could get.

@@ -73,6 +73,13 @@ impl Values {
         }
     }
 
+    pub fn is_within(&self, other: &Self) -> bool {
+        match self.inverted {
+            false => self.listed.iter().all(|value| other.admits(value)),
+            true => self == other || other.others().all(|rest| !self.meets(&rest)),
+        }
+    }
+
     pub fn and(&self, other: &Self) -> Self {
         let inverted = self.inverted && other.inverted;
         let kept = |value: &&Option<Name>| inverted || self.admits(value) && other.admits(value);

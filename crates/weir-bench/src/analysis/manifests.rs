@@ -24,7 +24,7 @@ metadata: {{name: ns-{at}, labels: {{kubernetes.io/metadata.name: ns-{at}, team:
     text
 }
 
-fn deployment(namespace: usize, app: usize) -> String {
+pub fn deployment(namespace: usize, app: usize) -> String {
     let tier = TIERS[app % TIERS.len()];
     format!(
         "---

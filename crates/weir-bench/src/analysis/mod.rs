@@ -1,135 +1,29 @@
-//! `weir reach` and `weir diff` beside network-config-analyzer, and alone at ten times the size.
+//! `weir reach` and `weir diff`: how fast they are, and whether network-config-analyzer agrees.
 
 mod answers;
+mod blocks;
+mod calico;
 mod manifests;
+mod probes;
+mod run;
+mod workloads;
 
-use std::fs::{self, File};
-use std::path::Path;
-use std::process::Command;
-use std::time::Instant;
+use anyhow::Result;
+use clap::ValueEnum;
 
-use anyhow::{Context, Result, ensure};
+use crate::args::{Args, Part};
 
-use crate::args::Args;
-use crate::figure::{median, number};
-
-const TIMES_FASTER: f64 = 200.0;
-const MOST_SECONDS: f64 = 3.0;
-const MOST_MEGABYTES: f64 = 500.0;
-
-/// Weir's arguments and the analyzer's, for the same question.
-const QUERIES: [(&str, &str, &str); 2] = [
-    ("reach", "reach -f old.yaml -o json", "--connectivity -r old.yaml"),
-    ("diff", "diff old.yaml new.yaml -o json", "--semantic_diff -rb old.yaml -r new.yaml"),
-];
-
-struct Run {
-    seconds: f64,
-    cpu_seconds: f64,
-    megabytes: f64,
-    output: String,
-}
-
-/// The table, and the targets that were missed.
+/// The tables, and the targets that were missed.
 pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
-    let here = std::env::current_exe()?;
-    let weir = args.weir()?;
-    let analyzer = here.with_file_name("../nca/bin/nca");
-    let folder = tempfile::tempdir()?;
-    let mut table = String::from(
-        "Offline analysis, from reading the files to the last byte of the answer.\n\n\
-         | command | workloads | policies | program | s | CPU s | peak MB | times faster | connections | that differ |\n\
-         | --- | ---: | ---: | --- | ---: | ---: | ---: | ---: | ---: | ---: |\n",
-    );
-    let mut misses = Vec::new();
-    for (workloads, is_compared) in [(1000, true), (10_000, false)] {
-        fs::write(folder.path().join("old.yaml"), manifests::cluster(workloads, false))?;
-        fs::write(folder.path().join("new.yaml"), manifests::cluster(workloads, true))?;
-        let ask = |(name, _, theirs)| {
-            eprintln!("Asking network-config-analyzer for its {name}, which takes minutes");
-            run(&analyzer, &format!("{theirs} -o txt_no_fw_rules"), folder.path())
+    let (mut tables, mut misses) = (Vec::new(), Vec::new());
+    for part in if args.part.is_empty() { Part::value_variants() } else { &args.part } {
+        let (table, missed) = match part {
+            Part::Workloads => workloads::measure(args)?,
+            Part::Blocks => blocks::measure(args)?,
+            Part::Calico => probes::compare(args)?,
         };
-        let theirs = QUERIES.map(|query| is_compared.then(|| ask(query)));
-        for ((name, ours, _), theirs) in QUERIES.into_iter().zip(theirs) {
-            let row = |program: &str, run: &Run, rest: String| {
-                let cells = [run.seconds, run.cpu_seconds, run.megabytes].map(number).join(" | ");
-                format!(
-                    "| {name} | {workloads} | {} | {program} | {cells} | {rest} |\n",
-                    workloads / 2
-                )
-            };
-            let runs = (0..args.rounds.unwrap_or(5)).map(|_| run(&weir, ours, folder.path()));
-            let ours = typical(runs.collect::<Result<_>>()?);
-            let found = answers::of_weir(&ours.output)?;
-            ensure!(!found.is_empty(), "weir {name} found nothing");
-            let Some(theirs) = theirs.transpose()? else {
-                table += &row("weir", &ours, format!(" | {} | ", found.len()));
-                if ours.seconds >= MOST_SECONDS || ours.megabytes >= MOST_MEGABYTES {
-                    misses.push(format!("{name} on {workloads} workloads is over {MOST_SECONDS} s or {MOST_MEGABYTES} MB"));
-                }
-                continue;
-            };
-            let expected = answers::of_analyzer(&theirs.output)?;
-            let (ratio, differing) =
-                (theirs.seconds / ours.seconds, found.symmetric_difference(&expected));
-            let differing = Vec::from_iter(differing);
-            table += &row(
-                "weir",
-                &ours,
-                format!("**{}** | {} | {}", number(ratio), found.len(), differing.len()),
-            );
-            table += &row("analyzer", &theirs, format!(" | {} | ", expected.len()));
-            misses.extend(
-                (ratio < TIMES_FASTER)
-                    .then(|| format!("{name} is only {} times faster", number(ratio))),
-            );
-            misses.extend(
-                differing.iter().take(5).map(|it| format!("{name}: only one program has {it:?}")),
-            );
-        }
+        tables.push(table);
+        misses.extend(missed);
     }
-    Ok((table, misses))
-}
-
-fn typical(mut runs: Vec<Run>) -> Run {
-    let middle = |of: fn(&Run) -> f64| median(&Vec::from_iter(runs.iter().map(of)));
-    let (seconds, cpu_seconds, megabytes) =
-        (middle(|it| it.seconds), middle(|it| it.cpu_seconds), middle(|it| it.megabytes));
-    Run {
-        seconds,
-        cpu_seconds,
-        megabytes,
-        output: runs.pop().map(|run| run.output).unwrap_or_default(),
-    }
-}
-
-fn run(program: &Path, arguments: &str, folder: &Path) -> Result<Run> {
-    let (stdout_file, usage) = (folder.join("answer"), folder.join("usage"));
-    let mut command = Command::new("time");
-    command
-        .args(["-q", "-f", "%U %S %M", "-o"])
-        .arg(&usage)
-        .arg(program)
-        .args(arguments.split(' '));
-    command.current_dir(folder).stdout(File::create(&stdout_file)?);
-    let start = Instant::now();
-    let output = command.output().context("cannot run GNU time; use `./dev bench`")?;
-    let seconds = start.elapsed().as_secs_f64();
-    // Both exit with 1 when they find a difference.
-    ensure!(
-        matches!(output.status.code(), Some(0 | 1)),
-        "{} failed: {}",
-        program.display(),
-        String::from_utf8_lossy(&output.stderr)
-    );
-    let usage = fs::read_to_string(usage)?;
-    let numbers = usage.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
-    let [user, system, kibibytes] =
-        numbers.try_into().ok().context("GNU time reported something else")?;
-    Ok(Run {
-        seconds,
-        cpu_seconds: user + system,
-        megabytes: kibibytes * 1024.0 / 1e6,
-        output: fs::read_to_string(stdout_file)?,
-    })
+    Ok((tables.join("\n"), misses))
 }

@@ -14,6 +14,7 @@ mod manifests;
 mod offline;
 mod omissions;
 mod policy;
+mod possible;
 mod reach;
 mod redirects;
 mod repositories;
