@@ -1,5 +1,5 @@
 use fastrand::Rng;
-use weir_analysis::diff::{Diff, Effect, End, Flows, Occupant, diff};
+use weir_analysis::diff::{Diff, Effect, End, Flows, Occupant, Sample, diff};
 use weir_model::*;
 
 use crate::random::*;
@@ -13,12 +13,12 @@ fn change(seed: u64) -> (Rng, [Cluster; 2]) {
     (rng, [cluster(old, false), cluster(new, seed % 4 == 3)])
 }
 
-fn enforced<'e, 'a>(effects: &'e [Effect<'a>]) -> impl Iterator<Item = &'e Effect<'a>> {
+pub fn enforced<'e, 'a>(effects: &'e [Effect<'a>]) -> impl Iterator<Item = &'e Effect<'a>> {
     effects.iter().filter(|effect| !effect.audited)
 }
 
 /// `cluster` with these pods in place of its own.
-fn with_pods(cluster: &Cluster, pods: &[(Namespace, Pod)]) -> Cluster {
+pub fn with_pods(cluster: &Cluster, pods: &[(Namespace, Pod)]) -> Cluster {
     let (mut cluster, mut touched) = (cluster.clone(), Touched::default());
     cluster.apply(
         Update::Replace(Kind::Pod, pods.iter().map(|it| it.1.clone().into()).collect()),
@@ -62,7 +62,7 @@ fn between_existing_pods_the_diff_is_exactly_what_the_trace_sees_change() {
 }
 
 /// Makes the pods and nodes that `flows` speaks of, and asks the trace about them on both sides.
-/// `None` where the two ends drew one name for different things.
+/// `None` where a name or an address was drawn for two different things.
 fn witness(
     diff: &Diff,
     sides: [&Cluster; 2],
@@ -73,6 +73,10 @@ fn witness(
         Some([diff.universe.sample(&flows.from, family)?, diff.universe.sample(&flows.to, family)?])
     });
     let mut samples = samples.expect("an edge has members of one family");
+    let is_taken = |it: &Sample| sides.iter().any(|side| side.node_at(it.address).is_some());
+    if samples.iter().any(|it| matches!(it.occupant, Occupant::Node { .. }) && is_taken(it)) {
+        return None;
+    }
     if samples[0].address == samples[1].address {
         let family = Family::of(samples[1].address);
         samples[1].address = family.address(address_bits(samples[1].address) - 1);
@@ -146,27 +150,38 @@ fn witness(
     }))
 }
 
+/// Tries at most `most` edges of each cause and ports of each edge. Returns how many witnesses were
+/// wanted, and how many of them could not be built.
+pub fn hold_to_witnesses(seed: u64, diff: &Diff, sides: [&Cluster; 2], most: usize) -> [usize; 2] {
+    assert!(diff.complete, "seed {seed}");
+    let (mut witnessed, mut unbuilt) = (0, 0);
+    for (effects, want) in [(&diff.opened, [false, true]), (&diff.closed, [true, false])] {
+        for flows in enforced(effects).flat_map(|effect| effect.possible.iter().take(most)) {
+            let [from, to] = [&flows.from, &flows.to].map(|end| diff.universe.words(end));
+            // What stands for a Service's endpoints is there only because the Service has none.
+            if [&from, &to].iter().any(|end| end.starts_with("any endpoint")) {
+                continue;
+            }
+            for port in edges_of(&flows.ports).into_iter().take(most) {
+                match witness(diff, sides, flows, port) {
+                    Some(got) => assert_eq!(got, want, "seed {seed}: {from} to {to} on {port:?}"),
+                    None => unbuilt += 1,
+                }
+                witnessed += 1;
+            }
+        }
+    }
+    [witnessed, unbuilt]
+}
+
 #[test]
 fn every_edge_among_possible_pods_has_a_witness_whose_verdict_changes() {
     let (mut witnessed, mut unbuilt) = (0, 0);
     for seed in seeds(300) {
         let (_, [old, new]) = change(seed);
         let diff = diff(&old, &new, &Settings::default());
-        assert!(diff.complete, "seed {seed}");
-        for (effects, want) in [(&diff.opened, [false, true]), (&diff.closed, [true, false])] {
-            for flows in enforced(effects).flat_map(|effect| &effect.possible) {
-                for port in edges_of(&flows.ports) {
-                    let [from, to] = [&flows.from, &flows.to].map(|end| diff.universe.words(end));
-                    match witness(&diff, [&old, &new], flows, port) {
-                        Some(got) => {
-                            assert_eq!(got, want, "seed {seed}: {from} to {to} on {port:?}")
-                        }
-                        None => unbuilt += 1,
-                    }
-                    witnessed += 1;
-                }
-            }
-        }
+        let counts = hold_to_witnesses(seed, &diff, [&old, &new], usize::MAX);
+        (witnessed, unbuilt) = (witnessed + counts[0], unbuilt + counts[1]);
     }
     assert!(witnessed > 1000 && unbuilt * 100 < witnessed, "{witnessed} {unbuilt}");
 }

@@ -4,3 +4,4 @@ mod diff;
 mod isolate;
 mod random;
 mod reach;
+mod vendors;

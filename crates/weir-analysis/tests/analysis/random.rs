@@ -357,7 +357,10 @@ pub fn is_allowed(cluster: &Cluster, from: &Party, to: &Party, traffic: Traffic)
         None if from.node.is_some() => Origin::Node,
         None => Origin::Outside,
     };
-    let node = pod.and_then(|pod| pod.node.clone()).or(from.node.clone()).unwrap_or("n1".into());
+    let node = pod
+        .and_then(|pod| pod.node.clone())
+        .or(from.node.clone())
+        .unwrap_or_else(|| cluster.nodes().next().unwrap().name.clone());
     let flow = Flow {
         portless: if let Traffic::Portless(it) = traffic { Some(it) } else { None },
         host_pod: None,
