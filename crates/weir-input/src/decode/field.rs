@@ -73,8 +73,7 @@ impl<'a> Field<'a> {
 
     /// That of a list's entry, which has a line even if it is a lone dash.
     pub fn entry_location(self) -> Location {
-        let file = self.context.file.clone();
-        file.map(|file| Location::new(file, self.mark.line)).unwrap_or_default()
+        self.context.locate(self.mark, true)
     }
 
     pub fn located<T>(self, value: T) -> Located<T> {

@@ -47,11 +47,26 @@ impl<'t> Pattern<'t> {
 
 /// The template's line, from 1, for each line of one document of output.
 pub(super) fn align(output: &[&str], template: &str) -> Vec<u32> {
-    let patterns = Vec::from_iter(template.lines().map(Pattern::of));
-    let (rows, width) = (output.len(), patterns.len() + 1);
-    if rows * width > MAX_PAIRS {
-        return vec![1; rows];
+    let all = Vec::from_iter(template.lines().map(Pattern::of));
+    if output.len() * all.len() > MAX_PAIRS {
+        return vec![1; output.len()];
     }
+    // The documents of one template look alike, and Helm prints them in another order.
+    let mut before = 0;
+    let documents = all.chunk_by(|_, next| next.pieces != ["---"]).map(|patterns| {
+        let (total, lines) = align_one(output, patterns);
+        let start = before;
+        before += patterns.len() as u32;
+        (total, start, lines)
+    });
+    let best = documents.min_by_key(|it| std::cmp::Reverse(it.0));
+    let (_, start, lines) = best.unwrap_or_default();
+    lines.into_iter().map(|line| start + line).collect()
+}
+
+/// Also returns how well they match.
+fn align_one(output: &[&str], patterns: &[Pattern<'_>]) -> (u32, Vec<u32>) {
+    let (rows, width) = (output.len(), patterns.len() + 1);
     let score = |row: usize, column: usize| patterns[column].score(output[row].trim());
     // The best total for the output from a row on, and the template from a column on.
     let mut best = vec![0u32; (rows + 1) * width];
@@ -88,5 +103,5 @@ pub(super) fn align(output: &[&str], template: &str) -> Vec<u32> {
         let repeated = || (0..=last).rev().find(|&it| it < patterns.len() && score(row, it) > 0);
         found.or_else(printer).or_else(repeated).unwrap_or(last) as u32 + 1
     };
-    matched.iter().enumerate().map(origin).collect()
+    (best[0], matched.iter().enumerate().map(origin).collect())
 }

@@ -141,7 +141,9 @@ fn a_chart_is_rendered_with_its_values_and_its_places_are_in_its_templates() {
         )
     };
     assert_eq!(explain("--values prod.yaml").code, 1);
-    cites(&explain("--set clients={web,guest}"), "chart/templates/policy.yaml:12");
+    let run = explain("--set clients={web,guest}");
+    cites(&run, "chart/templates/policy.yaml:12");
+    cites(&run, "chart/templates/pods.yaml:7");
     let run = run_in(&root, "check -o json -f . --set field=labels");
     assert_eq!(places(&run, "findings", Some("unknown-field")), ["chart/templates/policy.yaml:14"]);
 }

@@ -54,7 +54,9 @@ impl Context<'_> {
         let quiet = Context::new(self.file.clone(), self.namespace)
             .rendered(self.places, self.overrides_namespace);
         let context = if matches!(maker, Maker::Knative | Maker::Unknown) { &quiet } else { self };
-        read(context, maker, &kind, object).unwrap_or_else(|diagnostic| {
+        let decoded = read(context, maker, &kind, object);
+        self.unresolved.borrow_mut().append(&mut quiet.unresolved.take());
+        decoded.unwrap_or_else(|diagnostic| {
             let message = format!("{}, so this {kind} makes no pods", diagnostic.message);
             self.warn(|| Diagnostic { message, ..diagnostic });
             Decoded::Nothing
