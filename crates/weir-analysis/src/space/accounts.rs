@@ -5,11 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use fixedbitset::FixedBitSet;
 use indexmap::IndexMap;
 use itertools::Itertools;
-use weir_model::{Cluster, Key, Labelled, Labels, Name, Operator, Selector, Term};
+use weir_model::{Cluster, Key, Labelled, Labels, Name, Namespace, Operator, Selector, Term};
 
 use super::labels::{ACCOUNT, LabelSet, account_key};
 use super::pods::{Homes, Pods, Role};
-use super::universe::Universe;
 use super::values::Values;
 use super::{TooIntricate, few_enough};
 
@@ -36,16 +35,16 @@ impl Accounts {
         }
         Self(all)
     }
-}
 
-impl Universe {
-    /// The pods whose account `selector` matches, with the labels that `cluster` gives it.
-    pub(super) fn with_account(
+    /// Those of `all` whose account `selector` matches, with the labels that `cluster` gives it.
+    /// `namespaces` are the known ones, by name.
+    pub fn matching(
         &self,
+        (all, namespaces): (&Pods, &[Namespace]),
         cluster: &Cluster,
         selector: &Selector,
     ) -> Result<Vec<Pods>, TooIntricate> {
-        let (all, free) = (self.all(Role::Pod), LabelSet::all_of(selector, account_key)?);
+        let free = LabelSet::all_of(selector, account_key)?;
         let pods = |homes: &Homes, labels| Pods {
             homes: homes.clone(),
             labels,
@@ -53,8 +52,8 @@ impl Universe {
         };
         let (mut elsewhere, mut alike) = (all.homes.clone(), IndexMap::<_, FixedBitSet>::new());
         let asks_labels = free.iter().flat_map(|it| it.0.keys()).any(|key| key != ACCOUNT);
-        for (namespace, names) in self.accounts.0.iter().filter(|_| asks_labels) {
-            let Some(at) = self.index_of(namespace) else { continue };
+        for (namespace, names) in self.0.iter().filter(|_| asks_labels) {
+            let Ok(at) = namespaces.binary_search_by(|it| it.name.cmp(namespace)) else { continue };
             let (term, own) = (Term::Account(selector.clone()), &Labels::default());
             let matches = |name: &&Name| {
                 let account = cluster.account(&Key::new(namespace.clone(), (*name).clone()));
@@ -65,7 +64,7 @@ impl Universe {
                 })
             };
             let matching = Box::<[Name]>::from_iter(names.iter().filter(matches).cloned());
-            let none = || FixedBitSet::with_capacity(self.namespaces.len());
+            let none = || FixedBitSet::with_capacity(namespaces.len());
             alike.entry((names, matching)).or_insert_with(none).insert(at);
             elsewhere.known.remove(at);
         }

@@ -12,6 +12,7 @@ mod names;
 mod pods;
 mod pool;
 mod reading;
+mod rules;
 mod sample;
 mod services;
 mod statement;

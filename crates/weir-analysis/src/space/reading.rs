@@ -185,7 +185,14 @@ impl Universe {
             Term::Namespace(labels) => {
                 self.at_home(&parts, cluster, &Namespaces::Matching(labels.clone()))
             }
-            Term::Account(labels) => both(&parts, &self.with_account(cluster, labels)?),
+            Term::Account(labels) => both(
+                &parts,
+                &self.accounts.matching(
+                    (self.all(Role::Pod), &self.namespaces),
+                    cluster,
+                    labels,
+                )?,
+            ),
         })
     }
 
