@@ -297,6 +297,25 @@ rules:
   - apiGroups: [policy.networking.k8s.io]
     resources: [clusternetworkpolicies, adminnetworkpolicies, baselineadminnetworkpolicies]
     verbs: [list, watch]
+  - apiGroups: [cilium.io]
+    resources: [ciliumnetworkpolicies, ciliumclusterwidenetworkpolicies, ciliumcidrgroups]
+    verbs: [list, watch]
+  - apiGroups: [crd.projectcalico.org, projectcalico.org]
+    resources:
+      - networkpolicies
+      - globalnetworkpolicies
+      - stagednetworkpolicies
+      - stagedglobalnetworkpolicies
+      - stagedkubernetesnetworkpolicies
+      - tiers
+      - networksets
+      - globalnetworksets
+      - hostendpoints
+    verbs: [list, watch]
+  # Calico's selectors can ask for their labels.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [list, watch]
   - apiGroups: [weir.dev]
     resources: [localredirectpolicies]
     verbs: [list, watch]
@@ -440,6 +459,7 @@ spec:
             - agent
             - "--log-format=text"
             - "--policy=enforce"
+            - "--policy-kinds=kubernetes,cilium,calico"
             - "--redirects=on"
             - "--services=all"
             - "--short-cut=on"

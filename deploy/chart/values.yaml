@@ -23,6 +23,10 @@ imagePullSecrets: []
 services: all
 # Network policy: `enforce`, `audit` (report denials, but let them pass) or `"off"` (beside another engine).
 policy: enforce
+# Whose kinds of policy the agent watches and enforces: any of `kubernetes`, `cilium` and `calico`. Its RBAC follows.
+policyKinds: [kubernetes, cilium, calico]
+# The cluster's name in the selectors of Cilium's policies, which is Cilium's `cluster.name`. Empty means `default`.
+ciliumClusterName: ""
 # Whose TCP connections are translated at the socket: `all`, `node` (under a service mesh) or `"off"`.
 socketTranslation: all
 # Whether flows may bypass the node's IP stack: `true` (where that is safe), `false`, or `always` (even past the firewall).

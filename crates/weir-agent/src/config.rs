@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use weir_input::PolicyKinds;
 use weir_model::{Name, Settings};
 use weir_plan::ShortCut;
 use weir_plan::policy::PolicyOptions;
@@ -14,6 +15,10 @@ pub struct Config {
     pub settings: Settings,
     /// `None` leaves policy to another engine.
     pub policy: Option<PolicyOptions>,
+    /// Whose kinds of policy the feed delivers.
+    pub policy_kinds: PolicyKinds,
+    /// The name by which selectors know the cluster.
+    pub cluster_name: Name,
     pub short_cut: ShortCut,
     pub run_dir: PathBuf,
     /// Where pods' cgroups are found, if anywhere.

@@ -167,7 +167,7 @@ impl Runtime {
                     self.ready.push_back(Input::CniConfigInstalled(chain, result));
                 }
             }
-            // With objects from files there is no API server to write to, and these two never end.
+            // With objects from files there is no API server to write to, and these three never end.
             Effect::RemoveTaint => {
                 if let Some(api) = self.feed.writer() {
                     let node = self.node_name.clone();
@@ -178,6 +178,15 @@ impl Runtime {
             Effect::WriteRedirect(request) => {
                 if let Some(api) = self.feed.writer() {
                     self.tasks.spawn(write_redirect(api, request));
+                }
+            }
+            Effect::PostNotice(notice) => {
+                if let Some(api) = self.feed.writer() {
+                    let node = self.node_name.clone();
+                    self.tasks.spawn(async move {
+                        let written = api.notice(&notice, &node).await;
+                        Input::NoticePosted(notice, written)
+                    });
                 }
             }
             Effect::Warn { kind, key, reason, message } => {

@@ -1,7 +1,8 @@
 //! What a feed delivers, and how its tasks hand that over.
 
 use tokio::sync::mpsc;
-use weir_model::Update;
+use tokio::time::Instant;
+use weir_model::{Kind, Update};
 
 use crate::Problem;
 
@@ -14,6 +15,10 @@ pub enum Event {
     /// Whether the pods are now those of every node, or this node's alone, as they are at first.
     /// `true` comes just after the `Replace` that makes it so, and `false` just before.
     AllPods(bool),
+    /// Whether a live cluster's ServiceAccounts are followed, as they are while a policy needs them.
+    Accounts(bool),
+    /// Whether changes of policy are held back, until objects that they refer to are listed.
+    Withholding(bool),
     /// All that is now wrong with `subject`, such as `Service shop/web`, which may be nothing any
     /// more. What cannot be read keeps its last good version.
     Problems {
@@ -31,7 +36,9 @@ pub enum Event {
 pub(crate) enum Note {
     /// These become ready together, so one who drains the feed never acts on a part of them.
     Events(Vec<Event>),
-    Listed,
+    Listed(Kind),
+    /// The server did not have the kind at this time.
+    Absent(Kind, Instant),
     Failing(Problem),
     Working,
 }

@@ -28,6 +28,15 @@ pub enum Update {
     Replace(Kind, Vec<Object>),
 }
 
+impl Update {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Put(object) => object.kind(),
+            Self::Delete(kind, _) | Self::Replace(kind, _) => *kind,
+        }
+    }
+}
+
 /// The objects that updates really changed, so that work can follow the change.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Touched {

@@ -67,6 +67,7 @@ pub fn list(cluster: &Cluster, settings: Settings, node: &Node) -> Listing {
     };
 
     let (mut copy, mut touched) = (Cluster::default(), Touched::default());
+    copy.set_name(cluster.name(), &mut touched);
     cluster.clone().into_updates().into_iter().for_each(|update| copy.apply(update, &mut touched));
     let policy = Some(PolicyOptions { by_rule: true, ..PolicyOptions::default() });
     let mut planner = Planner::new(node.name.clone(), settings, policy, BTreeMap::new());

@@ -5,12 +5,14 @@
 //! made from any thread, in any namespace, inside a runtime or not.
 #![forbid(unsafe_code)]
 
+mod chart;
 mod fixed;
 mod objects;
 mod proxy;
 pub mod random;
 mod resident;
 mod server;
+pub mod vendors;
 mod watch;
 
 pub use fixed::{FixedApi, write_kubeconfig};

@@ -8,7 +8,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use http::{Method, Request};
 use serde_json::{Value, json};
 
-use crate::ApiServer;
+use crate::{ApiServer, vendors};
 
 const AT_ONCE: usize = 32;
 /// About as many as the EndpointSlice controller has workers.
@@ -16,6 +16,7 @@ const STEADY: usize = 5;
 const JSON: &str = "application/json";
 const MERGE: &str = "application/merge-patch+json";
 const CLUSTER_SCOPED: &[&str] = &[
+    "APIService",
     "AdminNetworkPolicy",
     "BaselineAdminNetworkPolicy",
     "ClusterNetworkPolicy",
@@ -144,7 +145,10 @@ pub(crate) fn collection(object: &Value) -> Result<String> {
         kind if kind.ends_with("ss") => format!("{kind}es"),
         kind => format!("{kind}s"),
     };
-    if CLUSTER_SCOPED.contains(&kind) || version.starts_with("admissionregistration.") {
+    if CLUSTER_SCOPED.contains(&kind)
+        || vendors::is_cluster_scoped(kind)
+        || version.starts_with("admissionregistration.")
+    {
         return Ok(format!("/{root}/{version}/{plural}"));
     }
     let namespace = object["metadata"]["namespace"].as_str().unwrap_or("default");

@@ -72,6 +72,17 @@ annotations: {argocd.argoproj.io/sync-options: Delete=false}
 {{- if and .Values.nodeTaint.enabled (semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version) }}true{{ end }}
 {{- end }}
 
+{{/* The agent's --policy-kinds, which extraArgs may set too. Values kept from an older release have none, and mean all. */}}
+{{- define "weir.policyKinds" -}}
+{{- $kinds := join "," .Values.policyKinds | default "kubernetes,cilium,calico" }}
+{{- range .Values.extraArgs }}
+{{- if hasPrefix "--policy-kinds" . }}
+{{- $kinds = splitList "=" . | rest | join "" | lower | default "kubernetes,cilium,calico" }}
+{{- end }}
+{{- end }}
+{{- $kinds }}
+{{- end }}
+
 {{- define "weir.apiServer" -}}
 {{- if .Values.apiServer.host -}}
 - name: KUBERNETES_SERVICE_HOST

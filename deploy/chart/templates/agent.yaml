@@ -6,6 +6,8 @@
 {{- $flags := dict
   "services" $values.services
   "policy" $values.policy
+  "policy-kinds" (join "," $values.policyKinds)
+  "cilium-cluster-name" $values.ciliumClusterName
   "socket-translation" $values.socketTranslation
   "short-cut" (get (dict "true" "on" "false" "off" "always" "always") (toString $values.shortCut))
   "cluster-cidr" (join "," $values.clusterCIDR)

@@ -33,6 +33,8 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]
+  {{- $kinds := include "weir.policyKinds" . }}
+  {{- if contains "kubernetes" $kinds }}
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
@@ -40,6 +42,30 @@ rules:
   - apiGroups: [policy.networking.k8s.io]
     resources: [clusternetworkpolicies, adminnetworkpolicies, baselineadminnetworkpolicies]
     verbs: [list, watch]
+  {{- end }}
+  {{- if contains "cilium" $kinds }}
+  - apiGroups: [cilium.io]
+    resources: [ciliumnetworkpolicies, ciliumclusterwidenetworkpolicies, ciliumcidrgroups]
+    verbs: [list, watch]
+  {{- end }}
+  {{- if contains "calico" $kinds }}
+  - apiGroups: [crd.projectcalico.org, projectcalico.org]
+    resources:
+      - networkpolicies
+      - globalnetworkpolicies
+      - stagednetworkpolicies
+      - stagedglobalnetworkpolicies
+      - stagedkubernetesnetworkpolicies
+      - tiers
+      - networksets
+      - globalnetworksets
+      - hostendpoints
+    verbs: [list, watch]
+  # Calico's selectors can ask for their labels.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [list, watch]
+  {{- end }}
   {{- end }}
   {{- if .Values.localRedirectPolicies.enabled }}
   - apiGroups: [weir.dev]

@@ -29,6 +29,11 @@ pub struct Status {
     #[serde(flatten)]
     pub datapath: Report,
     pub problems: Vec<Problem>,
+    /// The words of `--policy-kinds`, and none with `--policy off`.
+    #[serde(default)]
+    pub policy_kinds: Vec<String>,
+    #[serde(default)]
+    pub caveats: Vec<Caveat>,
     #[serde(default)]
     pub pressure: Vec<Pressure>,
     #[serde(default)]
@@ -50,6 +55,17 @@ impl Problem {
     pub const MASQUERADE: &str = "masquerading between pods";
     pub const CNI_CONFIG: &str = "the CNI's config";
     pub const OVERSIZED: &str = "oversized policies";
+}
+
+/// A part of a policy that is not enforced as it is written.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Caveat {
+    pub kind: String,
+    pub policy: String,
+    /// `invalid`, `fails-closed`, `on-nodes`, `not-enforced`, `ineffective` or `missing-tier`.
+    pub concern: String,
+    pub message: String,
+    pub help: String,
 }
 
 /// One port of a Service, as this node serves it.

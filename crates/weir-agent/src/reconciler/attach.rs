@@ -223,6 +223,17 @@ fn obstacle(state: &State, veth: IfIndex, attachment: &Attachment) -> Option<Str
     if matches!(state.cluster.namespace(&pod.key.namespace), Cow::Owned(_)) {
         return Some("the agent has not heard of its Namespace".into());
     }
+    // So do those of its account.
+    let account = Key::new(pod.key.namespace.clone(), pod.account().clone());
+    if state.all_accounts
+        && state.cluster.account(&account).is_none()
+        && state.may_select_by_account(pod)
+    {
+        return Some("the agent has not heard of its ServiceAccount".into());
+    }
+    if state.awaits_referents {
+        return Some("the agent is still listing objects that a policy refers to".into());
+    }
     if state.is_catching_up(pod) {
         return Some("the agent is still listing other nodes' pods, which its policy needs".into());
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 use weir_input::Event;
-use weir_input::cluster::Written;
+use weir_input::cluster::{Notice, Written};
 use weir_model::{Key, Kind};
 use weir_plan::{IfIndex, VethRecord};
 
@@ -54,6 +54,8 @@ pub enum Input {
     TaintRemoved(Written),
     /// The result of [`Effect::WriteRedirect`].
     RedirectWritten(Box<RedirectWrite>, Written),
+    /// The result of [`Effect::PostNotice`].
+    NoticePosted(Box<Notice>, Written),
 }
 
 /// An effect for the runtime to carry out. It does them in their order.
@@ -78,6 +80,8 @@ pub enum Effect {
     RemoveTaint,
     /// Write a redirect policy's status, or post its Event.
     WriteRedirect(Box<RedirectWrite>),
+    /// Post an Event about a policy, unless another node has.
+    PostNotice(Box<Notice>),
     /// Post a Kubernetes Event of type Warning.
     Warn { kind: Kind, key: Key, reason: &'static str, message: String },
     /// End the process, and leave the datapath in place.
@@ -95,6 +99,8 @@ pub enum Timer {
     FlowEvents,
     /// See whether a redirect policy's status is due to be written.
     Redirects,
+    /// See whether an Event about a policy is due.
+    Notices,
 }
 
 /// The queue of lines to one client of the control socket. The connection closes when the last

@@ -44,6 +44,7 @@ pub struct Sample<'a> {
     pub redirects: &'a Resolution,
     pub problems: usize,
     pub oversized_policies: usize,
+    pub policies_with_caveats: usize,
 }
 
 /// The two text formats that Prometheus reads.
@@ -404,6 +405,11 @@ impl Page {
             "weir_oversized_policies",
             "Policies whose pods are closed because they are too large",
             sample.oversized_policies as f64,
+        );
+        self.gauge(
+            "weir_policies_with_caveats",
+            "Policies with a part that is not enforced as it is written",
+            sample.policies_with_caveats as f64,
         );
     }
 }

@@ -5,10 +5,13 @@
 //! last one went, and it reads a clock only to measure its own work.
 
 mod attach;
+mod caveats;
 mod health;
 pub mod messages;
 pub mod metrics;
 mod monitor;
+mod notices;
+mod pacing;
 mod ports;
 pub mod problems;
 mod queries;
@@ -30,6 +33,7 @@ use self::attach::CniHandler;
 use self::messages::{Effect, Input, Now, Reply, Timer};
 use self::metrics::Metrics;
 use self::monitor::Broadcaster;
+use self::notices::Notices;
 use self::ports::Ports;
 use self::redirects::Redirects;
 use self::state::State;
@@ -63,6 +67,7 @@ pub struct Reconciler {
     state: State,
     cni: CniHandler,
     monitors: Broadcaster,
+    notices: Notices,
     ports: Ports,
     redirects: Redirects,
     taint: Taint,
@@ -75,6 +80,7 @@ impl Reconciler {
         Self {
             cni: CniHandler::default(),
             monitors: Broadcaster::default(),
+            notices: Notices::new(config.node_name.clone(), fastrand::Rng::new(), now.instant),
             ports: Ports::default(),
             redirects: Redirects::new(config.node_name.clone(), watches_all_nodes, now),
             taint: Taint::default(),
@@ -137,6 +143,11 @@ impl Reconciler {
                 Vec::from_iter(self.redirects.next_write(state, now))
             }
             Input::Timer(Timer::Redirects) => Vec::from_iter(self.redirects.next_write(state, now)),
+            Input::NoticePosted(notice, written) => {
+                self.notices.record(&notice, &written, now.instant);
+                Vec::from_iter(self.notices.next(now.instant))
+            }
+            Input::Timer(Timer::Notices) => Vec::from_iter(self.notices.next(now.instant)),
 
             Input::Shutdown => {
                 self.monitors.stop(state);
@@ -193,6 +204,11 @@ impl Reconciler {
         if changed.redirects {
             self.redirects.log(state.planner.redirects(), &mut state.problems);
             effects.extend(self.redirects.next_write(state, now));
+        }
+        if changed.caveats {
+            let notices = state.caveats.iter().filter_map(caveats::Flagged::notice);
+            self.notices.want(notices, state.cluster.node_count());
+            effects.extend(self.notices.next(now.instant));
         }
         effects.push(Effect::WatchAllPods(state.wants_all_pods()));
         if changed.sites {

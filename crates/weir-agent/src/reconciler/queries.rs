@@ -22,6 +22,10 @@ pub fn status(state: &State, with_services: bool) -> Status {
         datapath: state.report(),
         pressure: state.pressure(),
         problems: state.problems.list(),
+        policy_kinds: (state.config.policy_kinds.words().map(String::from))
+            .filter(|_| state.enforces_policy())
+            .collect(),
+        caveats: state.caveats.iter().flat_map(|it| it.caveats.clone()).collect(),
         redirects: RedirectPolicy::all(state.planner.redirects()),
         service_ports: with_services
             .then(|| services.ports().map(|(key, plan)| ServicePort::new(key, plan)).collect()),
@@ -64,6 +68,7 @@ pub fn page(state: &State, query: &HttpQuery, now: Now) -> Page {
                 pressure: &state.pressure(),
                 redirects: planner.redirects(),
                 problems: state.problems.count(),
+                policies_with_caveats: state.caveats.len(),
                 oversized_policies: planner.oversized_policies().len(),
             };
             let body = metrics.page(format, &sample);

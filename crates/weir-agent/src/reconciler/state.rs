@@ -14,6 +14,7 @@ use weir_plan::{
     Changes, Datapath, IfIndex, NodeFacts, Planner, Pressure, Report, ShortCutOptions, VethRecord,
 };
 
+use super::caveats::{self, Flagged};
 use super::health::Health;
 use super::messages::Now;
 use super::metrics::Metrics;
@@ -34,6 +35,11 @@ pub struct State {
     pub cluster: Cluster,
     /// The cluster has every node's pods, and not only this one's.
     pub all_pods: bool,
+    /// The cluster has every ServiceAccount of a live cluster.
+    pub all_accounts: bool,
+    /// The feed holds back changes of policy, until what they refer to is listed.
+    pub awaits_referents: bool,
+    pub caveats: Vec<Flagged>,
     node: NodeState,
     pub facts: NodeFacts,
     pub planner: Planner,
@@ -67,6 +73,8 @@ pub struct Changed {
     /// A redirect policy, or its status on this node.
     pub redirects: bool,
     pub veth_records: bool,
+    /// What is not enforced of some policy.
+    pub caveats: bool,
     /// The policies that have become too large.
     pub oversized: Vec<Oversize>,
 }
@@ -123,8 +131,13 @@ impl State {
         );
         let short_cut =
             ShortCutOptions { mode: config.short_cut, policy_is_off: config.policy.is_none() };
+        let mut cluster = Cluster::default();
+        cluster.set_name(config.cluster_name.clone(), &mut Touched::default());
         Self {
-            cluster: Cluster::default(),
+            cluster,
+            all_accounts: false,
+            awaits_referents: false,
+            caveats: Vec::new(),
             all_pods: false,
             node,
             facts: NodeFacts::default(),
@@ -159,6 +172,8 @@ impl State {
             }
             Event::Synced => self.phase = Phase::Listed,
             Event::AllPods(all) => self.all_pods = all,
+            Event::Accounts(all) => self.all_accounts = all,
+            Event::Withholding(is_waiting) => self.awaits_referents = is_waiting,
             Event::Problems { subject, problems } => {
                 self.problems.set(&subject, problems.iter().map(ToString::to_string))
             }
@@ -276,6 +291,9 @@ impl State {
             };
         }
 
+        if self.enforces_policy() && (touched.written || !touched.policies.is_empty()) {
+            self.changed.caveats |= caveats::update(&mut self.caveats, &self.cluster);
+        }
         if touched.policies.iter().any(|id| id.key.namespace.is_empty()) {
             self.problems.set("policies' priorities", problems::equal_priorities(&self.cluster));
         }
@@ -449,6 +467,13 @@ impl State {
     /// Whether the policy of `pod` waits for other nodes' pods.
     pub fn is_catching_up(&self, pod: &Pod) -> bool {
         !self.all_pods && self.cluster.policies_of(pod).into_iter().any(Policy::needs_all_pods)
+    }
+
+    /// Whether the labels of its ServiceAccount may decide which policies `pod` has.
+    pub fn may_select_by_account(&self, pod: &Pod) -> bool {
+        let mut near =
+            self.cluster.policies_in("").chain(self.cluster.policies_in(&pod.key.namespace));
+        near.any(weir_input::reads_accounts)
     }
 
     /// The cluster has been listed, and the datapath has been given it.

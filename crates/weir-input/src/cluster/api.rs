@@ -26,6 +26,7 @@ use super::selection::Selection;
 use super::transport;
 use super::usage::Meter;
 use crate::Problem;
+use crate::policy_kinds::word_for;
 
 /// The server gives up on a list after a minute, and a watch has a bookmark about once a minute.
 const SILENCE: Duration = Duration::from_secs(75);
@@ -150,6 +151,8 @@ impl Api {
     }
 
     pub async fn post_event(&self, namespace: &str, event: &Value) -> Result<(), Failure> {
+        // That is where the Events of cluster-wide objects go.
+        let namespace = if namespace.is_empty() { "default" } else { namespace };
         let request = Request::post(format!("/api/v1/namespaces/{namespace}/events"));
         self.call(request.header(CONTENT_TYPE, "application/json"), Some(event)).await.map(drop)
     }
@@ -176,10 +179,13 @@ impl Api {
     }
 
     pub fn explain(&self, selection: &Selection, failure: &Failure) -> Problem {
-        let (server, plural) = (self.config.cluster_url.to_string(), selection.resource.plural);
+        let (server, plural) = (self.config.cluster_url.to_string(), &selection.resource_name());
         let help = match failure {
             Failure::Refused(401, _) => "log in again, or renew the token".into(),
-            Failure::Refused(403, _) => grant(plural),
+            Failure::Refused(403, _) => match word_for(selection.resource.kind) {
+                Some(word) => format!("{}, or leave {word} out of --policy-kinds", grant(plural)),
+                None => grant(plural),
+            },
             Failure::Broken(_) if self.is_behind_its_service() => {
                 "that is a cluster IP, which nothing serves until a proxy does; give the API server's \
                  real address as the chart's apiServer.host, or in KUBERNETES_SERVICE_HOST and _PORT"
@@ -205,7 +211,7 @@ fn retry_after(headers: &HeaderMap) -> Option<Duration> {
 }
 
 pub fn going_without(selection: &Selection) -> Problem {
-    let plural = selection.resource.plural;
+    let plural = &selection.resource_name();
     Problem::new(format!("weir may not list {plural}, and goes on without")).help(grant(plural))
 }
 

@@ -4,7 +4,7 @@ use kube::Resource;
 use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::Instant;
-use weir_model::Object;
+use weir_model::{Kind, Object};
 
 use super::api::{Api, going_without};
 use super::connection::Connection;
@@ -14,7 +14,7 @@ use super::item::Item;
 use super::raw::RawObject;
 use super::selection::Selection;
 use super::taint;
-use crate::{Errors, Problem};
+use crate::{Errors, PolicyKinds, Problem, needs};
 
 /// A connection to the API server, with a runtime to drive it.
 pub struct BlockingClient {
@@ -23,34 +23,58 @@ pub struct BlockingClient {
 }
 
 /// Lists every kind once, and returns the objects and the warnings about them.
-pub fn snapshot(connection: &Connection) -> Result<(Vec<Object>, Vec<Problem>), Errors> {
+pub fn snapshot(
+    connection: &Connection,
+    kinds: PolicyKinds,
+) -> Result<(Vec<Object>, Vec<Problem>), Errors> {
     let BlockingClient { api, runtime } = &BlockingClient::new(connection)?;
     let (discovery, began) = (&Discovery::new(api.clone()), Instant::now());
-    let lists = Selection::all().map(|selection| async move {
+    let served = async |selection: &Selection| {
+        discovery.since(began, selection).await.map_or(Served::Unknown, |look| look.served)
+    };
+    let lists = Selection::all().filter(|it| kinds.admits(it.resource.kind));
+    let lists = lists.map(|selection| async move {
         let (mut objects, mut problems) = (Vec::new(), Vec::new());
-        let path = RawObject::url_path(&selection.api_resource(), None);
-        let listed = api.list(&path, "", |object| {
-            let item = Item::of(selection.row, &object);
-            objects.extend(item.object);
-            problems.extend(item.problems);
-        });
-        match listed.await {
-            Ok(()) => {}
-            Err(failure) if selection.optional && failure.is(404) => {
-                if let Ok(Served::Unreadable(problem)) = discovery.since(began, &selection).await {
-                    problems.push(problem.help("the answer leaves them out"));
+        let forms = match selection.is_discovered() {
+            true => match served(&selection).await {
+                Served::Readable(form) => vec![selection.in_form(form)],
+                Served::Unknown => selection.forms().collect(),
+                Served::Absent | Served::Unreadable(_) => Vec::new(),
+            },
+            false => vec![selection.clone()],
+        };
+        for form in forms {
+            let path = RawObject::url_path(&form.api_resource(), None);
+            let listed = api.list(&path, "", |object| {
+                let item = Item::of(form.row, &object);
+                objects.extend(item.object);
+                problems.extend(item.problems);
+            });
+            match listed.await {
+                Ok(()) => {}
+                Err(failure) if form.optional && failure.is(404) => continue,
+                Err(failure) if form.optional && failure.is(403) => {
+                    problems.push(going_without(&form));
                 }
+                Err(failure) => return Err(api.explain(&form, &failure)),
             }
-            Err(failure) if selection.optional && failure.is(403) => {
-                problems.push(going_without(&selection));
-            }
-            Err(failure) => return Err(api.explain(&selection, &failure)),
+            return Ok((objects, problems));
+        }
+        if let Served::Unreadable(problem) = served(&selection).await {
+            problems.push(problem.help("the answer leaves them out"));
         }
         Ok((objects, problems))
     });
     let (objects, problems): (Vec<_>, Vec<_>) =
         runtime.block_on(futures::future::try_join_all(lists))?.into_iter().unzip();
-    Ok((objects.into_iter().flatten().collect(), problems.concat()))
+    let (objects, mut problems) =
+        (Vec::from_iter(objects.into_iter().flatten()), problems.concat());
+    // To be forbidden the ServiceAccounts matters only if some policy reads them.
+    if !objects.iter().any(|it| needs::of(it).contains(&Kind::ServiceAccount)) {
+        let moot = Selection::of(Kind::ServiceAccount).map(|it| going_without(&it));
+        problems.retain(|it| Some(it) != moot.as_ref());
+    }
+    Ok((objects, problems))
 }
 
 impl BlockingClient {

@@ -1,9 +1,11 @@
 //! One live object: what it decodes to, or why it does not.
 
+use std::sync::Arc;
+
 use kube::Resource;
 use kube::api::ObjectMeta;
 use serde_json::json;
-use weir_model::{Key, Object};
+use weir_model::{Key, Object, Origin};
 
 use super::raw::RawObject;
 use crate::Problem;
@@ -23,25 +25,42 @@ pub struct Item {
 impl Item {
     pub fn of(row: &KindRow, object: &RawObject) -> Self {
         with_json(object.json(), |value| Self::decode(row, value)).unwrap_or_else(|diagnostic| {
-            // It is past the parser's limits. A policy must still get its stand-in.
-            let husk = json!({"metadata": object.meta(), "spec": {"ingress": 0, "egress": 0}});
-            let salvaged = with_json(&husk.to_string(), |value| Context::salvage(row, value));
+            // It is past the parser's limits.
             let key = key_of(object);
             let problem = format!("{} cannot be read: {}", subject(row, &key), diagnostic.message);
             let problems = vec![Problem::new(problem)];
-            Self { key, object: salvaged.ok().flatten(), is_bad: true, problems }
+            Self { object: stand_in(row, &key), key, is_bad: true, problems }
         })
+    }
+
+    /// For the agent, which reports a policy's caveats apart from its own problems.
+    pub fn without_caveats(mut self) -> Self {
+        if let (Some(Object::WrittenPolicy(policy)), false) = (&self.object, self.is_bad) {
+            let is_caveat = |it: &Problem| {
+                policy.caveats.iter().any(|caveat| it.message.ends_with(&caveat.message))
+            };
+            self.problems.retain(|it| !is_caveat(it));
+        }
+        self
     }
 
     fn decode(row: &KindRow, value: Value<'_>) -> Self {
         let metadata = |key| text(value, &["metadata", key]).unwrap_or_default();
         let key = Key::new(metadata("namespace"), metadata("name"));
         let context = Context::new(None, "");
-        let (object, error) = match context.decode(row, value) {
+        let (mut object, error) = match context.decode(row, value) {
             Ok(Decoded::Object(object)) => (Some(object), None),
             Ok(_) => (None, None),
-            Err(diagnostic) => (Context::salvage(row, value), Some(diagnostic)),
+            Err(diagnostic) => {
+                // One for a cluster-wide policy would cut off every pod.
+                let last_resort = || stand_in(row, &key).filter(|_| !key.namespace.is_empty());
+                (Context::salvage(row, value).or_else(last_resort), Some(diagnostic))
+            }
         };
+        if let Some(Object::WrittenPolicy(policy)) = &mut object {
+            let origin = Origin { api_version: row.api_version, uid: metadata("uid").into() };
+            Arc::make_mut(policy).origin = Some(origin);
+        }
         let is_bad = error.is_some();
         let error = error.map(|diagnostic| (diagnostic, " cannot be read"));
         let warnings = context.into_warnings().into_iter().map(|diagnostic| (diagnostic, ""));
@@ -51,6 +70,13 @@ impl Item {
         });
         Self { problems: problems.collect(), key, object, is_bad }
     }
+}
+
+/// What stands for a policy of which only the name can be read.
+fn stand_in(row: &KindRow, key: &Key) -> Option<Object> {
+    let metadata = json!({"namespace": key.namespace, "name": key.name});
+    let husk = json!({"metadata": metadata, "spec": {"ingress": 0, "egress": 0}});
+    with_json(&husk.to_string(), |value| Context::salvage(row, value)).ok().flatten()
 }
 
 pub fn key_of(object: &RawObject) -> Key {

@@ -24,6 +24,6 @@ pub(crate) use api::Api;
 pub use blocking::{BlockingClient, snapshot};
 pub use connection::Connection;
 pub(crate) use event::warning;
-pub use report::{Writer, Written};
+pub use report::{Notice, Writer, Written};
 pub use unread::left_out;
 pub use usage::{Meter, Usage};

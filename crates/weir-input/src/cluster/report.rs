@@ -1,8 +1,8 @@
-//! What the agent writes: a redirect policy's status and Events, and its own Node's taint.
+//! What the agent writes: a redirect policy's status, Events, and its own Node's taint.
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use weir_model::{NodeRejection, RedirectId, RedirectStatus, Stored};
+use weir_model::{Key, Kind, NodeRejection, Origin, RedirectId, RedirectStatus, Stored};
 
 use super::api::Api;
 use super::event::warning;
@@ -13,6 +13,18 @@ use super::taint;
 #[derive(Clone)]
 pub struct Writer {
     pub(crate) api: Api,
+}
+
+/// An Event about a policy, which any node would word alike.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Notice {
+    pub kind: Kind,
+    pub key: Key,
+    pub origin: Origin,
+    pub reason: &'static str,
+    pub message: String,
+    /// It names the Event, so the server keeps only the first node's.
+    pub digest: u64,
 }
 
 /// The outcome of one write to the API server.
@@ -48,9 +60,22 @@ impl Writer {
         let (key, message) = (&id.key, sentence(node_rejection));
         let mut event =
             warning(id.kind.into(), key, &node_rejection.reason, &node_rejection.node, &message);
+        event["involvedObject"]["uid"] = json!(stored.uid);
+        self.post_once(event, key, digest).await
+    }
+
+    /// Posts a Warning about a policy, unless one with its digest is there.
+    pub async fn notice(&self, notice: &Notice, node: &str) -> Written {
+        let Notice { kind, key, origin, reason, message, digest } = notice;
+        let mut event = warning(*kind, key, reason, node, message);
+        event["involvedObject"]["uid"] = json!(origin.uid);
+        event["involvedObject"]["apiVersion"] = json!(origin.api_version);
+        self.post_once(event, key, *digest).await
+    }
+
+    async fn post_once(&self, mut event: Value, key: &Key, digest: u64) -> Written {
         let stem = key.name[..key.name.floor_char_boundary(200)].trim_end_matches(['-', '.']);
         event["metadata"] = json!({"name": format!("{stem}.{digest:016x}")});
-        event["involvedObject"]["uid"] = json!(stored.uid);
         let outcome = self.api.post_event(&key.namespace, &event).await;
         Self::classify(outcome, "grant `create` on events")
     }

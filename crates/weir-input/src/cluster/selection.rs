@@ -1,8 +1,10 @@
 //! Which objects of each kind the agent asks for.
 
+use itertools::Itertools;
 use kube::api::{ApiResource, GroupVersionKind};
 use weir_model::{Kind, Name};
 
+use crate::PolicyKinds;
 use crate::decode::{KINDS, KindRow, Resource, Watch};
 
 /// The objects of one kind that a request asks for.
@@ -17,8 +19,29 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// All objects of each kind that a live cluster has.
+    /// All objects of each kind that a live cluster has, in the first of its [forms](Self::forms).
     pub fn all() -> impl Iterator<Item = Self> {
+        Self::in_every_form().dedup_by(|a, b| a.resource.kind == b.resource.kind)
+    }
+
+    pub fn of(kind: Kind) -> Option<Self> {
+        Self::all().find(|it| it.resource.kind == kind)
+    }
+
+    /// The same objects in each API group and version that may serve them, the best first.
+    pub fn forms(&self) -> impl Iterator<Item = Self> + use<> {
+        let this = self.clone();
+        let same = Self::in_every_form().filter(move |it| it.resource.kind == this.resource.kind);
+        let this = self.clone();
+        same.map(move |Self { row, resource, .. }| Self { row, resource, ..this.clone() })
+    }
+
+    /// Itself, if it has no such form.
+    pub fn in_form(&self, api_version: &str) -> Self {
+        self.forms().find(|it| it.row.api_version == api_version).unwrap_or_else(|| self.clone())
+    }
+
+    pub fn in_every_form() -> impl Iterator<Item = Self> {
         KINDS.iter().filter_map(|row| {
             let resource = row.resource.as_ref().filter(|it| !matches!(it.watch, Watch::Off))?;
             Some(Self {
@@ -41,8 +64,22 @@ impl Selection {
         ApiResource::from_gvk_with_plural(&kind, self.resource.plural)
     }
 
+    /// As kubectl takes it. A vendor's has its group, since Kubernetes may have its plural too.
+    pub fn resource_name(&self) -> String {
+        match self.is_discovered() {
+            true => format!("{}.{}", self.resource.plural, self.group_and_version().0),
+            false => self.resource.plural.into(),
+        }
+    }
+
+    pub fn is_discovered(&self) -> bool {
+        matches!(self.resource.watch, Watch::Discovered)
+    }
+
+    /// They are policies, or what policies refer to.
     pub fn is_policy(&self) -> bool {
         self.resource.kind.as_policy().is_some()
+            || matches!(self.resource.watch, Watch::Discovered | Watch::OnDemand)
     }
 }
 
@@ -52,9 +89,9 @@ pub fn selections(options: &LiveOptions) -> Vec<Selection> {
     let only_node = options.only_node.as_ref().filter(|_| !options.policy);
     let selection = |all: Selection| {
         Some(match (&all.resource.watch, only_node) {
-            (Watch::Off, _) => return None,
+            (Watch::Off | Watch::OnDemand, _) => return None,
             (Watch::All, _) | (Watch::Nodes, None) => all,
-            (Watch::ForPolicy, _) => options.policy.then_some(all)?,
+            (Watch::ForPolicy | Watch::Discovered, _) => options.policy.then_some(all)?,
             (Watch::Pods, _) => {
                 let fields = format!("spec.nodeName={}", options.node.as_ref()?);
                 // Services do not wait for what only redirects need.
@@ -69,7 +106,8 @@ pub fn selections(options: &LiveOptions) -> Vec<Selection> {
     let is_redirect = |it: &Selection| {
         matches!(it.resource.kind, Kind::LocalRedirectPolicy | Kind::CiliumLocalRedirectPolicy)
     };
-    let all = Selection::all().filter_map(selection);
+    let all =
+        Selection::all().filter(|it| options.kinds.admits(it.resource.kind)).filter_map(selection);
     all.filter(|it| !(options.without_redirects && is_redirect(it))).collect()
 }
 
@@ -78,11 +116,7 @@ pub fn other_pods(node: &str, optional: bool) -> Option<Selection> {
     let fields = format!(
         "spec.nodeName!={node},spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
     );
-    Some(Selection {
-        fields,
-        optional,
-        ..Selection::all().find(|it| it.resource.kind == Kind::Pod)?
-    })
+    Some(Selection { fields, optional, ..Selection::of(Kind::Pod)? })
 }
 
 /// The options that say which objects of a live cluster the agent watches.
@@ -95,6 +129,8 @@ pub struct LiveOptions {
     /// Follow what it takes to enforce policy: policies, Namespaces, and every Node, whatever
     /// `only_node` says.
     pub policy: bool,
+    /// Whose kinds of policy to follow.
+    pub kinds: PolicyKinds,
     /// Follow neither kind of redirect policy.
     pub without_redirects: bool,
     /// An earlier process has left its state, so the first lists must be no older than that.

@@ -3,14 +3,16 @@
 use futures::future::join_all;
 use itertools::Itertools;
 use serde_json::Value;
+use weir_model::Kind;
 
 use super::api::Api;
 use super::blocking::BlockingClient;
 use super::connection::Connection;
 use super::raw::RawObject;
+use super::selection::Selection;
 use crate::decode::{self, KINDS, unread};
 use crate::syntax::{self, Sink, json};
-use crate::{Cause, Omission, Problem};
+use crate::{Cause, Omission, PolicyKinds, Problem};
 
 /// A kind of policy that the server has.
 struct Served {
@@ -20,7 +22,7 @@ struct Served {
 }
 
 /// Finds the kinds of policy by discovery, and lists those that Weir has no decoder for.
-pub fn left_out(connection: &Connection) -> Result<Vec<Omission>, Problem> {
+pub fn left_out(connection: &Connection, chosen: PolicyKinds) -> Result<Vec<Omission>, Problem> {
     let BlockingClient { api, runtime } = &BlockingClient::new(connection)?;
     Ok(runtime.block_on(async {
         let groups = match api.object("/apis").await {
@@ -35,9 +37,31 @@ pub fn left_out(connection: &Connection) -> Result<Vec<Omission>, Problem> {
             .into_iter()
             .flatten()
             .into_group_map_by(|it| (unread::group(&it.api_version).to_owned(), it.kind.clone()));
-        let kinds = kinds.iter().sorted_by_key(|it| it.0);
+        let has = |form: &Selection| {
+            kinds.contains_key(&(form.group_and_version().0.into(), form.row.name.into()))
+        };
+        // A snapshot reads each chosen kind in one group, so its other groups hold nothing more.
+        let counts = |group: &str, kind: &str| {
+            form_of(group, kind).is_none_or(|form| {
+                chosen.admits(form.resource.kind)
+                    && form.forms().find(has).is_some_and(|it| it.group_and_version().0 == group)
+            })
+        };
+        let kinds = kinds.iter().filter(|((group, kind), _)| counts(group, kind));
+        let kinds = kinds.sorted_by_key(|it| it.0);
         join_all(kinds.map(|(_, versions)| of_kind(api, versions))).await.concat()
     }))
+}
+
+fn form_of(group: &str, kind: &str) -> Option<Selection> {
+    Selection::in_every_form().find(|it| (it.group_and_version().0, it.row.name) == (group, kind))
+}
+
+/// Whether it is a policy, or gives policies their meaning.
+fn decides(group: &str, kind: &str) -> bool {
+    let read = form_of(group, kind).map(|it| it.resource.kind);
+    unread::is_policy(group, kind)
+        || read.is_some_and(|it| it == Kind::Tier || it.as_set().is_some())
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
@@ -49,8 +73,10 @@ async fn served(api: &Api, api_version: &str) -> Vec<Served> {
     let list = api.object(&format!("/apis/{api_version}")).await.unwrap_or_default();
     let policy = |resource: &Value| {
         let (kind, plural) = (resource["kind"].as_str()?, resource["name"].as_str()?);
-        (unread::is_policy(unread::group(api_version), kind) && !plural.contains('/')).then(|| {
-            Served { api_version: api_version.into(), kind: kind.into(), plural: plural.into() }
+        (decides(unread::group(api_version), kind) && !plural.contains('/')).then(|| Served {
+            api_version: api_version.into(),
+            kind: kind.into(),
+            plural: plural.into(),
         })
     };
     items(&list["resources"]).filter_map(policy).collect()

@@ -13,7 +13,7 @@ use weir_model::{Key, Kind};
 
 use super::api::{Api, LONGEST_RETRY_AFTER, PAGE_SIZE, going_without};
 use super::backoff::Backoff;
-use super::discovery::{Discovery, Served};
+use super::discovery::{Discovery, Look, Served};
 use super::failure::Failure;
 use super::item::{Item, key_of};
 use super::raw::RawObject;
@@ -37,14 +37,16 @@ const LARGE_OBJECT: usize = 64 << 10;
 #[derive(Clone)]
 pub struct Source {
     pub api: Api,
-    discovery: Arc<Discovery>,
+    pub discovery: Arc<Discovery>,
+    began: Instant,
     /// Some state has been acted on, and no first list may be older.
     pub needs_newest: bool,
 }
 
 impl Source {
     pub fn new(api: Api, needs_newest: bool) -> Self {
-        Self { discovery: Arc::new(Discovery::new(api.clone())), api, needs_newest }
+        let discovery = Arc::new(Discovery::new(api.clone()));
+        Self { discovery, began: Instant::now(), api, needs_newest }
     }
 }
 
@@ -60,6 +62,8 @@ pub struct Watcher {
     /// It asks for a streaming list, until the server refuses one.
     streams: bool,
     backoff: Backoff,
+    /// What discovery said before this time no longer counts.
+    doubted: Instant,
 }
 
 /// How to go on after a failure.
@@ -81,6 +85,7 @@ impl Watcher {
             // them than to send compressed pages.
             streams: !matches!(selection.resource.kind, Kind::Service | Kind::EndpointSlice),
             backoff: Backoff::for_requests(),
+            doubted: source.began,
             source,
             selection,
             outbox,
@@ -89,6 +94,10 @@ impl Watcher {
 
     pub async fn run(mut self) {
         loop {
+            while let Err(failure) = self.discover().await {
+                self.fail(&failure).await;
+                self.pause(Duration::ZERO).await;
+            }
             self.listing = None;
             let (mut events, mut is_listed) = (self.start(), false);
             loop {
@@ -118,6 +127,23 @@ impl Watcher {
         }
     }
 
+    /// For a kind that is found by discovery, returns once a list is worth trying.
+    async fn discover(&mut self) -> Result<(), Failure> {
+        if !self.selection.is_discovered() {
+            return Ok(());
+        }
+        let look = self.source.discovery.since(self.doubted, &self.selection).await?;
+        match look.served {
+            Served::Readable(form) => self.selection = self.selection.in_form(form),
+            Served::Absent | Served::Unreadable(_) if self.store.is_empty() => {
+                self.wait_until_served(look).await?;
+            }
+            // Objects are never dropped on the word of discovery alone.
+            Served::Absent | Served::Unreadable(_) | Served::Unknown => {}
+        }
+        Ok(())
+    }
+
     fn start(&self) -> BoxStream<'static, watcher::Result<Event<RawObject>>> {
         let Selection { labels, fields, .. } = &self.selection;
         let config = watcher::Config::default().labels(labels).fields(fields).page_size(PAGE_SIZE);
@@ -143,17 +169,13 @@ impl Watcher {
                 self.session.state().oldest = None;
                 self.session.state().may_be_restored = false;
                 let listing = self.listing.take().unwrap_or_default();
-                return self.replace(listing).await;
+                self.outbox.send(Note::Events(self.store.replace(listing))).await;
+                return self.outbox.send(Note::Listed(self.selection.resource.kind)).await;
             }
             Event::Apply(object) => self.store.put(decode(row, object).await),
             Event::Delete(object) => self.store.delete(key_of(&object)),
         };
         self.outbox.send(Note::Events(events)).await;
-    }
-
-    async fn replace(&mut self, listing: Listing) {
-        self.outbox.send(Note::Events(self.store.replace(listing))).await;
-        self.outbox.send(Note::Listed).await;
     }
 
     /// Reports the failure if it is worth that, and waits for as long as it should.
@@ -196,7 +218,7 @@ impl Watcher {
             Failure::Refused(410, _) => {}
             // This server lags, or its etcd was restored. The newest state is right in both cases.
             _ if failure.is_version_too_new() && self.session.state().oldest.take().is_some() => {}
-            Failure::Refused(404, _) if optional => match self.wait_until_served(failure).await {
+            Failure::Refused(404, _) if optional => match self.after_not_found(failure).await {
                 Ok(()) => return Next::List,
                 Err(failure) => self.fail(&failure).await,
             },
@@ -207,70 +229,108 @@ impl Watcher {
             _ => {
                 self.fail(&failure).await;
                 let is_passing = !matches!(failure, Failure::Refused(400 | 404 | 422, _));
-                if is_listed && (failure.is(429) || !has_started && is_passing) {
+                // A better form may have come, or this one may be an aggregated API that is gone.
+                let is_best = self
+                    .selection
+                    .forms()
+                    .next()
+                    .is_some_and(|it| it.row.api_version == self.selection.row.api_version);
+                if is_listed && (failure.is(429) || !has_started && is_passing && is_best) {
                     self.session.state().may_be_restored |= !failure.is(429);
                     next = Next::Resume;
                 }
             }
         }
-        self.source.api.wait_as_asked().await;
-        sleep(asked.min(LONGEST_RETRY_AFTER) + self.backoff.next()).await;
+        self.pause(asked).await;
         next
     }
 
-    async fn fail(&self, failure: &Failure) {
+    async fn pause(&mut self, asked: Duration) {
+        self.source.api.wait_as_asked().await;
+        sleep(asked.min(LONGEST_RETRY_AFTER) + self.backoff.next()).await;
+    }
+
+    async fn fail(&mut self, failure: &Failure) {
+        self.doubted = Instant::now();
         self.outbox.send(Note::Failing(self.source.api.explain(&self.selection, failure))).await;
     }
 
     /// Reports `problem` of the kind as a whole, until its next list, and holds up no other kind.
     async fn go_on_despite(&mut self, problem: Problem) {
         let events = Vec::from_iter(self.store.report(&Key::default(), vec![problem]));
-        for note in [Note::Events(events), Note::Listed, Note::Working] {
+        for note in
+            [Note::Events(events), Note::Listed(self.selection.resource.kind), Note::Working]
+        {
             self.outbox.send(note).await;
         }
     }
 
-    /// After `not_found`. Returns when another list is worth trying.
-    async fn wait_until_served(&mut self, not_found: Failure) -> Result<(), Failure> {
+    /// Returns when another list is worth trying.
+    async fn after_not_found(&mut self, not_found: Failure) -> Result<(), Failure> {
+        let (discovery, form) = (self.source.discovery.clone(), self.selection.row.api_version);
         if !self.store.is_empty() {
             sleep(CRD_SETTLING).await;
+            self.doubted = Instant::now();
         }
-        let discovery = self.source.discovery.clone();
-        let mut served = discovery.since(Instant::now(), &self.selection).await?;
+        let mut look = discovery.since(self.doubted, &self.selection).await?;
+        if look.served == Served::Readable(form) {
+            look = discovery.since(Instant::now(), &self.selection).await?;
+        }
+        if look.served == Served::Unknown {
+            let next = self.selection.forms().skip_while(|it| it.row.api_version != form).nth(1);
+            if let Some(next) = next {
+                self.selection = next;
+                return Ok(());
+            }
+            self.selection = self.selection.forms().next().unwrap_or(self.selection.clone());
+        }
         // When a CRD is removed, its objects are deleted first.
-        if served == Served::Readable || served == Served::Unknown && !self.store.is_empty() {
+        if look.served == Served::Readable(form)
+            || look.served == Served::Unknown && !self.store.is_empty()
+        {
             return Err(not_found);
         }
+        self.wait_until_served(look).await
+    }
+
+    async fn wait_until_served(&mut self, mut look: Look) -> Result<(), Failure> {
         let mut told = None;
-        while served != Served::Readable {
-            match &served {
-                _ if told.as_ref() == Some(&served) => {}
+        loop {
+            let is_new = told.as_ref() != Some(&look.served);
+            match &look.served {
+                Served::Readable(form) => {
+                    self.selection = self.selection.in_form(form);
+                    return Ok(());
+                }
+                Served::Unknown if told.is_some() => return Ok(()),
+                Served::Unreadable(_) if !is_new => {}
                 // With no list of them, an agent that is starting leaves the datapath as it is.
                 Served::Unreadable(problem) if self.selection.is_policy() => {
                     self.outbox.send(Note::Failing(problem.clone())).await;
                 }
                 Served::Unreadable(problem) => self.go_on_despite(problem.clone()).await,
-                Served::Absent | Served::Unknown | Served::Readable => {
-                    self.replace(Listing::default()).await;
-                    self.outbox.send(Note::Working).await;
+                Served::Absent | Served::Unknown => {
+                    if is_new {
+                        self.outbox
+                            .send(Note::Events(self.store.replace(Listing::default())))
+                            .await;
+                        self.outbox.send(Note::Working).await;
+                    }
+                    self.outbox.send(Note::Absent(self.selection.resource.kind, look.began)).await;
                 }
             }
-            told = Some(served);
-            served = discovery.next(&self.selection).await?;
-            if served == Served::Unknown {
-                break;
-            }
+            told = Some(look.served);
+            look = self.source.discovery.next(look.began, &self.selection).await?;
         }
-        Ok(())
     }
 }
 
 /// A large object is decoded on another thread, so that the other kinds' changes need not wait for it.
 async fn decode(row: &'static KindRow, object: RawObject) -> Item {
     if object.json().len() < LARGE_OBJECT {
-        return Item::of(row, &object);
+        return Item::of(row, &object).without_caveats();
     }
-    match spawn_blocking(move || Item::of(row, &object)).await {
+    match spawn_blocking(move || Item::of(row, &object).without_caveats()).await {
         Ok(item) => item,
         // The runtime is shutting down.
         Err(_) => std::future::pending().await,

@@ -77,9 +77,14 @@ impl Caveats {
         meta: &Meta<'_>,
         parts: Vec<Part>,
     ) -> Result<Decoded> {
-        let (location, silenced) = (object.location(), meta.silenced()?);
+        // A part has also those that Calico's stored form keeps out of the plain annotations.
+        let silenced =
+            parts.first().map_or_else(|| meta.silenced(), |it| Ok(it.policy.silenced.clone()))?;
+        let location = object.location();
         let caveats = self.found.into_inner();
-        Ok(Decoded::Object(WrittenPolicy { kind, key, location, parts, caveats, silenced }.into()))
+        Ok(Decoded::Object(
+            WrittenPolicy { kind, key, location, parts, caveats, silenced, origin: None }.into(),
+        ))
     }
 }
 

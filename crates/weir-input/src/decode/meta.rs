@@ -68,8 +68,7 @@ impl<'a> Meta<'a> {
 
     /// The checks that the annotation `weir.dev/ignore` names.
     pub fn silenced(&self) -> Result<Box<[Name]>> {
-        let names = self.annotations.get("weir.dev/ignore").text()?.unwrap_or_default();
-        Ok(names.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Name::new).collect())
+        Ok(check_names(self.annotations.get("weir.dev/ignore").text()?.unwrap_or_default()))
     }
 
     pub fn is_being_deleted(&self) -> bool {
@@ -94,6 +93,11 @@ impl<'a> Meta<'a> {
         }
         Ok(owner_ref.get("name").name()?.map(|name| OwnerRef { kind, name }))
     }
+}
+
+/// The names in a value of `weir.dev/ignore`.
+pub fn check_names(list: &str) -> Box<[Name]> {
+    list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Name::new).collect()
 }
 
 fn object_name(field: Field<'_>) -> Result<Option<Name>> {

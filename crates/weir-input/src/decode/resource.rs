@@ -19,6 +19,11 @@ pub enum Watch {
     All,
     /// All, if it enforces policy.
     ForPolicy,
+    /// As `ForPolicy`, but nothing is asked for until discovery shows the kind. A cluster without
+    /// it then needs no request and no permission.
+    Discovered,
+    /// All, while some policy needs them.
+    OnDemand,
     /// Its own node's, and at times the others'.
     Pods,
     /// All, or only the agent's own Node.

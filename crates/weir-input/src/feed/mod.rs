@@ -1,5 +1,6 @@
 //! The agent's one source of events, from a live cluster or from watched files.
 
+mod gate;
 mod pods;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -7,16 +8,18 @@ use std::path::PathBuf;
 
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::Instant;
 use weir_model::complete::Gaps;
 use weir_model::{Key, Kind, Name, Object, Update};
 
+use self::gate::Gate;
 use self::pods::Pods;
-use crate::cluster::selection::{self, LiveOptions};
+use crate::cluster::selection::{self, LiveOptions, Selection};
 use crate::cluster::watch::{Source, Watcher};
 use crate::cluster::{Api, Connection, Meter, Writer, warning};
 use crate::event::{Event, Note, Outbox};
 use crate::files::follow;
-use crate::{Errors, Problem};
+use crate::{Errors, PolicyKinds, Problem};
 
 /// A stream of events from a live cluster or from watched files. It must be made inside a tokio
 /// runtime, where its tasks run until it is dropped.
@@ -25,6 +28,7 @@ pub struct Feed {
     ready: VecDeque<Event>,
     /// The tasks that have not yet delivered a whole list.
     unlisted: BTreeSet<usize>,
+    is_synced: bool,
     failing: BTreeMap<usize, Problem>,
     /// The failure that the receiver knows of.
     unreachable: Option<Problem>,
@@ -32,9 +36,16 @@ pub struct Feed {
     source: Option<Source>,
     all_nodes: bool,
     sender: mpsc::Sender<(usize, Note)>,
+    /// The tasks with lower numbers never stop.
+    lasting: usize,
     /// The number of the next task. None is used twice, so a stopped task's last notes can be told.
     next_task: usize,
     pod_watches: Option<PodWatches>,
+    account_watch: Option<(usize, AbortHandle)>,
+    gate: Gate,
+    /// Whether the receiver knows that the gate is closed.
+    is_withholding: bool,
+    kinds: PolicyKinds,
 }
 
 struct PodWatches {
@@ -44,8 +55,6 @@ struct PodWatches {
     pods: Pods,
     local: usize,
     others: Option<(usize, AbortHandle)>,
-    /// Every task from this one on is, or was, a watch of other nodes' pods.
-    first_other: usize,
 }
 
 impl Feed {
@@ -67,16 +76,21 @@ impl Feed {
             pods: Pods::default(),
             local,
             others: None,
-            first_other: feed.next_task,
         });
         Ok(feed)
     }
 
     /// Reads the files before it returns, and fails if it cannot.
-    pub fn files(paths: &[PathBuf], namespace: &str, gaps: Gaps) -> Result<Self, Errors> {
+    pub fn files(
+        paths: &[PathBuf],
+        namespace: &str,
+        gaps: Gaps,
+        kinds: PolicyKinds,
+    ) -> Result<Self, Errors> {
         let (follower, first) = follow::Follower::start(paths, namespace, gaps)?;
-        let mut feed = Self::new(0);
-        feed.ready.extend(first.into_iter().chain([Event::AllPods(true), Event::Synced]));
+        let mut feed = Self { lasting: 1, is_synced: true, kinds, ..Self::new(0) };
+        first.into_iter().for_each(|event| feed.pass_on(0, event));
+        feed.ready.extend([Event::AllPods(true), Event::Synced]);
         if let Some(follower) = follower {
             feed.tasks.spawn(follower.run(Outbox { task: 0, notes: feed.sender.clone() }));
         }
@@ -97,8 +111,14 @@ impl Feed {
             source: None,
             all_nodes: true,
             sender,
+            is_synced: false,
+            lasting: watches,
             next_task: watches,
             pod_watches: None,
+            account_watch: None,
+            gate: Gate::default(),
+            is_withholding: false,
+            kinds: PolicyKinds::default(),
         }
     }
 
@@ -108,28 +128,33 @@ impl Feed {
     /// Before [`Event::Synced`] it cannot stop. The feed starts by itself then if a policy or
     /// a redirect [needs them](weir_model::Policy::needs_all_pods), and `Synced` waits for their list.
     pub fn want_all_pods(&mut self, wanted: bool) {
-        let (Some(watches), Some(source)) = (&mut self.pod_watches, &self.source) else { return };
-        let is_synced = self.unlisted.is_empty();
-        if wanted
-            && watches.others.is_none()
-            && let Some(selection) = selection::other_pods(&watches.node, watches.optional)
-        {
-            let task = self.next_task;
-            self.next_task += 1;
-            let outbox = Outbox { task, notes: self.sender.clone() };
-            let mut source = source.clone();
-            source.needs_newest |= is_synced;
-            let watcher = Watcher::new(source, selection, outbox);
-            watches.others = Some((task, self.tasks.spawn(watcher.run())));
-            self.unlisted.extend((!is_synced).then_some(task));
-        } else if let Some((task, handle)) = watches.others.take_if(|_| !wanted && is_synced) {
-            handle.abort();
+        let Some(mut watches) = self.pod_watches.take() else { return };
+        if wanted && watches.others.is_none() {
+            let selection = selection::other_pods(&watches.node, watches.optional);
+            watches.others = selection.and_then(|it| self.start(it));
+            self.unlisted.extend(watches.others.iter().map(|it| it.0).filter(|_| !self.is_synced));
+        } else if let Some(watch) = watches.others.take_if(|_| !wanted && self.is_synced) {
             self.ready.extend(watches.pods.forget_other_nodes());
-            self.failing.remove(&task);
-            self.report_failures();
-            // Frees the watches that were stopped before.
-            while self.tasks.try_join_next().is_some() {}
+            self.stop(watch);
         }
+        self.pod_watches = Some(watches);
+    }
+
+    /// Starts a watch that may be stopped again.
+    fn start(&mut self, selection: Selection) -> Option<(usize, AbortHandle)> {
+        let (mut source, task) = (self.source.clone()?, self.next_task);
+        self.next_task += 1;
+        source.needs_newest |= self.is_synced;
+        let watcher = Watcher::new(source, selection, Outbox { task, notes: self.sender.clone() });
+        Some((task, self.tasks.spawn(watcher.run())))
+    }
+
+    fn stop(&mut self, (task, handle): (usize, AbortHandle)) {
+        handle.abort();
+        self.failing.remove(&task);
+        self.report_failures();
+        // Frees the watches that were stopped before.
+        while self.tasks.try_join_next().is_some() {}
     }
 
     /// `None` for files, which have no place for a status or an Event.
@@ -150,12 +175,10 @@ impl Feed {
     pub fn warn_about(&self, kind: Kind, key: &Key, reason: &str, node: &str, message: &str) {
         if let Some(Writer { api }) = self.writer() {
             let event = warning(kind, key, reason, node, message);
-            // That is where the Events of cluster-wide objects go.
-            let namespace =
-                if key.namespace.is_empty() { "default".into() } else { key.namespace.clone() };
+            let key = key.clone();
             tokio::spawn(async move {
-                if let Err(failure) = api.post_event(&namespace, &event).await {
-                    tracing::warn!("cannot post an Event in {namespace}: {failure:?}");
+                if let Err(failure) = api.post_event(&key.namespace, &event).await {
+                    tracing::warn!("cannot post an Event about {key}: {failure:?}");
                 }
             });
         }
@@ -184,39 +207,76 @@ impl Feed {
     }
 
     fn take(&mut self, task: usize, note: Note) {
-        let is_stopped = |watches: &PodWatches| {
-            task >= watches.first_other && watches.others.as_ref().is_none_or(|it| it.0 != task)
-        };
-        if self.pod_watches.as_ref().is_some_and(is_stopped) {
+        let is_of_accounts = self.account_watch.as_ref().is_some_and(|it| it.0 == task);
+        if task >= self.lasting && !is_of_accounts && !self.is_of_other_pods(task) {
             return;
         }
         match note {
             Note::Events(events) => events.into_iter().for_each(|event| self.pass_on(task, event)),
-            Note::Listed => {
-                if self.unlisted.remove(&task) && self.unlisted.is_empty() {
-                    self.ready.push_back(Event::Synced);
-                }
+            Note::Listed(kind) => {
+                self.unlisted.remove(&task);
+                self.gate.note_listed(kind);
+                self.ready.extend(is_of_accounts.then_some(Event::Accounts(true)));
+            }
+            Note::Absent(kind, time) => {
+                self.unlisted.remove(&task);
+                self.gate.note_absent(kind, time);
             }
             Note::Failing(problem) => drop(self.failing.insert(task, problem)),
             Note::Working => drop(self.failing.remove(&task)),
         }
+        self.follow_gate();
+        if !self.is_synced && self.unlisted.is_empty() && !self.gate.is_closed() {
+            self.is_synced = true;
+            self.ready.push_back(Event::Synced);
+        }
         self.report_failures();
     }
 
+    fn is_of_other_pods(&self, task: usize) -> bool {
+        self.pod_watches.as_ref().and_then(|it| it.others.as_ref()).is_some_and(|it| it.0 == task)
+    }
+
     fn pass_on(&mut self, task: usize, event: Event) {
-        if !self.unlisted.is_empty() && needs_all_pods(&event) {
+        if !self.is_synced && needs_all_pods(&event) {
             self.want_all_pods(true);
         }
-        match (&mut self.pod_watches, event) {
-            (Some(watches), Event::Update(update)) if task == watches.local => {
+        let is_of_other_pods = self.is_of_other_pods(task);
+        match (&mut self.pod_watches, &self.source, event) {
+            (Some(watches), _, Event::Update(update)) if task == watches.local => {
                 self.ready.extend(watches.pods.of_this_node(update));
             }
-            (Some(watches), Event::Update(update)) if task >= watches.first_other => {
+            (Some(watches), _, Event::Update(update)) if is_of_other_pods => {
                 self.ready.extend(watches.pods.of_other_nodes(update));
             }
             // What is wrong with a pod is for its own node to report.
-            (Some(watches), _) if task >= watches.first_other => {}
-            (_, event) => self.ready.push_back(event),
+            _ if is_of_other_pods => {}
+            (_, _, Event::Update(update)) if !self.kinds.admits(update.kind()) => {}
+            (_, Some(source), Event::Update(update)) if update.kind().as_policy().is_some() => {
+                let now = Instant::now();
+                // The CRD of what it refers to may have come since the last look.
+                if self.gate.hold(update, now) {
+                    source.discovery.hurry(now);
+                }
+            }
+            (_, _, event) => self.ready.push_back(event),
+        }
+    }
+
+    /// Passes on what the gate releases, and watches ServiceAccounts for as long as it needs them.
+    fn follow_gate(&mut self) {
+        self.ready.extend(self.gate.release().map(Event::Update));
+        let (is_closed, needs_accounts) = (self.gate.is_closed(), self.gate.needs_accounts());
+        if std::mem::replace(&mut self.is_withholding, is_closed) != is_closed {
+            self.ready.push_back(Event::Withholding(is_closed));
+        }
+        if needs_accounts && self.account_watch.is_none() {
+            self.account_watch = Selection::of(Kind::ServiceAccount).and_then(|it| self.start(it));
+        } else if let Some(watch) = self.account_watch.take_if(|_| !needs_accounts && !is_closed) {
+            self.gate.forget(Kind::ServiceAccount);
+            let none = Update::Replace(Kind::ServiceAccount, Vec::new());
+            self.ready.extend([Event::Accounts(false), Event::Update(none)]);
+            self.stop(watch);
         }
     }
 

@@ -17,7 +17,7 @@ fn changed(server: &ApiServer, change: impl FnOnce(&mut Value, &mut Value)) -> C
 }
 
 /// It refuses streaming lists, which the server has only with a recent etcd.
-fn proxied() -> (ApiServer, HttpProxy, Connection) {
+pub fn proxied() -> (ApiServer, HttpProxy, Connection) {
     let (server, _) = started();
     let proxy = HttpProxy::start().unwrap();
     proxy.respond_by(no_streaming);
@@ -337,12 +337,16 @@ fn it_takes_the_kubeconfigs_that_kubectl_takes() {
     let user = |name| json!({"client-certificate": file(&format!("{name}.crt")), "client-key": file(&format!("{name}.key"))});
     let socks = TcpProxy::socks().unwrap();
 
-    snapshot(&changed(&server, |_, it| *it = user("v1"))).unwrap();
-    snapshot(&changed(&server, |it, _| it["server"] = "127.0.0.1:6443".into())).unwrap();
-    snapshot(&changed(&server, |it, _| {
+    listed(&changed(&server, |_, it| *it = user("v1"))).unwrap();
+    listed(&changed(&server, |it, _| it["server"] = "127.0.0.1:6443".into())).unwrap();
+    listed(&changed(&server, |it, _| {
         it["proxy-url"] = format!("socks5://{}", socks.address).into()
     }))
     .unwrap();
-    let refusal = snapshot(&changed(&server, |_, it| *it = user("ca"))).unwrap_err().to_string();
+    let refusal = listed(&changed(&server, |_, it| *it = user("ca"))).unwrap_err().to_string();
     assert!(refusal.contains("P-521"), "{refusal}");
+}
+
+fn listed(connection: &Connection) -> Result<(), weir_input::Errors> {
+    snapshot(connection, Default::default()).map(drop)
 }

@@ -204,7 +204,7 @@ fn a_cluster_reads_like_the_files_that_made_it() {
                 server.delete(&object).unwrap();
             }
         }
-        let (live, problems) = snapshot(&connection).unwrap();
+        let (live, problems) = snapshot(&connection, Default::default()).unwrap();
         assert_eq!(problems, [], "{case:?}");
         assert_eq!(comparable(live, &written), comparable(written.clone(), &written), "{case:?}");
         // What `kubectl get -o json` would print holds every field that the server fills in.
@@ -219,5 +219,5 @@ fn a_cluster_reads_like_the_files_that_made_it() {
     }
 
     let lost = Connection { context: Some("other".into()), ..connection };
-    assert!(snapshot(&lost).unwrap_err().to_string().contains("one of: test"));
+    assert!(snapshot(&lost, Default::default()).unwrap_err().to_string().contains("one of: test"));
 }

@@ -153,7 +153,9 @@ async fn crds_come_and_go_and_live_policies_read_as_their_manifests_do() {
     }
     receiver.until("all four kinds", |it| it.cluster.policies().count() == 4).await;
     let (listed, problems) =
-        std::thread::scope(|it| it.spawn(|| snapshot(&connection)).join()).unwrap().unwrap();
+        std::thread::scope(|it| it.spawn(|| snapshot(&connection, Default::default())).join())
+            .unwrap()
+            .unwrap();
     for object in read(Value::from(good.to_vec()).to_string()).unwrap().objects {
         let Object::Policy(written) = object else { panic!("{object:?}") };
         let mut written = (*written).clone();

@@ -6,6 +6,7 @@ mod layouts;
 mod limits;
 mod live;
 mod live_policies;
+mod live_vendors;
 mod odd_servers;
 mod policies;
 mod redirects;

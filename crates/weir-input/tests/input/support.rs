@@ -102,6 +102,7 @@ impl Receiver {
         match event {
             Event::Update(update) => self.cluster.apply(update, &mut self.touched),
             Event::AllPods(all) => assert_ne!(std::mem::replace(&mut self.all_pods, all), all),
+            Event::Accounts(_) | Event::Withholding(_) => {}
             Event::Synced => self.synced += 1,
             Event::Problems { subject, problems } if problems.is_empty() => {
                 assert!(self.problems.remove(&subject).is_some());

@@ -15,7 +15,8 @@ fn web(port: u16) -> String {
 }
 
 async fn watch(path: PathBuf) -> Receiver {
-    Receiver::synced(Feed::files(&[path], "default", Gaps::Leave).unwrap()).await
+    Receiver::synced(Feed::files(&[path], "default", Gaps::Leave, Default::default()).unwrap())
+        .await
 }
 
 /// Waits for `port`, and insists that the Service is never missing on the way.
@@ -114,7 +115,10 @@ async fn a_damaged_file_is_reported_and_changes_nothing() {
 async fn files_come_and_go() {
     let folder = tempfile::tempdir().unwrap();
     let root = folder.path();
-    assert!(Feed::files(&[root.join("missing.yaml")], "default", Gaps::Leave).is_err());
+    assert!(
+        Feed::files(&[root.join("missing.yaml")], "default", Gaps::Leave, Default::default())
+            .is_err()
+    );
     let mut receiver = watch(root.into()).await;
     write(root, "new/er/a.yaml", web(1));
     receiver.until("a new folder", |it| it.port("web") == Some(1)).await;
@@ -145,7 +149,8 @@ async fn what_cannot_be_enforced_as_it_was_asked_is_refused_or_reported() {
         receiver.until(words, |it| it.reports(words)).await;
         assert_eq!(receiver.reports("stays in force"), is_refused, "{path}");
         assert_eq!(
-            Feed::files(&[folder.path().into()], "default", Gaps::Leave).is_err(),
+            Feed::files(&[folder.path().into()], "default", Gaps::Leave, Default::default())
+                .is_err(),
             is_refused
         );
     }

@@ -15,6 +15,15 @@ pub struct WrittenPolicy {
     pub caveats: Vec<Caveat>,
     /// The checks that the annotation `weir.dev/ignore` names.
     pub silenced: Box<[Name]>,
+    /// `None` if it comes from a file.
+    pub origin: Option<Origin>,
+}
+
+/// What an Event must say to be about one object of a live cluster.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    pub api_version: &'static str,
+    pub uid: Name,
 }
 
 impl WrittenPolicy {

@@ -9,6 +9,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use ipnet::IpNet;
 use weir_agent::api::RUN_DIR;
+use weir_input::PolicyKinds;
 use weir_model::{Key, NodePortAddresses, Settings};
 
 pub use self::reading::ReadingArgs;
@@ -32,6 +33,10 @@ pub struct InputArgs {
     /// The kubeconfig context to use
     #[arg(long, value_name = "NAME", conflicts_with = "files")]
     pub context: Option<String>,
+
+    /// Whose kinds of policy count: any of kubernetes, cilium and calico
+    #[arg(long, value_name = "NAME[,NAME]", default_value_t)]
+    pub policy_kinds: PolicyKinds,
 
     /// The cluster's name in the selectors of Cilium's policies
     #[arg(long, value_name = "NAME", default_value = "default")]

@@ -36,7 +36,9 @@ impl Input {
 
     fn of(reading: Reading, is_live: bool, setup: &Setup) -> Self {
         let summary = Summary::of(&reading, is_live, setup);
-        let Manifests { objects, workloads, tests, declarations, warnings, .. } = reading.manifests;
+        let Manifests { mut objects, workloads, tests, declarations, warnings, .. } =
+            reading.manifests;
+        objects.retain(|object| setup.kinds.admits(object.kind()));
         let mut cluster = match is_live {
             // Its own controllers have been at work: what it lacks, the nodes lack too.
             true => objects.into_iter().collect(),
@@ -54,7 +56,7 @@ pub fn load(args: &InputArgs, reading: &ReadingArgs) -> Result<Input> {
 
 pub fn load_with(args: &InputArgs, setup: &Setup) -> Result<Input> {
     let input = if args.files.is_empty() {
-        Input::of_cluster(live(&connection(args))?, setup)
+        Input::of_cluster(live(&connection(args), setup)?, setup)
     } else {
         let repository = Repository::read(&args.files, &setup.options, None)?;
         let decoder = open(&repository, setup)?;
@@ -89,11 +91,11 @@ pub fn refuse_empty(reading: &Reading, what: &str) -> Result<(), Errors> {
     ))
 }
 
-pub fn live(connection: &Connection) -> Result<Reading> {
+pub fn live(connection: &Connection, setup: &Setup) -> Result<Reading> {
     let mut reading = Reading::default();
     let read = &mut reading.manifests;
-    (read.objects, read.warnings) = cluster::snapshot(connection)?;
-    (read.count, read.left_out) = (read.objects.len(), cluster::left_out(connection)?);
+    (read.objects, read.warnings) = cluster::snapshot(connection, setup.kinds)?;
+    (read.count, read.left_out) = (read.objects.len(), cluster::left_out(connection, setup.kinds)?);
     Ok(reading)
 }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use weir_input::repository::{Options, PathPattern};
-use weir_input::{Config, Omission, Problem};
+use weir_input::{Config, Omission, PolicyKinds, Problem};
 use weir_model::Located;
 
 use crate::args::{InputArgs, ReadingArgs};
@@ -16,19 +16,25 @@ pub struct Setup {
     pub overlays: Vec<String>,
     /// What the selectors of Cilium's policies call the cluster.
     pub cluster_name: String,
+    pub kinds: PolicyKinds,
     accepted: Vec<(String, Option<PathPattern>)>,
 }
 
 impl Setup {
     pub fn of(input: &InputArgs, reading: &ReadingArgs) -> Result<Self> {
-        Self::new(reading, &input.namespace, &input.cilium_cluster_name, &input.files)
+        Self::new(
+            reading,
+            &input.namespace,
+            (&input.cilium_cluster_name, input.policy_kinds),
+            &input.files,
+        )
     }
 
     /// `.weir.yaml` is looked for from each of `paths`, and then from the current folder.
     pub fn new(
         args: &ReadingArgs,
         namespace: &str,
-        cluster_name: &str,
+        (cluster_name, kinds): (&str, PolicyKinds),
         paths: &[PathBuf],
     ) -> Result<Self> {
         let here = Path::new(".");
@@ -69,7 +75,7 @@ impl Setup {
         let flagged = args.accept.iter().map(|it| (it.clone(), PathPattern::new(it, here).ok()));
         let accepted = accepted.chain(flagged).filter(|it| !it.0.is_empty()).collect();
         let overlays = args.overlay.iter().filter(|it| !it.is_empty()).cloned().collect();
-        Ok(Self { options, config, overlays, cluster_name: cluster_name.into(), accepted })
+        Ok(Self { options, config, overlays, cluster_name: cluster_name.into(), kinds, accepted })
     }
 
     pub fn accepts(&self, omission: &Omission) -> bool {

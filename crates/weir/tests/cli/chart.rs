@@ -118,7 +118,11 @@ fn by_default_it_runs_everywhere_with_few_rights() {
         chart.rights(),
         "services:read nodes:read pods:read endpointslices:read servicecidrs:read events:create \
          nodes:patch namespaces:read networkpolicies:read clusternetworkpolicies:read adminnetworkpolicies:read \
-         baselineadminnetworkpolicies:read localredirectpolicies:read \
+         baselineadminnetworkpolicies:read ciliumnetworkpolicies:read \
+         ciliumclusterwidenetworkpolicies:read ciliumcidrgroups:read networkpolicies:read \
+         globalnetworkpolicies:read stagednetworkpolicies:read stagedglobalnetworkpolicies:read \
+         stagedkubernetesnetworkpolicies:read tiers:read networksets:read globalnetworksets:read \
+         hostendpoints:read serviceaccounts:read localredirectpolicies:read \
          localredirectpolicies/status:patch ciliumlocalredirectpolicies:read"
     );
     let crd = chart.get("CustomResourceDefinition", "localredirectpolicies.weir.dev");
@@ -133,7 +137,10 @@ fn what_is_turned_off_takes_its_rights_with_it() {
          --set mountBpffs=false,cni.enabled=false,nodeTaint.enabled=false",
     );
     chart.check_commands();
-    assert!(chart.flags().contains("--policy=off --redirects=off --services=pods"));
+    assert!(
+        chart.flags().contains("--policy=off")
+            && chart.flags().contains("--redirects=off --services=pods")
+    );
     assert_eq!(
         chart.rights(),
         "services:read nodes:read pods:read endpointslices:read servicecidrs:read events:create"
@@ -142,6 +149,19 @@ fn what_is_turned_off_takes_its_rights_with_it() {
     assert!(chart.containers().all(|it| it["securityContext"]["privileged"].is_null()));
     assert!(!chart.pod()["containers"].to_string().contains("cni"));
     assert_eq!(chart.pod()["initContainers"][0]["args"][2], "--unchain-in=/etc/cni/net.d");
+}
+
+#[test]
+fn the_rights_follow_the_kinds_of_policy() {
+    for values in ["policyKinds={cilium}", "extraArgs={--policy-kinds=cilium}"] {
+        let chart = Rendered::with(&format!("{API} --set {values},ciliumClusterName=east"));
+        chart.check_commands();
+        let (flags, rights) = (chart.flags() + " ", chart.rights());
+        assert!(flags.contains("--policy-kinds=cilium ") && flags.contains("-cluster-name=east "));
+        let want = " namespaces:read ciliumnetworkpolicies:read ciliumclusterwidenetworkpolicies:read \
+                    ciliumcidrgroups:read localredirectpolicies:read";
+        assert!(rights.contains(want), "{values}: {rights}");
+    }
 }
 
 #[test]
@@ -159,6 +179,7 @@ fn values_become_flags() {
         "agent --allow-forged-sources=vpn --cluster-cidr=10.244.0.0/16,fd00:10::/48 \
          --healthz-bind-address=[::]:1 --log-format=json --masquerade-all=true \
          --metrics-bind-address=$(NODE_IP) --nodeport-addresses=primary \
+         --policy-kinds=kubernetes,cilium,calico \
          --redirect-address-range=169.254.0.0/16 --redirect-to-ip-range=169.254.77.0/24,fd00::/64 \
          --redirects=on --services=all --short-cut=off --socket-translation=all --policy=audit \
          --max-flows=1000"
@@ -264,6 +285,7 @@ fn wrong_values_are_refused_by_name() {
         ("apiServer.host=https://api.example", "host"),
         ("apiServer.host=10.0.0.1:6443", "host"),
         ("policy=on", "policy"),
+        ("policyKinds={antrea}", "policyKinds"),
         ("shortCut=never", "shortCut"),
         ("localRedirectPolicies.toIpRange=10.0.0.0/8", "toIpRange"),
         ("localRedirectPolicies.toIPRange=169.254.77.252", "toIPRange"),

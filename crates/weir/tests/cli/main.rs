@@ -14,6 +14,7 @@ mod manifests;
 mod offline;
 mod omissions;
 mod policy;
+mod policy_kinds;
 mod possible;
 mod reach;
 mod redirects;

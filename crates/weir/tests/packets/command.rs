@@ -160,6 +160,32 @@ fn packets_that_contradict_a_flow_fail_it() {
 }
 
 #[test]
+fn the_agents_of_a_lab_read_policies_as_its_command_does() {
+    let manifests = "
+{apiVersion: v1, kind: Pod, metadata: {name: a}, spec: {containers: [{name: c, image: i}]}}
+---
+{apiVersion: v1, kind: Pod, metadata: {name: b}, spec: {containers: [{name: c, image: i}]}}
+---
+{apiVersion: projectcalico.org/v3, kind: NetworkPolicy, metadata: {name: p}, spec: {types: [Egress]}}
+---
+apiVersion: cilium.io/v2
+kind: CiliumNetworkPolicy
+metadata: {name: p}
+spec:
+  endpointSelector: {}
+  ingress: [{fromEndpoints: [{matchLabels: {io.cilium.k8s.policy.cluster: east}}]}]
+---
+apiVersion: weir.dev/v1alpha1
+kind: FlowTest
+metadata: {name: t}
+flows: [{from: default/a, to: 'default/b:80', expect: allow}]
+";
+    let mut weir = Command::new(WEIR);
+    weir.args("test --packets -f - --policy-kinds cilium --cilium-cluster-name east".split(' '));
+    assert_says(&fed(weir, manifests), 0, "ok");
+}
+
+#[test]
 fn what_the_lab_cannot_do_is_refused_with_the_cure() {
     let file = example("source-ranges.yaml");
     let weir = |arguments: &[&str]| Command::new(WEIR).args(arguments).output().unwrap();

@@ -14,12 +14,12 @@ use weir_model::{
 };
 
 use super::ledger::{self, MOST_NODES};
+use crate::reconciler::pacing::{Backoff, digest, event_delay};
 
 /// Just over the logarithm of the most nodes that a cluster has.
 const CROWD: f64 = 9.5;
 /// How long an API server keeps an Event, unless told otherwise.
 const EVENT_LIFE: Duration = Duration::from_secs(60 * 60);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10 * 60);
 
 /// A reading of the monotonic clock and of the wall clock.
 #[derive(Clone, Copy)]
@@ -64,22 +64,6 @@ struct Tracked {
     /// When each rejection was first seen, by its node and time.
     seen: BTreeMap<(Name, Timestamp), Duration>,
     announced: BTreeMap<Cause, Duration>,
-}
-
-#[derive(Default)]
-struct Backoff {
-    pause: Duration,
-    until: Duration,
-}
-
-impl Backoff {
-    fn note(&mut self, written: &Written, now: Duration) {
-        self.pause = match written {
-            Written::Failed(_) => (self.pause * 4).clamp(Duration::from_secs(5), LONGEST_PAUSE),
-            Written::Done | Written::Overtaken => Duration::ZERO,
-        };
-        self.until = now + self.pause;
-    }
 }
 
 impl Tracked {
@@ -163,7 +147,8 @@ impl Reporter {
             return Err(wake);
         };
         let start = now.max(self.events.until);
-        let due = self.next_event.take().unwrap_or_else(|| start + self.event_delay(nodes));
+        let due =
+            self.next_event.take().unwrap_or_else(|| start + event_delay(&mut self.rng, nodes));
         if due <= now {
             return Ok(self.event(id, stored, rejection, nodes, clock));
         }
@@ -198,11 +183,6 @@ impl Reporter {
         window.mul_f64((self.rng.f64() * CROWD.exp_m1()).ln_1p() / CROWD)
     }
 
-    /// No node can see that another has posted, so all try, and are spread out evenly.
-    fn event_delay(&mut self, nodes: u32) -> Duration {
-        Duration::from_millis(500) + (Duration::from_millis(100) * nodes).mul_f64(self.rng.f64())
-    }
-
     /// Nodes that would say the same choose the same name, and the server keeps the first.
     fn event(
         &self,
@@ -224,11 +204,4 @@ impl Reporter {
         let write = Write::Event { cause, digest, node_rejection };
         Request { id: id.clone(), stored: stored.clone(), write }
     }
-}
-
-/// FNV-1a, because nodes that run different releases must agree.
-fn digest(text: &str) -> u64 {
-    text.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
-    })
 }

@@ -118,6 +118,25 @@ fn a_pod_waits_for_whatever_its_policy_depends_on() {
 }
 
 #[test]
+fn a_pod_waits_for_what_a_policy_refers_to_and_for_its_own_account() {
+    let policy = "{apiVersion: projectcalico.org/v3, kind: NetworkPolicy, metadata: {name: p}, \
+                  spec: {serviceAccountSelector: has(risky)}}";
+    let account =
+        "{apiVersion: v1, kind: ServiceAccount, metadata: {name: default, labels: {risky: a}}}";
+    let mut agent = Agent::running(&[NODE, NAMESPACE, POD]);
+    agent.handle(Input::Cluster(vec![Event::Withholding(true)]));
+    let mut plugin = add(&mut agent, sandbox());
+    let cause = "the agent is still listing objects that a policy refers to";
+    assert_eq!(progress(&mut plugin), [Waiting(cause.into())]);
+    agent.put(&[policy]);
+    agent.handle(Input::Cluster(vec![Event::Accounts(true), Event::Withholding(false)]));
+    let cause = "the agent has not heard of its ServiceAccount";
+    assert_eq!(progress(&mut plugin), [Waiting(cause.into())]);
+    agent.put(&[account]);
+    assert_eq!((progress(&mut plugin), agent.isolation()), (vec![Ready], INGRESS_ONLY));
+}
+
+#[test]
 fn a_pod_waits_for_other_nodes_pods_if_its_policy_selects_them() {
     let mut agent = Agent::running(&[NODE, NAMESPACE, POD, ALLOW_FROM_PODS]);
     let mut plugin = add(&mut agent, sandbox());

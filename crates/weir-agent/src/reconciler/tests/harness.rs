@@ -31,6 +31,8 @@ pub fn config() -> Config {
         node_name: "here".into(),
         settings: Settings::default(),
         policy: Some(PolicyOptions::default()),
+        policy_kinds: Default::default(),
+        cluster_name: "default".into(),
         short_cut: ShortCut::Off,
         run_dir: "/nonexistent".into(),
         cgroup_root: None,

@@ -70,7 +70,8 @@ async fn a_bad_manifest_keeps_the_last_good_state() {
         std::fs::rename(&draft, &file).unwrap();
     };
     save("10.244.1.2");
-    let mut feed = Feed::files(std::slice::from_ref(&file), "shop", Gaps::Leave).unwrap();
+    let mut feed =
+        Feed::files(std::slice::from_ref(&file), "shop", Gaps::Leave, Default::default()).unwrap();
     let mut agent = Agent::new(config());
     for (case, edit, backend, problems) in [
         ("the first state", None, "10.244.1.2:8080", &[][..]),

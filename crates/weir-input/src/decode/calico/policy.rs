@@ -13,7 +13,7 @@ use crate::decode::caveats::{Caveats, Draft, is_given};
 use crate::decode::context::{Decoded, Result};
 use crate::decode::field::{Field, Known, known};
 use crate::decode::kubernetes::policy::network_policy;
-use crate::decode::meta::{Meta, OBJECT};
+use crate::decode::meta::{Meta, OBJECT, check_names};
 
 /// Only staged policies have the first, and only global ones the last four.
 const FIELDS: Known = known![
@@ -59,6 +59,9 @@ pub fn policy(kind: PolicyKind, group: Group, object: Field<'_>) -> Result<Decod
     // Only the default tier's prefix may be missing from a policy's public name.
     let public = public_metadata(&meta)?;
     let name = key.name.strip_prefix("default.").filter(|&it| public["name"] == it);
+    let kept = |annotation: &str| public["annotations"][annotation].as_str();
+    let silenced =
+        kept("weir.dev/ignore").map_or_else(|| meta.silenced(), |it| Ok(check_names(it)))?;
     let home = (!is_global).then_some(&key.namespace);
     // To guess at a global policy's pods or rules would let one typo cut off the whole cluster.
     let salvage = |read: Result<()>| if is_global { read.map(Some) } else { spec.salvage(read) };
@@ -70,8 +73,9 @@ pub fn policy(kind: PolicyKind, group: Group, object: Field<'_>) -> Result<Decod
         part: name.is_some().into(),
         location: object.location(),
         subject: PodSelector::new(home, Selector::default()),
-        audit: is_staged || meta.is_audited()?,
-        silenced: meta.silenced()?,
+        audit: is_staged
+            || kept("weir.dev/audit").map_or_else(|| meta.is_audited(), |it| Ok(it == "true"))?,
+        silenced,
         order: Order::FIRST,
         ..Policy::default()
     };

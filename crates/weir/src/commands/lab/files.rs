@@ -13,6 +13,8 @@ use crate::input::{self, Input, Setup};
 /// The input in a form that every agent can read again.
 pub struct Files {
     pub(super) namespace: String,
+    /// The flags with which an agent reads the policies as this process did.
+    pub(super) policy_flags: [String; 2],
     /// With the bytes of those that can be read only once: standard input and pipes.
     paths: Vec<(PathBuf, Option<Vec<u8>>)>,
     /// What stands for them all if they are rendered, since an agent renders nothing.
@@ -49,7 +51,11 @@ impl Files {
         }
         let mut input = input::load_with(&args, &setup)?;
         let json = input.json.take();
-        Ok((input, Self { namespace: args.namespace, paths, json }))
+        let policy_flags = [
+            format!("--policy-kinds={}", args.policy_kinds),
+            format!("--cilium-cluster-name={}", args.cilium_cluster_name),
+        ];
+        Ok((input, Self { namespace: args.namespace, policy_flags, paths, json }))
     }
 
     pub(super) fn took_stdin(&self) -> bool {

@@ -182,6 +182,7 @@ pub fn in_lab<T>(
             .with(["--short-cut", &args.short_cut])
             .with(["--socket-translation", &args.socket_translation])
             .with(args.no_tcx.then_some("--no-tcx"))
+            .with(&files.policy_flags)
             .with(agent_flags(settings));
         lab.start_agents(&command)?;
         work(&lab)

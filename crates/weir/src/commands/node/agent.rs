@@ -211,13 +211,14 @@ impl Args {
                     only_node,
                     node,
                     policy,
+                    kinds: self.input.policy_kinds,
                     without_redirects: self.redirects == Switch::Off,
                     is_restart,
                 },
             )?);
         }
         let gaps = if self.make_up { Gaps::MakeUp } else { Gaps::Leave };
-        Ok(Feed::files(&self.input.files, &self.input.namespace, gaps)?)
+        Ok(Feed::files(&self.input.files, &self.input.namespace, gaps, self.input.policy_kinds)?)
     }
 
     fn ebpf(&self, memory_limit: Option<u64>) -> Options {
@@ -272,6 +273,8 @@ fn serve(args: &Args) -> Result<ExitCode> {
             },
             ..PolicyOptions::default()
         }),
+        policy_kinds: args.input.policy_kinds,
+        cluster_name: args.input.cilium_cluster_name.as_str().into(),
         short_cut: args.short_cut,
         run_dir: args.state.run.run_dir.clone(),
         cgroup_root: args.cgroup_root.clone().or_else(weir_ebpf::mounted_cgroup),

@@ -12,6 +12,8 @@ use weir_analysis::some_of;
 use crate::args::{Format, OutputArgs, RunDirArgs};
 use crate::output::{self, BAD, DOUBTFUL, GOOD, Pen, clean, count};
 
+const SHOWN_CAVEATS: usize = 20;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// List every Service port with its frontends and backends
@@ -50,6 +52,13 @@ fn describe(status: &Status, pen: Pen) -> String {
             pen.paint(BAD, "problem:"),
             clean(problem.message.replace('\n', "; "))
         );
+    }
+    for it in status.caveats.iter().take(SHOWN_CAVEATS) {
+        let line = format!("{} {}: {}; {}", it.kind, it.policy, it.message, it.help);
+        text += &format!("{} {}\n", pen.paint(DOUBTFUL, "caveat:"), clean(line));
+    }
+    if let Some(more @ 1..) = status.caveats.len().checked_sub(SHOWN_CAVEATS) {
+        text += &format!("`-o json` lists {}.\n", count(more, "more caveat"));
     }
 
     let redirects = status.redirects.iter().map(|policy| {

@@ -1,9 +1,10 @@
 //! From policies in a real API server to the packets of two nodes.
 
 use serde_json::json;
-use weir_lab::Outcome;
+use weir_lab::{AgentCommand, Outcome};
 use weir_model::Protocol;
 use weir_model::Verdict::{Allow, Drop};
+use weir_testkit::vendors::{CALICO_STORAGE, CILIUM, crds};
 
 use super::scene::*;
 use super::*;
@@ -139,4 +140,66 @@ fn an_odd_object_is_reported_and_the_rest_go_on(live: &Live) {
     server.delete(&odd).unwrap();
     soon(cluster, &[(by(WEB_A2), WEB_B, Allow)]);
     eventually("the report to go", || !problems(cluster, A).contains("ClusterNetworkPolicy odd"));
+}
+
+#[test]
+fn with_the_charts_rights_vendors_policies_are_enforced_and_their_caveats_told() {
+    let live = with_pods(&[]);
+    let (server, cluster) = (&live.server, &live.cluster);
+    server.grant_as_chart("").unwrap();
+    server.create_all(crds(CILIUM).chain(crds(CALICO_STORAGE))).unwrap();
+    let peer = |pod: Pod| json!([{"matchLabels": {"name": pod.name, "io.cilium.k8s.policy.cluster": "east"}}]);
+    let http = json!([{"ports": [{"port": BACKEND_PORT.to_string()}], "rules": {"http": [{"path": "/"}]}}]);
+    let cilium = json!({
+        "apiVersion": "cilium.io/v2", "kind": "CiliumNetworkPolicy", "metadata": {"name": "web"},
+        "spec": {
+            "endpointSelector": {"matchLabels": {"name": WEB_A.name}},
+            "ingress": [{"fromEndpoints": peer(CLIENT_B)}, {"fromEndpoints": peer(WEB_B), "toPorts": http}],
+        },
+    });
+    let calico = json!({
+        "apiVersion": "crd.projectcalico.org/v1", "kind": "GlobalNetworkPolicy",
+        "metadata": {"name": "default.risky", "annotations": {"projectcalico.org/metadata": r#"{"name":"risky"}"#}},
+        "spec": {
+            "selector": format!("name == '{}'", WEB_B.name), "serviceAccountSelector": "has(risky)",
+            "types": ["Ingress"],
+            "ingress": [{"action": "Log"}, {"action": "Allow", "source": {"selector": format!("name == '{}'", WEB_A.name)}}],
+        },
+    });
+    let account = json!({"apiVersion": "v1", "kind": "ServiceAccount",
+                         "metadata": {"name": "default", "labels": {"risky": "yes"}}});
+    for object in [&cilium, &calico, &account] {
+        eventually("the CRD", || server.apply(object).is_ok());
+    }
+    let arguments = vec!["--kubeconfig".into(), server.guest_kubeconfig().into()];
+    let agents = AgentCommand { program: WEIR.into(), arguments };
+    cluster.lab.start_agents(&agents.with(["--cilium-cluster-name=east"])).unwrap();
+    reach(cluster, &[(by(CLIENT_B), WEB_A, Allow), (by(WEB_B), WEB_A, Drop)]);
+    reach(cluster, &[(by(WEB_A), WEB_B, Allow), (by(CLIENT_A), WEB_B, Drop)]);
+
+    let status = cluster.agent(A).status().unwrap();
+    let caveats = status["caveats"].as_array().unwrap().iter();
+    let caveats = Vec::from_iter(caveats.map(|it| json!([it["policy"], it["concern"]])));
+    assert_eq!(
+        caveats,
+        [json!(["default/web", "fails-closed"]), json!(["default.risky", "not-enforced"])]
+    );
+    assert_eq!(status["problems"], json!([]));
+    let text = cluster.agent(A).weir("status").unwrap().output().unwrap().stdout;
+    assert!(String::from_utf8(text).unwrap().contains("caveat: CiliumNetworkPolicy default/web: "));
+    let events = || {
+        let path = "/api/v1/events?fieldSelector=reason%3DNotEnforcedAsWritten";
+        let mut list: Value = serde_json::from_str(&server.get(&[path]).unwrap()[0]).unwrap();
+        serde_json::from_value::<Vec<Value>>(list["items"].take()).unwrap()
+    };
+    eventually("an Event on each", || events().len() >= 2);
+
+    server.patch(&account, &json!({"metadata": {"labels": null}})).unwrap();
+    soon(cluster, &[(by(CLIENT_A), WEB_B, Allow)]);
+    let uids = [&calico, &cilium].map(|it| server.apply(it).unwrap()["metadata"]["uid"].take());
+    let about = Vec::from_iter(events().iter().map(|it| it["involvedObject"]["uid"].clone()));
+    assert_eq!(about, uids, "two agents, and one Event for each policy");
+    server.delete(&cilium).unwrap();
+    soon(cluster, &[(by(WEB_B), WEB_A, Allow)]);
+    assert_eq!(cluster.agent(A).status().unwrap()["caveats"].as_array().unwrap().len(), 1);
 }

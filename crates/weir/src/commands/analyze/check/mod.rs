@@ -102,7 +102,7 @@ fn for_each_cluster(
     progress::stage("Reading the input");
     if args.input.files.is_empty() {
         let connection = input::connection(&args.input);
-        let mut input = Input::of_cluster(input::live(&connection)?, setup);
+        let mut input = Input::of_cluster(input::live(&connection, setup)?, setup);
         let (declarations, warnings) = BlockingClient::new(&connection)?.declarations();
         input.declarations = declarations;
         input.warnings.extend(warnings);

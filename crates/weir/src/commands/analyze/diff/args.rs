@@ -47,6 +47,10 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     pub(super) context: Option<String>,
 
+    /// Whose kinds of policy count: any of kubernetes, cilium and calico
+    #[arg(long, value_name = "NAME[,NAME]", default_value_t)]
+    pub(super) policy_kinds: weir_input::PolicyKinds,
+
     /// The cluster's name in the selectors of Cilium's policies
     #[arg(long, value_name = "NAME", default_value = "default")]
     pub(super) cilium_cluster_name: String,

@@ -30,7 +30,12 @@ pub fn load(args: &Args) -> Result<([Cluster; 2], Summary)> {
     if paths.iter().filter(|path| path.as_os_str() == "-").count() > 1 {
         bail!("standard input can be read only once");
     }
-    let setup = &Setup::new(&args.reading, &args.namespace, &args.cilium_cluster_name, &paths)?;
+    let setup = &Setup::new(
+        &args.reading,
+        &args.namespace,
+        (&args.cilium_cluster_name, args.policy_kinds),
+        &paths,
+    )?;
     let shared = Repository::read(&args.files, &setup.options, None)?;
     let mut unknown = setup.overlays.clone();
     let mut load = |parts: &[&str], name: &str| -> Result<Input> {
@@ -126,8 +131,10 @@ fn read(parts: &[&str], args: &Args, setup: &Setup) -> Result<Side> {
         if scheme == "live" && (part == "live" || !Path::new(part).exists()) {
             let context =
                 Some(rest.to_owned()).filter(|it| !it.is_empty()).or(args.context.clone());
-            side.live
-                .push(input::live(&Connection { kubeconfig: args.kubeconfig.clone(), context })?);
+            side.live.push(input::live(
+                &Connection { kubeconfig: args.kubeconfig.clone(), context },
+                setup,
+            )?);
         } else if let Some(revision) =
             part.strip_prefix("git:").filter(|_| !Path::new(part).exists())
         {

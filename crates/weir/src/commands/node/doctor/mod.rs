@@ -52,9 +52,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     );
     let probes = weir_ebpf::probe(&args.state.pin_dir, args.cgroup_root.as_deref());
     let mut checks = Vec::from_iter(probes.into_iter().map(|it| (it.name, finding_of(it, args))));
-    let [proxies, engines] = neighbours::check();
     let run_dir = &args.state.run.run_dir;
     let reply = client::is_listening(run_dir).then(|| client::status(run_dir, false));
+    let kinds = reply.as_ref().and_then(|it| Some(&it.as_ref().ok()?.policy_kinds[..]));
+    let [proxies, engines] = neighbours::check(kinds);
     let [short_cut, masquerade] = match &reply {
         // An agent that has not listed the cluster has examined no device.
         Some(Ok(status)) if !status.datapath.devices.is_empty() => network::by_agent(status),
