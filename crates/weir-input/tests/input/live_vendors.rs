@@ -259,6 +259,28 @@ async fn nothing_is_asked_for_before_it_is_needed_and_no_policy_comes_before_wha
     receiver.until("the accounts to go", |it| it.cluster.accounts().count() == 0).await;
     always(&receiver.events, |it| policy(it, "labels").is_none() || it.account(&robot).is_some());
     assert_eq!(asked(&proxy, PUBLIC), [""; 0]);
+
+    drop((receiver, restarted));
+    only_the_named_groups_are_tried_on_an_old_server(&server, &proxy, &connection).await;
+}
+
+async fn only_the_named_groups_are_tried_on_an_old_server(
+    server: &ApiServer,
+    proxy: &HttpProxy,
+    connection: &Connection,
+) {
+    server.create(&crd(CILIUM, "v2alpha1", "CiliumCIDRGroup")).unwrap();
+    let spec = json!({"externalCIDRs": ["198.51.100.0/24"]});
+    create_soon(server, &object("cilium.io/v2alpha1", "CiliumCIDRGroup", "old", spec)).await;
+    let groups = json!({"kind": "APIGroupList", "groups": [{"name": CILIUM}]});
+    proxy.respond_by(move |url| {
+        (url == "/apis").then(|| format!("HTTP/1.0 200 OK\r\n\r\n{groups}"))
+    });
+    proxy.take_requests();
+    let receiver = Receiver::synced(feed(connection, ALL)).await;
+    assert_eq!(asked(proxy, "calico"), [""; 0]);
+    assert_eq!(receiver.cluster.address_sets().count(), 1);
+    assert_eq!(listed(connection, "cilium").address_sets().count(), 1);
 }
 
 #[tokio::test]
