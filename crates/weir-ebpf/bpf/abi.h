@@ -286,6 +286,8 @@ enum veth_flag {
 	RESTRICTS_INGRESS = 1 << 2,
 	/* It has an endpoint policy in some direction, even if only an audited one. */
 	HAS_RULES = 1 << 3,
+	/* Its ingress policy has a say in the node's own connections, under OWN_NODE_IDENTITY. */
+	BINDS_NODE = 1 << 4,
 };
 
 /* The ids of a local pod's endpoint policy in each direction. */
@@ -307,13 +309,15 @@ VERSIONS(peer_versions, peer);
 VERSIONS(cidr_versions, id);
 VERSIONS(endpoint_versions, endpoint_policies);
 
-/* The key of a rule. A prefix of it covers a range of ports, or every protocol. */
+/* The key of a rule. A prefix of it covers a range of ports, of ICMP types or of protocols. */
 struct rule_key {
 	__u32 prefix_length;
 	__u32 policy[4];
 	__u32 identity[4];
 	__u8 protocol;
-	__u8 pad;
+	/* Set for ICMP and ICMPv6, where `port` is the type and the code. During an upgrade older
+	 * programs read the new rules, and put an echo's identifier there. */
+	__u8 has_type;
 	__be16 port;
 };
 
@@ -334,7 +338,8 @@ enum allowed {
 };
 
 enum {
-	RULE_SHIFT = 8
+	RULE_SHIFT = 8,
+	OWN_NODE_IDENTITY = 8,
 };
 
 /* A flow event for `weir monitor`. */
@@ -346,9 +351,13 @@ struct observation {
 	/* Each an `enum verdict`: the one applied, and the one if audited policies were enforced
 	 * too. */
 	__u32 enforced;
-	__u32 audited;
+	__u16 audited;
+	/* As in `struct ct_entry`. */
+	__u16 from_node;
 	/* As in `struct verdicts`. */
-	__u32 policy_tag;
+	__u16 policy_tag;
+	/* The ICMP type and code. */
+	__be16 icmp;
 	__u32 rule;
 };
 
@@ -432,8 +441,10 @@ struct ct_entry {
 	__u8 netfilter_dnat;
 	/* It is a connection's second entry, made at the server's veth after netfilter's NAT. */
 	__u8 is_second;
-	__u8 pad;
-	__u32 unused;
+	/* `icmp` and `icmp_requests` are valid. In an older program's entry they are not. */
+	__u8 knows_icmp;
+	/* The kinds of ICMP request that each end has been allowed: see conntrack/icmp.h. */
+	__u32 icmp_requests;
 	/* Whether sorting put the server first in the key. */
 	__u8 flipped;
 	__u8 translated;
@@ -479,7 +490,8 @@ struct ct_entry {
 	/* Its server or its SNAT address is gone. The entry stays only so that the client gets a
 	 * RST. */
 	__u8 aborted;
-	__u16 pad_again;
+	/* The ICMP type and code of its first packet. */
+	__be16 icmp;
 };
 
 enum resource {

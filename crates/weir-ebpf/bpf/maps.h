@@ -46,10 +46,11 @@ struct fragment {
 	__u64 expires;
 	__be16 sport;
 	__be16 dport;
-	__u16 protocol;
-	__u8 through_stack;
+	__be16 icmp;
+	__u8 protocol;
+	__u8 through_stack : 1;
 	/* A later fragment came before the first, so there are no ports here. */
-	__u8 out_of_order;
+	__u8 out_of_order : 1;
 };
 
 /* An entry of `holdings`. */

@@ -38,6 +38,8 @@ VERIFIED_ONCE int observe(const struct ct_entry *ct, struct packet *p,
 	seen->server_device = ct->server_device;
 	seen->enforced = verdicts->enforced;
 	seen->audited = verdicts->audited;
+	seen->from_node = ct->from_node;
+	seen->icmp = p->icmp;
 	seen->policy_tag = verdicts->policy_tag;
 	seen->rule = verdicts->rule;
 	/* The agent polls. */
@@ -58,6 +60,7 @@ VERIFIED_ONCE int observe_packet(struct __sk_buff *skb, __u32 enforced, __u32 au
 	__u32 veth = device->role == ROLE_POD ? skb->ifindex : 0;
 
 	s->draft.client = s->draft.server = s->packet.ip.tuple;
+	s->draft.from_node = false;
 	s->draft.client_device = s->packet.at_egress ? 0 : veth;
 	s->draft.server_device = s->packet.at_egress ? veth : 0;
 	return observe(&s->draft, &s->packet, &verdicts);

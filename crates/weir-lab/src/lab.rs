@@ -187,10 +187,6 @@ impl Lab {
     }
 
     pub fn probe_with(&self, flows: &[Flow], stragglers: Stragglers) -> Result<Vec<Outcome>> {
-        // PLACEHOLDER: the probes speak only TCP, UDP and SCTP.
-        if let Some(portless) = flows.iter().find_map(|flow| flow.portless) {
-            anyhow::bail!("the lab cannot send {portless}; test this flow without --packets");
-        }
         let cluster = self.cluster();
         let nodes = self.agents.iter().map(|agent| &agent.host);
         let switched = Vec::from_iter(nodes.filter(|node| node.ovs_dir.is_some()));
@@ -209,13 +205,20 @@ impl Lab {
             let now: Vec<_> =
                 now.map(|(at, flow)| Ok((at, flow, self.client(flow)?))).collect::<Result<_>>()?;
             // An address that nothing translates must answer too, or a leak would look like a reject.
-            now.iter().try_for_each(|(_, flow, _)| self.serve(flow.target, flow.protocol))?;
+            for (_, flow, _) in &now {
+                let port = flow.portless.is_none().then_some((flow.protocol, flow.target.port()));
+                lock(&self.network).serve(flow.target.ip(), port)?;
+            }
             outcomes.extend(in_parallel(now, |(at, flow, host)| {
                 let witness = match flow.origin {
                     Origin::Pod(_) => self.node(&flow.node)?,
                     _ => host.clone(),
                 };
-                Ok((at, probe(&host, &witness, &switched, &cluster, flow, stragglers)?))
+                let holder = match flow.target.ip().is_loopback() {
+                    true => host.clone(),
+                    false => lock(&self.network).holder(flow.target.ip(), &flow.node)?,
+                };
+                Ok((at, probe(&host, &holder, &witness, &switched, &cluster, flow, stragglers)?))
             })?);
         }
         Ok(outcomes.into_values().collect())

@@ -121,6 +121,10 @@ pub trait FlowEvents {
 pub struct RawFlowEvent {
     /// As in an IP header. The ports mean something only for TCP, UDP and SCTP.
     pub protocol: u8,
+    /// The type and code, if it is ICMP or ICMPv6.
+    pub icmp: [u8; 2],
+    /// The node itself has opened it.
+    pub from_node: bool,
     pub client: SocketAddr,
     pub orig_dst: OrigDst,
     /// The destination after DNAT.

@@ -172,6 +172,9 @@ impl Planner {
         }
         if let Some(policy) = &mut self.policy {
             policy.all_pods = all_pods;
+            if touched.nodes {
+                policy.set_node(cluster.node(&self.node_name), &facts.addresses);
+            }
             changes.policy = policy.update(cluster, touched, &self.local, &endpoints, moved);
         }
         self.endpoints = Some(endpoints);

@@ -37,6 +37,8 @@ pub struct FlowEvent {
     pub verdict: String,
     pub reason: Option<String>,
     pub protocol: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub icmp: Option<Icmp>,
     pub from: End,
     /// The destination after DNAT.
     pub to: End,
@@ -47,6 +49,14 @@ pub struct FlowEvent {
     /// Those that made the verdict, as `KIND/NAME` or `KIND/NAMESPACE/NAME`.
     pub policies: Vec<String>,
     pub message: Option<String>,
+}
+
+/// The type and code of an ICMP or ICMPv6 message.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Icmp {
+    #[serde(rename = "type")]
+    pub icmp_type: u8,
+    pub code: u8,
 }
 
 /// One end of a flow: its source or its destination.

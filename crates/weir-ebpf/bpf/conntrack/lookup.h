@@ -12,8 +12,7 @@ static __always_inline bool is_new_connection(const struct ct_entry *ct, const s
 	if (unlikely(is_syn(p)))
 		return m->reply || ct->midstream || p->seq != ct->client_isn ||
 		       ct->state == CT_ESTABLISHED || is_closed(ct);
-	return unlikely(is_icmp(&p->ip)) && m->reply &&
-	       p->icmp_type == (p->ip.v6 ? ICMP6_ECHO : ICMP4_ECHO);
+	return unlikely(is_icmp(&p->ip)) && !icmp_belongs(ct, p, m);
 }
 
 /* A server that still has the connection replies to a SYN within it with a challenge ACK. So if the
@@ -59,7 +58,7 @@ VERIFIED_ONCE int current_verdict(struct __sk_buff *skb, const struct packet *p,
 {
 	struct scratch *s = lookup_number(&scratch, 0);
 
-	if (!p || !ct || !s || !is_set(POLICY_ENABLED) || ct->from_node || p->admitted ||
+	if (!p || !ct || !s || !is_set(POLICY_ENABLED) || p->admitted ||
 	    !(ct->client_device | ct->server_device))
 		return ALLOW;
 	s->tuple = ct->server;

@@ -72,6 +72,8 @@ VERIFIED_ONCE int draft_entry(struct __sk_buff *skb, struct scratch *s, __u32 cl
 	ct->from_node = client == CLIENT_NODE;
 	ct->midstream = choice.midstream;
 	ct->is_second = p->admitted;
+	ct->knows_icmp = true;
+	ct->icmp = p->icmp;
 
 	/* Only netfilter may send to a stand-in, and only the programs may use the reserved
 	 * source. */

@@ -97,6 +97,8 @@ struct packet {
 	/* Where an ICMP error's quoted headers start, else zero. */
 	__u16 quoted_l3;
 	__u16 quoted_l4;
+	/* Its ICMP type and code, as on the wire. A later fragment has those of its first. */
+	__be16 icmp;
 	__u8 tcp_flags;
 	__u8 l4_size;
 	__u8 icmp_type;
@@ -280,6 +282,7 @@ VERIFIED_ONCE int parse_icmp(struct __sk_buff *skb, struct packet *p)
 	if (!p || bpf_skb_load_bytes(skb, p->ip.l4, &icmp, sizeof(icmp)))
 		return MALFORMED;
 	p->icmp_type = icmp.type;
+	p->icmp = bpf_htons(icmp.type << 8 | icmp.code);
 	take_echo_id(&p->ip, &icmp);
 	if (!is_icmp_error(p->ip.v6, icmp.type) || p->ip.fragment != NOT_FRAGMENT)
 		return PARSED;
@@ -323,8 +326,15 @@ VERIFIED_ONCE int follow_fragment(struct packet *p)
 				   p->at_egress};
 
 	bool is_first = p->ip.fragment == FIRST_FRAGMENT;
-	struct fragment own = {p->now + FRAGMENT_TIMEOUT, t->sport, t->dport, t->protocol,
-			       p->through_stack,	  !is_first};
+	struct fragment own = {
+		.expires = p->now + FRAGMENT_TIMEOUT,
+		.sport = t->sport,
+		.dport = t->dport,
+		.icmp = p->icmp,
+		.protocol = t->protocol,
+		.through_stack = p->through_stack,
+		.out_of_order = !is_first,
+	};
 	struct fragment *first = bpf_map_lookup_elem(&fragments, &key);
 
 	/* Of two CPUs with the first and a later one, only one adds the entry. */
@@ -343,6 +353,7 @@ VERIFIED_ONCE int follow_fragment(struct packet *p)
 	t->sport = first->sport;
 	t->dport = first->dport;
 	t->protocol = first->protocol;
+	p->icmp = first->icmp;
 	p->through_stack = first->through_stack;
 	return PARSED;
 }

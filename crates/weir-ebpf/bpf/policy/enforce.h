@@ -3,6 +3,7 @@
  * that cannot be parsed. */
 #pragma once
 
+#include "../conntrack/icmp.h"
 #include "../conntrack/snat.h"
 #include "../lb/service.h"
 #include "../monitor.h"
@@ -97,7 +98,7 @@ VERIFIED_ONCE int was_opened_by_server(struct __sk_buff *skb, const struct ct_en
 	if ((ct->client_device && !pod_is_connected(skb, ct->client_device, &reply)) ||
 	    (ct->server_device && !pod_is_connected(skb, ct->server_device, &ct->server)))
 		return false;
-	/* The node may always connect to its pods. */
+	/* The node may connect to its pods. Where a rule denies that, it has no such socket. */
 	if (of_address(&addresses, &reply.src) & ADDRESS_OF_NODE) {
 		int state = socket_state(skb, &ct->server, BPF_F_CURRENT_NETNS);
 
@@ -173,13 +174,21 @@ VERIFIED_ONCE int enforce_on_backends(struct scratch *s)
 	return size > 0;
 }
 
-/* Sets `verdicts` for `t`, the tuple of `ct` after DNAT and before SNAT. */
+/* Gives a copy of one of the entry's tuples the form that policy looks up. */
+static __always_inline void put_icmp_type(struct tuple *t, const struct ct_entry *ct)
+{
+	if (t->protocol == IPPROTO_ICMP || t->protocol == IPPROTO_ICMPV6)
+		t->dport = icmp_of(ct);
+}
+
+/* Sets `verdicts` for `t`, a copy of the tuple of `ct` after DNAT and before SNAT. */
 VERIFIED_ONCE int enforce(struct __sk_buff *skb, const struct packet *p, const struct ct_entry *ct,
-			  const struct tuple *t, struct verdicts *verdicts)
+			  struct tuple *t, struct verdicts *verdicts)
 {
 	if (!p || !ct || !t || !verdicts)
 		return 0;
-	policy_lookup(t, ct->client_device, ct->server_device, verdicts);
+	put_icmp_type(t, ct);
+	policy_lookup(t, ct->from_node ? OWN_NODE : ct->client_device, ct->server_device, verdicts);
 	if (t->protocol == IPPROTO_TCP || ct->server_device || !is_set(HAS_TUNNELS))
 		return 0;
 	if ((veth_flags(ct->client_device) & CHECK_SOURCE) && reaches_tunnel(skb, p, t)) {
@@ -210,7 +219,7 @@ static __always_inline void enforce_on_draft(struct __sk_buff *skb, struct scrat
 	}
 	ct->client_uid_hash = pod_uid_hash_at(&ct->client.src);
 	ct->server_uid_hash = pod_uid_hash_at(&ct->server.dst);
-	if (ct->from_node || s->packet.admitted)
+	if (s->packet.admitted)
 		return;
 	if (!ct->translated && !is_set(SERVE_PODS) && (veth_flags(ct->client_device) & HAS_RULES) &&
 	    enforce_on_backends(s))
@@ -268,6 +277,20 @@ static __always_inline __u32 *end_at_veth(struct ct_entry *ct, const struct pack
 	return p->at_egress == m->reply ? &ct->client_device : &ct->server_device;
 }
 
+/* What the ingress policy at this veth says of a connection that was allowed elsewhere. */
+VERIFIED_ONCE int verdict_at_veth(struct __sk_buff *skb, const struct packet *p,
+				  const struct ct_entry *ct)
+{
+	struct scratch *s = lookup_number(&scratch, 0);
+
+	if (!p || !ct || !s)
+		return DROP_MALFORMED;
+	s->tuple = p->ip.tuple;
+	put_icmp_type(&s->tuple, ct);
+	policy_lookup(&s->tuple, ct->from_node ? OWN_NODE : 0, skb->ifindex, &s->verdicts);
+	return s->verdicts.enforced;
+}
+
 /* Checks for spoofing when a packet has no entry, or is at another veth than the one where its
  * entry was allowed. LOOKUP_HIT if it may use the entry, LOOKUP_MISS if it needs a new one, or a
  * refusal. */
@@ -280,7 +303,6 @@ VERIFIED_ONCE int check_veth(struct __sk_buff *skb, const struct packet *p, stru
 	const struct addr *own = p->at_egress ? &p->ip.tuple.dst : &p->ip.tuple.src;
 	__u32 pod_veth = of_address(&pods, own);
 	bool is_own = pod_veth == skb->ifindex || is_own_address(own, veth, skb->ifindex);
-	struct verdicts verdicts = {};
 
 	/* A bridge floods a frame to every port until it has learnt the right one. */
 	if (p->at_egress && veth->bridged && pod_veth && !is_own)
@@ -298,10 +320,11 @@ VERIFIED_ONCE int check_veth(struct __sk_buff *skb, const struct packet *p, stru
 		return LOOKUP_MISS;
 	}
 	/* It has come to a pod that was not known to be its server. */
-	if (p->at_egress && !m->reply && !ct->from_node && !p->admitted && is_set(POLICY_ENABLED)) {
-		policy_lookup(&p->ip.tuple, 0, skb->ifindex, &verdicts);
-		if (verdicts.enforced != ALLOW)
-			return refusal(verdicts.enforced);
+	if (p->at_egress && !m->reply && !p->admitted && is_set(POLICY_ENABLED)) {
+		enum verdict verdict = verdict_at_veth(skb, p, ct);
+
+		if (verdict != ALLOW)
+			return refusal(verdict);
 	}
 	if (!*end && is_own)
 		*end = skb->ifindex;

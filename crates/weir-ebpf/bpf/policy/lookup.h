@@ -9,7 +9,11 @@
 enum direction {
 	EGRESS,
 	INGRESS,
+	INGRESS_FROM_NODE,
 };
+
+/* In place of the client's veth, it says that the node itself is the client. */
+#define OWN_NODE 0xffffffff
 
 #define ALLOWED_BOTH (ALLOWED_ENFORCED | ALLOWED_AUDITED)
 /* The agent changed an entry while it was being read. */
@@ -120,7 +124,18 @@ static __always_inline int find_rule(struct rule_key *key, const struct id *poli
 	return decision == NO_RULE ? 0 : decision;
 }
 
-/* The decision of one pod's endpoint policy for `t`, with its tag at TAG_SHIFT, or RACED. */
+/* The same for the node's own connection, whatever its source address is. */
+static __always_inline int find_rule_for_node(struct rule_key *key, const struct id *policy)
+{
+	key->identity[0] = OWN_NODE_IDENTITY;
+
+	int decision = lookup_rule(key, policy);
+
+	return decision == NO_RULE ? 0 : decision;
+}
+
+/* The decision of one pod's endpoint policy for `t`, with its tag at TAG_SHIFT, or RACED. For ICMP,
+ * `t` has the type and code as its destination port. */
 VERIFIED_ONCE __s64 endpoint_decision(__u32 ifindex, __u32 direction, const struct tuple *t,
 				      __u64 now)
 {
@@ -131,17 +146,23 @@ VERIFIED_ONCE __s64 endpoint_decision(__u32 ifindex, __u32 direction, const stru
 
 	const struct endpoint_policies *both = IN_FORCE(veth, now);
 	struct id policy = direction == EGRESS ? both->egress : both->ingress;
+	bool is_exempt = direction == INGRESS_FROM_NODE && !(both->flags & BINDS_NODE);
 	struct rule_key key = {
 		.prefix_length = 8 * (sizeof(key) - sizeof(key.prefix_length)),
 		.protocol = t->protocol,
+		.has_type = t->protocol == IPPROTO_ICMP || t->protocol == IPPROTO_ICMPV6,
 		.port = t->dport,
 	};
 
 	if (lookup_number(&subjects, ifindex) != veth)
 		return RACED;
-	if (is_zero(&policy))
+	if (is_zero(&policy) || is_exempt)
 		return ALLOWED_BOTH;
-	__s64 decision = find_rule(&key, &policy, direction == EGRESS ? &t->dst : &t->src, now);
+
+	__s64 decision =
+		direction == INGRESS_FROM_NODE
+			? find_rule_for_node(&key, &policy)
+			: find_rule(&key, &policy, direction == EGRESS ? &t->dst : &t->src, now);
 
 	/* RACED has every bit set, so it stays as it is. */
 	return decision | (policy.half[0] & 0xffff) << TAG_SHIFT;
@@ -155,7 +176,7 @@ static __always_inline enum verdict verdict_for(int egress, int ingress, enum al
 }
 
 /* Sets `verdicts` for `t`, which goes from the veth `from` to the veth `to`. Either is zero where
- * that end is no local pod. */
+ * that end is no local pod, and `from` may be OWN_NODE. */
 VERIFIED_ONCE int policy_lookup(const struct tuple *t, __u32 from, __u32 to,
 				struct verdicts *verdicts)
 {
@@ -165,8 +186,10 @@ VERIFIED_ONCE int policy_lookup(const struct tuple *t, __u32 from, __u32 to,
 #pragma nounroll
 	for (int i = 0; i < UPDATE_RACES; i++) {
 		__u64 now = current_generation();
-		__s64 egress = from ? endpoint_decision(from, EGRESS, t, now) : ALLOWED_BOTH;
-		__s64 ingress = to ? endpoint_decision(to, INGRESS, t, now) : ALLOWED_BOTH;
+		enum direction inward = from == OWN_NODE ? INGRESS_FROM_NODE : INGRESS;
+		__s64 egress = from && from != OWN_NODE ? endpoint_decision(from, EGRESS, t, now)
+							: ALLOWED_BOTH;
+		__s64 ingress = to ? endpoint_decision(to, inward, t, now) : ALLOWED_BOTH;
 
 		if ((egress | ingress) < 0 || current_generation() != now)
 			continue;

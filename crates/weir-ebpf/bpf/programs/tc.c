@@ -114,6 +114,8 @@ static __always_inline int handle(struct __sk_buff *skb, struct scratch *s,
 		if (stored != INSERT_DONE)
 			return apply_verdict(skb, &s->packet, device, verdict_of(stored));
 		ct = ct_find(s, at_egress);
+		if (is_icmp(&s->packet.ip))
+			expect_icmp_replies(ct, &s->packet, &s->match);
 	}
 	return forward(skb, s, ct, device, at_egress);
 }

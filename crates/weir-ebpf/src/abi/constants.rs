@@ -38,6 +38,7 @@ constants! {
     RESTRICTS_EGRESS: u32 = 1 << 1;
     RESTRICTS_INGRESS: u32 = 1 << 2;
     HAS_RULES: u32 = 1 << 3;
+    BINDS_NODE: u32 = 1 << 4;
     ALLOWED_ENFORCED: u32 = 1 << 0;
     ALLOWED_AUDITED: u32 = 1 << 1;
     RULE_SHIFT: u32 = 8;

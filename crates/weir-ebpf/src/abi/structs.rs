@@ -66,23 +66,23 @@ structs! {
     /// The ids of a local pod's endpoint policy in each direction.
     EndpointPolicies = endpoint_policies { egress: Id, ingress: Id, flags: u64 }
     /// The key of a policy rule.
-    RuleKey = rule_key { prefix_length: u32, policy: Id, identity: Id, protocol: u8, pad: u8, port: Port }
+    RuleKey = rule_key { prefix_length: u32, policy: Id, identity: Id, protocol: u8, has_type: u8, port: Port }
     /// The value of a policy rule: a port table, or what is allowed.
     RuleValue = rule_value { decision: u32, port_table: Id }
     /// The window of one end of a TCP connection.
     TcpSender = tcp_sender { end: u32, acked: u32, limit: u32, scale: u16, known: u16 }
     /// A flow event for `weir monitor`.
-    Observation = observation { client: Tuple, server: Tuple, client_device: u32, server_device: u32, enforced: u32, audited: u32, policy_tag: u32, rule: u32 }
+    Observation = observation { client: Tuple, server: Tuple, client_device: u32, server_device: u32, enforced: u32, audited: u16, from_node: u16, policy_tag: u16, icmp: Port, rule: u32 }
     /// The conntrack entry of one connection.
     CtEntry = ct_entry {
         client: Tuple, server: Tuple, opened: u64, expires: u64, listener_cgroup: u64,
         client_device: u32, server_device: u32, client_isn: u32, server_isn: u32, epoch: u32, seed: u32,
-        client_uid_hash: u32, server_uid_hash: u32, generation: u32, stray_syn: u8, netfilter_dnat: u8, is_second: u8, pad: u8, unused: u32,
+        client_uid_hash: u32, server_uid_hash: u32, generation: u32, stray_syn: u8, netfilter_dnat: u8, is_second: u8, knows_icmp: u8, icmp_requests: u32,
         flipped: u8, translated: u8, from_node: u8, midstream: u8, short_cut: u8, snat: u8,
         state: u8, client_fin: u8, server_fin: u8, reset: u8, turns: u8, last_was_reply: u8,
         used: u64, tcp: [TcpSender; 2], client_hash: u32, pool_hash: u32, counted: u32,
         snat_port: u32, snat_device: u32, bound_device: u32,
-        awaiting: u8, syn_from: u8, syn_scale: u8, unreplied: u8, finished: u8, aborted: u8, pad_again: u16,
+        awaiting: u8, syn_from: u8, syn_scale: u8, unreplied: u8, finished: u8, aborted: u8, icmp: Port,
     }
     /// A record of a client that has reached its quota.
     Pressure = pressure { client: Addr, when: u64, client_device: u32, resource: u32, held: u32, pool_hash: u32 }

@@ -5,10 +5,10 @@ use std::hash::Hash;
 
 use foldhash::HashMap;
 use ipnet::IpNet;
-use weir_model::Family;
+use weir_model::{Family, Portless};
 use weir_plan::IfIndex;
 use weir_plan::policy::{
-    self as plan, Difference, IdentityId, OPEN, PodPeer, Rules, Side, VethPolicy,
+    self as plan, Difference, IdentityId, NodeAccess, OPEN, PodPeer, Rules, Side, VethPolicy,
 };
 
 use crate::abi::*;
@@ -65,6 +65,7 @@ pub fn veth_rows(
         let flags = flag(veth.check_source, CHECK_SOURCE)
             | flag(egress.restricts, RESTRICTS_EGRESS)
             | flag(ingress.restricts, RESTRICTS_INGRESS)
+            | flag(ingress.node_access != NodeAccess::Free, BINDS_NODE)
             | flag([egress.endpoint_policy, ingress.endpoint_policy] != [OPEN; 2], HAS_RULES);
         EndpointPolicies {
             egress: egress.endpoint_policy,
@@ -99,17 +100,19 @@ pub fn rule_rows(
             decision: allowed | rule.rule_offset << RULE_SHIFT,
             ..RuleValue::default()
         };
-        let Some((protocol, first, last)) = rule.ports else {
+        let Some(span) = rule.ports else {
             rows.push((any, value));
             continue;
         };
-        let key = |(port, bits): (u16, u32)| RuleKey {
-            prefix_length: IDS + 16 + bits,
-            protocol: protocol.number(),
-            port: port.to_be_bytes(),
-            ..any
+        let key = |(bits, length): (u32, u32)| {
+            let [_, protocol, port @ ..] = bits.to_be_bytes();
+            if length <= u8::BITS {
+                return RuleKey { prefix_length: IDS + length, protocol, ..any };
+            }
+            let has_type = Portless::of_protocol(protocol).family().is_some().into();
+            RuleKey { prefix_length: IDS + u8::BITS + length, protocol, has_type, port, ..any }
         };
-        rows.extend(plan::port_prefixes(first, last).map(|prefix| (key(prefix), value)));
+        rows.extend(span.prefixes().map(|prefix| (key(prefix), value)));
     }
     rows
 }

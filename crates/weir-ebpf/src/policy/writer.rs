@@ -157,13 +157,9 @@ impl PolicyWriter {
         let [_, peers_missing, cidrs_missing] = self.missing.map(|missing| missing > 0);
         let safe = |side: Side| {
             let in_doubt = lacking.contains(&side.endpoint_policy)
-                || (peers_missing && side.denies)
+                || (peers_missing && side.needs_every_pod)
                 || cidrs_missing;
-            match (in_doubt, side.restricts) {
-                (false, _) => side,
-                (true, true) => Side::CLOSED,
-                (true, false) => Side::default(),
-            }
+            if in_doubt { side.failed_closed() } else { side }
         };
         let veths = steps(in_force(&self.tables.endpoints, now)?, veth_rows(&plan.veths, safe));
         let open = self.tables.switch(now + 1, &veths)?;

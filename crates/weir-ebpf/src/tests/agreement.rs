@@ -8,7 +8,7 @@ use weir_model::{Cluster, Family, Protocol, Reason, Settings, Verdict};
 use weir_plan::ShortCut;
 
 use super::node::{Fate, NAME, Node, Side, ip, sealed};
-use super::packet::Ends;
+use super::packet::{Ends, message};
 use super::random::Random;
 use super::random_policy::REDIRECTED_IP;
 use super::seeds;
@@ -111,6 +111,39 @@ impl Trial {
         }
         assert!(sticky || unseen.is_empty(), "never {unseen:?} in {}", described());
     }
+
+    /// ICMP messages find the entries of those before them, which must not let them through.
+    fn check_portless(&mut self, random: &mut Random, context: &str) {
+        self.node.forget_flows();
+        for _ in 0..60 {
+            let (side, flow) = self.random_flow(random, true);
+            let (from, family) = (flow.source, Family::of(flow.source));
+            let (to, portless) = (random.source(family), random.portless(family));
+            if from == to {
+                continue;
+            }
+            let flow = Flow { target: (to, 0).into(), portless: Some(portless), ..flow };
+            let trace = trace(&self.node.cluster, &self.settings, &flow);
+            let got = self.node.pass(from, to, &message(from, to, portless, &[]));
+            let got = got.map(|()| flow.target).map_err(|reason| (Verdict::Drop, reason));
+            assert_eq!(
+                expected(&self.node, side, &trace),
+                [got].into(),
+                "{context}: {flow:?}\n{trace:#?}"
+            );
+            if portless.family().is_none() {
+                self.node.forget_flows();
+            }
+        }
+    }
+}
+
+/// The policies that the random clusters have.
+#[derive(Clone, Copy, PartialEq)]
+enum Policies {
+    None,
+    OfKubernetes,
+    OfVendorsToo,
 }
 
 type Destination = Result<SocketAddr, (Verdict, Option<Reason>)>;
@@ -133,7 +166,9 @@ fn expected(node: &Node, side: Side, trace: &Trace) -> BTreeSet<Destination> {
 }
 
 /// Gives the number of flows that were compared, and the reasons for refusal that came up.
-fn compare(short_cut: bool, with_policy: bool, clusters: u64) -> (usize, BTreeSet<Reason>) {
+fn compare(short_cut: bool, policies: Policies, clusters: u64) -> (usize, BTreeSet<Reason>) {
+    let (with_policy, with_vendors) =
+        (policies != Policies::None, policies == Policies::OfVendorsToo);
     let mut met = BTreeMap::new();
     sealed(|options| {
         let mut node = Node::start(options, Cluster::default(), Settings::default());
@@ -148,13 +183,23 @@ fn compare(short_cut: bool, with_policy: bool, clusters: u64) -> (usize, BTreeSe
         for seed in seeds(clusters).map(|seed| 2 * seed + u64::from(short_cut)) {
             let mut random = Random::new(seed);
             trial.settings = random.settings();
-            trial.node.restart(random.cluster(with_policy), trial.settings.clone());
+            let cluster = random.cluster(with_policy);
+            let cluster = if with_vendors { random.with_vendors(cluster) } else { cluster };
+            trial.node.restart(cluster, trial.settings.clone());
             for round in 0..5 {
                 for _ in 0..if with_policy { 250 } else { 40 } {
                     let (side, flow) = trial.random_flow(&mut random, with_policy);
                     trial.check(side, &flow, &format!("seed {seed}, round {round}"));
                 }
-                trial.node.update(random.some(6, |random| random.edit(with_policy)));
+                if with_vendors {
+                    trial.check_portless(&mut random, &format!("seed {seed}, round {round}"));
+                }
+                let edit = |random: &mut Random| match with_vendors {
+                    true => random.mixed_edit(&trial.node.cluster),
+                    false => random.edit(with_policy),
+                };
+                let edits = random.some(6, edit);
+                trial.node.update(edits);
             }
         }
         assert!(trial.redirected > 0, "no flow was redirected");
@@ -166,17 +211,29 @@ fn compare(short_cut: bool, with_policy: bool, clusters: u64) -> (usize, BTreeSe
 #[test]
 fn on_random_services_and_redirects_and_after_random_edits() {
     for short_cut in [true, false] {
-        let (_, reasons) = compare(short_cut, false, 40);
+        let (_, reasons) = compare(short_cut, Policies::None, 40);
         assert_eq!(reasons.len(), 5, "the clusters are too tame: {reasons:?}");
     }
 }
 
 #[test]
 fn on_random_policies_of_all_tiers_and_after_random_edits() {
-    let [(cut, reasons), (uncut, _)] = [true, false].map(|short_cut| compare(short_cut, true, 45));
+    let [(cut, reasons), (uncut, _)] =
+        [true, false].map(|short_cut| compare(short_cut, Policies::OfKubernetes, 45));
     assert!(cut + uncut >= 100_000, "only {cut} and {uncut} flows were compared");
     assert!(
         reasons.is_superset(&[Reason::EgressPolicy, Reason::IngressPolicy].into()),
         "the clusters are too tame: {reasons:?}"
     );
+}
+
+#[test]
+fn on_both_vendors_policies_mixed_with_those_and_after_random_edits() {
+    for short_cut in [true, false] {
+        let (_, reasons) = compare(short_cut, Policies::OfVendorsToo, 20);
+        assert!(
+            reasons.is_superset(&[Reason::EgressPolicy, Reason::IngressPolicy].into()),
+            "the clusters are too tame: {reasons:?}"
+        );
+    }
 }

@@ -3,6 +3,7 @@
 mod agreement;
 mod build;
 mod history;
+mod icmp;
 mod large;
 mod malformed;
 mod netfilter;

@@ -289,6 +289,12 @@ impl Node {
         }
     }
 
+    /// Sends a frame that nothing translates. The error is the reason for which it is dropped.
+    pub fn pass(&mut self, from: IpAddr, to: IpAddr, frame: &[u8]) -> Result<(), Option<Reason>> {
+        let carried = self.carry(self.side_of(from), frame, |_| self.side_of(to));
+        carried.map(drop).ok_or_else(|| self.new_refusal())
+    }
+
     pub fn send(&mut self, from: Side, ends: Ends, turn: Turn) -> Fate {
         if let Some((reply, client)) = self.netfilter.translate_back(ends) {
             let device = match client {

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use etherparse::{IpNumber, LaxNetSlice, LaxSlicedPacket, PacketBuilder, TransportSlice};
-use weir_model::Protocol;
+use weir_model::{Portless, Protocol};
 
 pub const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const CLIENT_ISN: u32 = 1000;
@@ -70,6 +70,20 @@ impl Ends {
         .unwrap();
         frame
     }
+}
+
+/// A packet without ports. `body` follows what is an ICMP header, with an echo's identifier of 7.
+pub fn message(from: IpAddr, to: IpAddr, portless: Portless, body: &[u8]) -> Vec<u8> {
+    let ethernet = PacketBuilder::ethernet2([2, 0, 0, 0, 0, 2], MAC);
+    let ip = match (from, to) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), 64),
+        (IpAddr::V6(from), IpAddr::V6(to)) => ethernet.ipv6(from.octets(), to.octets(), 64),
+        _ => panic!("{from} and {to} are of two families"),
+    };
+    let payload = [&[portless.icmp_type, portless.code, 0, 0, 0, 7, 0, 0], body].concat();
+    let mut frame = Vec::new();
+    ip.write(&mut frame, IpNumber(portless.protocol), &payload).unwrap();
+    frame
 }
 
 /// The ones' complement sum of the parts, which is all ones where a checksum among them is right.

@@ -205,6 +205,17 @@ impl Network {
         Ok(())
     }
 
+    /// The host that gets what is sent to `address` by way of the node `near`, if nothing
+    /// translates it.
+    pub fn holder(&self, address: IpAddr, near: &str) -> Result<Host> {
+        let near = self.node(near)?;
+        let pods = self.pods.values().filter(|pod| pod.link.is_some()).map(|pod| &pod.member);
+        let outsiders = self.outsiders.values().map(|outsider| &outsider.member);
+        let others = self.nodes.iter().chain(pods).chain(outsiders).map(|it| &it.host);
+        let holder = [&near].into_iter().chain(others).find(|it| it.addresses.contains(&address));
+        Ok(holder.unwrap_or(&self.world.host).clone())
+    }
+
     pub fn node_layout(&self, name: &str) -> Result<&NodeLayout> {
         let node = self.wiring.layout.nodes.iter().find(|node| node.name == name);
         node.with_context(|| format!("the lab has no node `{name}`"))

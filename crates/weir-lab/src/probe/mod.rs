@@ -1,6 +1,7 @@
 //! Finds out with real packets whether a flow is allowed, rejected or dropped, and where it lands.
 
 mod inits;
+mod messages;
 mod outcome;
 mod sockets;
 mod tries;
@@ -15,6 +16,7 @@ use weir_model::trace::Flow;
 use weir_model::{Cluster, Family, Protocol, RedirectPolicy, Service};
 
 use self::inits::Inits;
+use self::messages::Messages;
 use self::sockets::Sockets;
 use self::tries::{Prober, Reply, Tries};
 use crate::host::{any_address, domain};
@@ -35,10 +37,12 @@ const RETRANSMISSIONS: Duration = Duration::from_millis(3500);
 const UPCALLS: Duration = Duration::from_millis(1500);
 
 /// Probes `flow` from `host`, often enough to miss a backend less than once in a billion runs.
-/// `witness` sends the control packets, and must be a host that no policy applies to. `switched`
-/// are the nodes with Open vSwitch, where a packet may be waiting in a process.
+/// `holder` has the target's address. `witness` sends the control packets, and must be a host that
+/// no policy applies to. `switched` are the nodes with Open vSwitch, where a packet may be waiting
+/// in a process.
 pub fn probe(
     host: &Host,
+    holder: &Host,
     witness: &Host,
     switched: &[&Host],
     cluster: &Cluster,
@@ -75,6 +79,7 @@ pub fn probe(
         source,
         target: flow.target,
         protocol: flow.protocol,
+        portless: flow.portless.map(|it| (it, holder)),
         outcome: Outcome::default(),
     };
     // This fills neighbour tables, whose queues many waves at once could overflow.
@@ -105,8 +110,11 @@ fn may_serve(service: &Service, flow: &Flow) -> bool {
 
 impl Prober<'_> {
     fn wave(&mut self, count: usize) -> Result<()> {
-        let mut tries: Box<dyn Tries> = match self.protocol {
-            Protocol::Sctp => Box::new(Inits::start(self, count)?),
+        let mut tries: Box<dyn Tries> = match (self.portless, self.protocol) {
+            (Some((portless, holder)), _) => {
+                Box::new(Messages::start(self, portless, holder, count)?)
+            }
+            (None, Protocol::Sctp) => Box::new(Inits::start(self, count)?),
             _ => Box::new(Sockets::start(self, count)?),
         };
         let (start, mut controls) = (Instant::now(), 0);

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use nix::poll::PollFd;
-use weir_model::Protocol;
+use weir_model::{Portless, Protocol};
 
 use super::outcome::{Outcome, Stragglers};
 use crate::{Datagrams, Host, Report};
@@ -43,5 +43,7 @@ pub(super) struct Prober<'a> {
     pub(super) stragglers: Stragglers,
     pub(super) target: SocketAddr,
     pub(super) protocol: Protocol,
+    /// What is sent in place of that, and the host that it is addressed to.
+    pub(super) portless: Option<(Portless, &'a Host)>,
     pub(super) outcome: Outcome,
 }

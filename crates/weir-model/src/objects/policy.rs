@@ -177,18 +177,6 @@ impl Rule {
             || ports.any(|port| port.value.has_names())
     }
 
-    // PLACEHOLDER: goes with the last of its callers.
-    pub fn is_beyond_placeholders(&self) -> bool {
-        let is_new_peer = |it: &Located<Peer>| {
-            matches!(it.value, Peer::OwnNode | Peer::Outside | Peer::All(_) | Peer::Not(_))
-        };
-        let is_new_port =
-            |it: &Located<L4>| !matches!(it.value, L4::Ports { .. } | L4::Named { .. });
-        self.subject.is_some()
-            || self.peers.iter().flatten().any(is_new_peer)
-            || self.ports.iter().flatten().any(is_new_port)
-    }
-
     /// What stands for a rule that weir cannot follow: one that allows matches nothing, and any
     /// other denies everything.
     pub fn fail_closed(self) -> Self {

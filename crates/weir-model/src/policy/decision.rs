@@ -115,6 +115,17 @@ pub fn decide_for_own_node<'a>(
     Matcher { is_own_node: true, ..Matcher::new(cluster, *question) }.decide(audited)
 }
 
+/// Whether `pod`, at its address in `family`, meets the rule's [condition on it](Rule::subject).
+pub fn subject_matches(cluster: &Cluster, rule: &Rule, pod: &Pod, family: Family) -> bool {
+    // Of the question, only the subject and the family are read.
+    let (peer, traffic) = (family.address(0), Traffic::Port(Default::default(), 0));
+    let question =
+        Question { subject: pod, direction: Direction::Ingress, peer, peer_pod: None, traffic };
+    let (selectable, tiers) = (None, Vec::new());
+    Matcher { cluster, question, selectable, address: peer, is_own_node: false, tiers }
+        .matches_subject(rule)
+}
+
 /// Holds one question against rules.
 pub(crate) struct Matcher<'a> {
     pub cluster: &'a Cluster,

@@ -5,5 +5,7 @@ mod decision;
 mod selector;
 
 pub(crate) use decision::Matcher;
-pub use decision::{Audited, DecidedBy, Decision, Question, RuleOf, decide, decide_for_own_node};
+pub use decision::{
+    Audited, DecidedBy, Decision, Question, RuleOf, decide, decide_for_own_node, subject_matches,
+};
 pub use selector::{Labelled, Operator, Requirement, Selector, Term, TextTest};

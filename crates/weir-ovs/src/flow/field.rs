@@ -63,11 +63,14 @@ fields! {
     LOCAL_SET = Narrow(2), 0, 1;
     SERVICE_PORT = Narrow(2), 1, 31;
     ENDPOINT_V4 = Narrow(3), 0, 32;
+    /// For ICMP, the type and the code.
     ENDPOINT_PORT = Narrow(4), 0, 16;
     SELECTION = Narrow(4), 16, 3;
     NODE_PORT_ADDRESS = Narrow(4), 19, 1;
     PROTOCOL = Narrow(4), 20, 8;
     SOURCE_RANGE = Narrow(4), 29, 2;
+    /// Which of the tiers that share a table is being tried. It is zero between tables.
+    TIER = Narrow(5), 0, 8;
     PEER_IDENTITY = Wide(2), 0, 128;
     ENDPOINT_V6 = Wide(3), 0, 128;
 
@@ -133,6 +136,11 @@ impl Field {
             value: (value & mask) << self.first,
             mask: mask << self.first,
         }
+    }
+
+    /// Its byte at `index`, counted from the lowest.
+    pub const fn byte(self, index: u32) -> Self {
+        Self { register: self.register, first: self.first + 8 * index, width: 8 }
     }
 
     pub const fn on(self) -> Bits {

@@ -52,6 +52,7 @@ pub enum Match {
     /// With its ICMPv6 type.
     Discovery(u8),
     Ip(Family),
+    Icmp(Family),
     Transport(Family, Protocol),
     InPort(u16),
     SourceMac(Mac),
@@ -263,6 +264,8 @@ impl fmt::Display for Match {
             Self::Discovery(kind) => write!(f, "icmp6,icmp_type={kind},nw_ttl=255"),
             Self::Ip(Family::V4) => f.write_str("ip"),
             Self::Ip(Family::V6) => f.write_str("ipv6"),
+            Self::Icmp(Family::V4) => f.write_str("icmp"),
+            Self::Icmp(Family::V6) => f.write_str("icmp6"),
             Self::Transport(Family::V4, protocol) => write!(f, "{protocol}"),
             Self::Transport(Family::V6, protocol) => write!(f, "{protocol}6"),
             Self::InPort(GATEWAY) => f.write_str("in_port=LOCAL"),

@@ -5,7 +5,7 @@ use weir_model::{Family, Protocol};
 use super::sheet::Sheet;
 use super::{Refusal, out_of_range};
 use crate::flow::Action::{self, Call, Commit, Copy, Goto, Move, Switch, Track, Untrack};
-use crate::flow::Match::{Arp, Discovery, Fragment, InPort, Ip, SourceMac, State, Transport};
+use crate::flow::Match::{Arp, Discovery, Fragment, Icmp, InPort, Ip, SourceMac, State, Transport};
 use crate::flow::Table::*;
 use crate::flow::field::*;
 use crate::flow::{GATEWAY, MAIN_ZONE, Nat, all};
@@ -95,7 +95,15 @@ impl Sheet {
                     load(protocol, port),
                 );
             }
-            self.add(Untranslated, 190, all![Ip(family)], all![address, Goto(EgressClassifier)]);
+            let [icmp_type, code] = match family {
+                Family::V4 => ["icmp_type", "icmp_code"],
+                Family::V6 => ["icmpv6_type", "icmpv6_code"],
+            };
+            let message =
+                all![Move(icmp_type, ENDPOINT_PORT.byte(1)), Move(code, ENDPOINT_PORT.byte(0))];
+            let portless = all![Move("nw_proto", PROTOCOL), address, Goto(EgressClassifier)];
+            self.add(Untranslated, 200, all![Icmp(family)], [message, portless.clone()].concat());
+            self.add(Untranslated, 190, all![Ip(family)], portless);
         }
     }
 

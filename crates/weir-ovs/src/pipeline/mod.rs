@@ -6,6 +6,7 @@ mod policy;
 mod refusal;
 mod services;
 mod sheet;
+mod stage;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};

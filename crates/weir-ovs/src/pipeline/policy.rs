@@ -6,18 +6,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use weir_model::{Action as Effect, Direction, Family, PortRange, Protocol, TierId};
+use weir_model::{Action as Effect, Direction, Family, PerDirection, Portless, Protocol};
 use weir_plan::IfIndex;
 use weir_plan::policy::{
-    CLOSED, IdentityId, IdentityRule, OPEN, RuleView, VethPolicy, port_prefixes,
+    CLOSED, IdentityId, IdentityRule, NodeAccess, OPEN, RuleView, Span, VethPolicy,
 };
 
-use super::Refusal;
 use super::frame::protocol_is;
 use super::node::ip_of;
 use super::sheet::{Sheet, Wiring};
+use super::stage::{MAX_TIERS, Stage, table_of};
 use crate::flow::Action::{self, Call, Conjunction, Goto};
-use crate::flow::Table::{self, *};
+use crate::flow::Table::*;
 use crate::flow::field::*;
 use crate::flow::{Flow, Match, Style, all};
 use crate::numbers::{Numbers, hash};
@@ -28,64 +28,25 @@ const ISOLATION: u16 = 10;
 /// A member's flow has an action for each rule of its priority, and must fit in 64 KiB.
 const RULES_AT_ONE_PRIORITY: usize = 2000;
 
-/// The tiers that have a table, in the order of evaluation. A pod with a policy in any other is
-/// closed.
-static TIERS: [TierId; 3] = [TierId::ADMIN, TierId::DEFAULT, TierId::BASELINE];
+/// The protocols and types of the ICMP messages with which the tracker lets a flow begin.
+const REQUESTS: [(u8, u8); 4] =
+    [(Portless::ICMP, 8), (Portless::ICMP, 13), (Portless::ICMP, 15), (Portless::ICMPV6, 128)];
 
-fn position(tier: &TierId) -> Option<usize> {
-    TIERS.iter().position(|it| it == tier)
-}
-
-/// The tables of one direction.
-struct Stage {
-    classifier: Table,
-    peer: Table,
-    /// One for each of [`TIERS`].
-    tiers: [Table; 3],
-    /// Where an allowed packet goes.
-    next: Table,
-    refusal: Refusal,
-    subject: fn(u16) -> Match,
-}
-
-impl Stage {
-    fn of(direction: Direction) -> Self {
-        match direction {
-            Direction::Egress => Self {
-                classifier: EgressClassifier,
-                peer: EgressPeer,
-                tiers: [EgressAdmin, EgressRule, EgressBaseline],
-                next: Destination,
-                refusal: Refusal::EgressPolicy,
-                subject: Match::InPort,
-            },
-            Direction::Ingress => Self {
-                classifier: IngressClassifier,
-                peer: IngressPeer,
-                tiers: [IngressAdmin, IngressRule, IngressBaseline],
-                next: SNATMark,
-                refusal: Refusal::IngressPolicy,
-                subject: |port| OUTPUT_PORT.is(port.into()).into(),
-            },
-        }
-    }
-
-    fn after(&self, tier: usize) -> Table {
-        self.tiers.get(tier + 1).copied().unwrap_or(self.next)
-    }
-
-    fn actions(&self, rule: &IdentityRule, tier: usize) -> Vec<Action> {
-        match rule.action {
-            Effect::Allow => all![Goto(self.next)],
-            Effect::Pass => all![Goto(self.after(tier))],
-            Effect::Deny => self.refusal.actions(),
-        }
-    }
+/// Whether it picks out ICMP types, and not only one of [`REQUESTS`].
+fn names_other_messages(span: &Span) -> bool {
+    let [first, last] = [span.first, span.last].map(Portless::from_bits);
+    let is_cut = span.first & 0xffff != 0 && first.family().is_some()
+        || span.last & 0xffff != 0xffff && last.family().is_some();
+    is_cut
+        && !REQUESTS
+            .iter()
+            .any(|&it| [first, last].map(|end| (end.protocol, end.icmp_type)) == [it; 2])
 }
 
 pub(super) fn lacks(view: &RuleView) -> impl Iterator<Item = String> {
-    let has_sctp =
-        |rule: &&IdentityRule| rule.ports.iter().flatten().any(|it| it.0 == Protocol::Sctp);
+    let has_sctp = |rule: &&IdentityRule| {
+        rule.ports.iter().flatten().any(|it| it.meets(Protocol::Sctp.number()))
+    };
     let policies = view.rules.keys().filter(has_sctp).map(|rule| {
         format!(
             "the ovs datapath lacks SCTP, so the SCTP ports of {} count for nothing: a pod that \
@@ -95,12 +56,24 @@ pub(super) fn lacks(view: &RuleView) -> impl Iterator<Item = String> {
     });
     let audit = "the ovs datapath lacks audit, so policies under weir.dev/audit are neither \
                  enforced nor reported on";
-    let tiers =
-        view.rules.keys().map(|rule| &rule.origin.tier.id).chain(view.isolated.values().flatten());
-    let tiers = BTreeSet::from_iter(tiers.filter(|tier| position(tier).is_none())).into_iter().map(|tier| {
-        format!("the ovs datapath lacks the tier {}, so the pods that its policies select are closed", tier.0.escape_debug())
+    let allows_other_messages = |rule: &&IdentityRule| {
+        rule.action != Effect::Deny && rule.ports.iter().flatten().any(names_other_messages)
+    };
+    let messages = view.rules.keys().filter(allows_other_messages).map(|rule| {
+        format!(
+            "the ovs datapath lacks ICMP messages that are not requests, replies or errors about a \
+             flow, so it drops those that {} allows",
+            rule.origin.policy.to_string().escape_debug()
+        )
     });
-    policies.chain(tiers).chain(view.has_audited.then(|| audit.into()))
+    let tiers = Direction::ALL.into_iter().flat_map(|it| Stage::of(it, view).left_out).map(|tier| {
+        format!(
+            "the ovs datapath lacks room for more than {MAX_TIERS} added tiers, so the pods that \
+             the policies of the tier {} select are closed",
+            tier.id.0.escape_debug()
+        )
+    });
+    policies.chain(messages).chain(tiers).chain(view.has_audited.then(|| audit.into()))
 }
 
 fn identity_is(identity: &IdentityId) -> Bits {
@@ -108,10 +81,10 @@ fn identity_is(identity: &IdentityId) -> Bits {
 }
 
 /// A range as the fewest values under masks.
-fn masks(&(protocol, first, last): &PortRange) -> impl Iterator<Item = Vec<Match>> {
-    port_prefixes(first, last).map(move |(port, length)| {
-        let mask = u128::MAX << (u16::BITS - length);
-        all![protocol_is(protocol), ENDPOINT_PORT.masked(port.into(), mask)]
+fn masks(span: &Span) -> impl Iterator<Item = Vec<Match>> {
+    span.prefixes().map(|(bits, length)| {
+        let (bits, mask) = (u128::from(bits), u128::MAX << (Span::BITS - length));
+        all![PROTOCOL.masked(bits >> 16, mask >> 16), ENDPOINT_PORT.masked(bits, mask)]
     })
 }
 
@@ -122,7 +95,7 @@ fn priorities<'a>(
 ) -> impl Iterator<Item = Option<u16>> {
     let (mut priority, mut sharing, mut last) = (Some(FIRST_RULE), 0, None::<&IdentityRule>);
     rules.map(move |rule| {
-        let table = |rule: &'a IdentityRule| (rule.direction, &rule.origin.tier);
+        let table = |rule: &'a IdentityRule| (rule.direction, table_of(&rule.origin.tier));
         match last.replace(rule) {
             Some(last) if table(last) != table(rule) => (priority, sharing) = (Some(FIRST_RULE), 0),
             Some(last) if last.action != rule.action || sharing == RULES_AT_ONE_PRIORITY => {
@@ -165,10 +138,15 @@ impl Sheet {
     ) {
         self.serve("the pipeline");
         self.add(IngressClassifier, 220, all![FROM_NODE.on()], all![Goto(SNATMark)]);
-        for stage in Direction::ALL.map(Stage::of) {
+        let stages = PerDirection::from_fn(|direction| Stage::of(direction, view));
+        for stage in stages.values() {
             self.otherwise(stage.classifier, stage.next);
-            for (tier, &table) in stage.tiers.iter().enumerate() {
-                self.otherwise(table, stage.after(tier));
+            for (index, &table) in stage.tables.iter().enumerate() {
+                self.otherwise(table, stage.after(index));
+            }
+            for place in stage.shared_places() {
+                let (turn, pass) = (stage.turn(place), stage.actions(Effect::Pass, place));
+                self.add(stage.tables[place.table], 1, Vec::from_iter(turn), pass);
             }
             for family in Family::ALL {
                 self.add(
@@ -179,17 +157,18 @@ impl Sheet {
                 );
             }
         }
-        let left_out = self.rules(view, wiring);
+        let left_out = self.rules(view, wiring, &stages);
+        self.against_node(view, wiring, &stages.ingress);
 
         for (index, port, veth) in
             wiring.ports.iter().filter_map(|(i, port)| Some((i, port, veths.get(i)?)))
         {
             self.serve(format_args!("port {}", port.name));
             for (direction, side) in Direction::ALL.into_iter().zip([veth.egress, veth.ingress]) {
-                let stage = Stage::of(direction);
+                let stage = &stages[direction];
                 let (subject, refuse) = ((stage.subject)(port.number), || stage.refusal.actions());
-                let isolating =
-                    view.isolated.get(&(direction, *index)).into_iter().flatten().map(position);
+                let isolating = view.isolated.get(&(direction, *index)).into_iter().flatten();
+                let isolating = isolating.map(|tier| stage.place(tier));
                 let lacks_tier = isolating.clone().any(|tier| tier.is_none());
                 if side.endpoint_policy == CLOSED
                     || lacks_tier
@@ -197,7 +176,7 @@ impl Sheet {
                 {
                     self.add(stage.classifier, 200, all![subject], refuse());
                 } else if side.endpoint_policy != OPEN {
-                    let evaluate = all![Call(stage.peer), Goto(stage.tiers[0])];
+                    let evaluate = all![Call(stage.peer), Goto(stage.tables[0])];
                     self.add(stage.classifier, 200, all![subject], evaluate);
                 }
                 // The tracker may not tell SCTP's ports apart, so to open one would open all.
@@ -209,15 +188,43 @@ impl Sheet {
                         refuse(),
                     );
                 }
-                for tier in isolating.flatten() {
-                    self.add(stage.tiers[tier], ISOLATION, all![subject], refuse());
+                if side.node_access == NodeAccess::Restricted {
+                    let mut refused = all![FROM_NODE.on(), subject];
+                    let sctp = Match::from(protocol_is(Protocol::Sctp));
+                    refused.extend((side.endpoint_policy != CLOSED).then_some(sctp));
+                    self.add(stage.classifier, 240, refused, refuse());
+                }
+                for place in isolating.flatten() {
+                    let matches = [subject].into_iter().chain(stage.turn(place)).collect();
+                    self.add(stage.tables[place.table], ISOLATION, matches, refuse());
+                }
+            }
+        }
+    }
+
+    /// These rules all deny, so they need no order.
+    fn against_node(&mut self, view: &RuleView, wiring: &Wiring, stage: &Stage) {
+        for ((origin, spans), veths) in &view.against_node {
+            self.serve(origin.describe(Direction::Ingress));
+            let traffic =
+                spans.as_ref().map_or(vec![Vec::new()], |all| all.iter().flat_map(masks).collect());
+            for port in veths.iter().filter_map(|veth| wiring.ports.get(veth)) {
+                for traffic in &traffic {
+                    let ends = all![FROM_NODE.on(), (stage.subject)(port.number)];
+                    let matches = [&ends[..], traffic].concat();
+                    self.add(stage.classifier, 230, matches, stage.refusal.actions());
                 }
             }
         }
     }
 
     /// Gives the subjects of the rules for which there was no table, or no priority left.
-    fn rules(&mut self, view: &RuleView, wiring: &Wiring) -> BTreeSet<(Direction, IfIndex)> {
+    fn rules(
+        &mut self,
+        view: &RuleView,
+        wiring: &Wiring,
+        stages: &PerDirection<Stage>,
+    ) -> BTreeSet<(Direction, IfIndex)> {
         // An id does not turn on the rule's identities or subjects, which change with every pod.
         let mut numbers = Numbers::default();
         let name = |rule: &IdentityRule| format!("{} {:?}", describe(rule), rule.ports);
@@ -229,14 +236,14 @@ impl Sheet {
         let mut left_out = BTreeSet::new();
         let rules = view.rules.iter().zip(priorities(view.rules.keys()));
         for (at, ((rule, veths), priority)) in rules.enumerate() {
-            let (Some(tier), Some(priority), Some(id)) =
-                (position(&rule.origin.tier.id), priority, numbers.get(hashes[at], &at))
+            let stage = &stages[rule.direction];
+            let (Some(place), Some(priority), Some(id)) =
+                (stage.place(&rule.origin.tier), priority, numbers.get(hashes[at], &at))
             else {
                 left_out.extend(veths.iter().map(|&veth| (rule.direction, veth)));
                 continue;
             };
-            let (stage, object) = (Stage::of(rule.direction), describe(rule));
-            let table = stage.tiers[tier];
+            let (table, object) = (stage.tables[place.table], describe(rule));
             let mut add = |priority, matches, actions: Vec<Action>| {
                 let flow = Flow { table, priority, matches, actions: Vec::new() };
                 let (flow, objects) =
@@ -248,8 +255,9 @@ impl Sheet {
             };
 
             let ports = veths.iter().filter_map(|veth| wiring.ports.get(veth));
-            let mut dimensions =
-                vec![Vec::from_iter(ports.map(|it| all![(stage.subject)(it.number)]))];
+            let subject = |number| [(stage.subject)(number)].into_iter().chain(stage.turn(place));
+            let mut dimensions: Vec<Vec<Vec<Match>>> =
+                vec![ports.map(|it| subject(it.number).collect()).collect()];
             dimensions.extend(
                 rule.identities
                     .iter()
@@ -261,13 +269,13 @@ impl Sheet {
                 for member in members {
                     match count {
                         // No flow can both act and be a member, so this one stands a step above.
-                        1 => add(priority + 1, member, stage.actions(rule, tier)),
+                        1 => add(priority + 1, member, stage.actions(rule.action, place)),
                         _ => add(priority, member, all![Conjunction(id, which + 1, count)]),
                     }
                 }
             }
             if count > 1 {
-                add(priority, all![Match::Conjunction(id)], stage.actions(rule, tier));
+                add(priority, all![Match::Conjunction(id)], stage.actions(rule.action, place));
             }
         }
         self.flows
@@ -277,31 +285,40 @@ impl Sheet {
 }
 
 fn describe(rule: &IdentityRule) -> String {
-    format!("{} rule {} of {}", rule.direction, rule.origin.index + 1, rule.origin.policy)
+    rule.origin.describe(rule.direction)
 }
 
 #[cfg(test)]
 mod tests {
-    use weir_model::{Cluster, Direction, Key, Node, Pod, Policy, Rule, Settings, TierId};
+    use weir_model::*;
+
+    use super::MAX_TIERS;
 
     #[test]
-    fn a_pod_with_a_policy_in_a_tier_that_has_no_table_is_closed_and_the_tier_is_named() {
+    fn a_pod_with_a_policy_in_one_tier_too_many_is_closed_and_the_tier_is_named() {
         let node = Node { name: "here".into(), ..Node::default() };
         let (key, ips) = (Key::new("a", "web"), vec![[10, 244, 1, 2].into()]);
-        let pod = Pod { key: key.clone(), node: Some(node.name.clone()), ips, ..Pod::default() };
-        let listing = |tier: &str, rules: &[Rule]| {
-            let policy =
-                Policy { key: key.clone(), tier: TierId(tier.into()), ..Policy::default() };
-            let policy = policy.isolating(Direction::Egress, rules.to_vec());
-            let cluster = Cluster::from_iter([pod.clone().into(), policy.into()]);
+        let pod = Pod { key, node: Some(node.name.clone()), ips, ..Pod::default() };
+        let listing = |tiers: usize, rules: &[Rule]| {
+            let objects = (0..tiers as u32).flat_map(|at| {
+                let id = TierId(format!("tier-{at}").into());
+                let policy = Policy {
+                    key: Key::new("a", id.0.clone()),
+                    tier: id.clone(),
+                    ..Policy::default()
+                };
+                let tier = Tier { id, order: at.into(), default: DefaultAction::Deny };
+                [tier.into(), policy.isolating(Direction::Egress, rules.to_vec()).into()]
+            });
+            let cluster = Cluster::from_iter(objects.chain([Object::from(pod.clone())]));
             let listing = crate::list(&cluster, Settings::default(), &node);
             let mut flows = listing.flows.iter().filter(|it| it.table == "EgressClassifier");
             (flows.any(|it| it.flow.contains("EgressAdmin")), listing.refused)
         };
         for rules in [&[][..], &[Rule::default()]] {
-            assert_eq!(listing("NetworkPolicy", rules), (true, Vec::new()));
-            let (is_evaluated, refused) = listing("other", rules);
-            assert!(!is_evaluated && refused[0].contains("lacks the tier"), "{refused:?}");
+            assert_eq!(listing(MAX_TIERS, rules), (true, Vec::new()));
+            let (is_evaluated, refused) = listing(MAX_TIERS + 1, rules);
+            assert!(!is_evaluated && refused[0].contains("the tier tier-24"), "{refused:?}");
         }
     }
 }

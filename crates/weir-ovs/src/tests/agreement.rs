@@ -12,6 +12,11 @@ use super::node::{Fate, Node, flow, on_node};
 /// If `has_policies`, most go straight to a pod or a stranger.
 fn random_flow(node: &Node, random: &mut Random, has_policies: bool) -> Flow {
     let family = random.family();
+    if has_policies && random.one_in(6) {
+        let (source, target) = (random.source(family), (random.source(family), 0).into());
+        let portless = Some(random.portless(family));
+        return Flow { portless, ..flow(node, source, target, Protocol::Tcp) };
+    }
     let (address, port, protocol) = match has_policies && !random.one_in(5) {
         true => (
             random.source(family),
@@ -81,13 +86,22 @@ fn check(node: &Node, settings: &Settings, flow: &Flow, context: &str) -> BTreeS
 }
 
 /// Gives the reasons for refusal that came up.
-fn compare(has_policies: bool, clusters: u64, flows: usize) -> BTreeSet<&'static str> {
+fn compare(
+    has_policies: bool,
+    has_vendors: bool,
+    clusters: u64,
+    flows: usize,
+) -> BTreeSet<&'static str> {
     let (mut reasons, mut redirected) = (BTreeSet::new(), 0);
     on_node(|node| {
         for seed in seeds(clusters) {
             let mut random = Random::new(seed);
             let settings = random.settings();
-            node.restart(random.cluster(has_policies), &settings);
+            let cluster = random.cluster(has_policies);
+            node.restart(
+                if has_vendors { random.with_vendors(cluster) } else { cluster },
+                &settings,
+            );
             for round in 0..4 {
                 for _ in 0..flows {
                     let flow = random_flow(node, &mut random, has_policies);
@@ -111,7 +125,11 @@ fn compare(has_policies: bool, clusters: u64, flows: usize) -> BTreeSet<&'static
                         }
                     }
                 }
-                node.update(random.some(6, |random| random.edit(has_policies)));
+                let edits = random.some(6, |random| match has_vendors {
+                    true => random.mixed_edit(&node.cluster),
+                    false => random.edit(has_policies),
+                });
+                node.update(edits);
             }
         }
     });
@@ -121,13 +139,22 @@ fn compare(has_policies: bool, clusters: u64, flows: usize) -> BTreeSet<&'static
 
 #[test]
 fn on_random_services_and_redirects_and_after_random_edits() {
-    let reasons = compare(false, 8, 60);
+    let reasons = compare(false, false, 8, 60);
     assert_eq!(reasons.len(), 5, "the clusters are too tame: {reasons:?}");
 }
 
 #[test]
 fn on_random_policies_of_all_tiers_and_after_random_edits() {
-    let reasons = compare(true, 14, 120);
+    let reasons = compare(true, false, 14, 120);
+    assert!(
+        reasons.is_superset(&["egress-policy", "ingress-policy"].into()),
+        "too tame: {reasons:?}"
+    );
+}
+
+#[test]
+fn on_both_vendors_policies_mixed_with_those_and_after_random_edits() {
+    let reasons = compare(true, true, 14, 120);
     assert!(
         reasons.is_superset(&["egress-policy", "ingress-policy"].into()),
         "too tame: {reasons:?}"

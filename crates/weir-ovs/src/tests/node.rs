@@ -136,10 +136,22 @@ impl Node {
         };
         let (Flow { source, protocol, .. }, target) = (flow, flow.target.ip());
         let (six, ip) = if Family::of(target) == Family::V4 { ("", "nw") } else { ("6", "ipv6") };
+        let (port, icmp) = (flow.target.port(), if six.is_empty() { "icmp" } else { "icmpv6" });
+        let (kind, fields) = match flow.portless {
+            None => {
+                (format!("{protocol}{six}"), format!("{protocol}_src={hash},{protocol}_dst={port}"))
+            }
+            Some(it) if it.family().is_some() => (
+                format!("icmp{six}"),
+                format!("{icmp}_type={},{icmp}_code={}", it.icmp_type, it.code),
+            ),
+            Some(it) => (
+                (if six.is_empty() { "ip" } else { "ipv6" }).into(),
+                format!("nw_proto={}", it.protocol),
+            ),
+        };
         let packet = format!(
-            "in_port={entry},{protocol}{six},{ip}_src={source},{ip}_dst={target},nw_ttl=64,\
-             {protocol}_src={hash},{protocol}_dst={},dp_hash={hash}",
-            flow.target.port()
+            "in_port={entry},{kind},{ip}_src={source},{ip}_dst={target},nw_ttl=64,{fields},dp_hash={hash}"
         );
         let request = json!({"id": 0, "method": "ofproto/trace", "params": [BRIDGE, packet]});
         (&self.control).write_all(request.to_string().as_bytes()).unwrap();

@@ -8,41 +8,55 @@ use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use weir_model::Name;
 
-use super::endpoint_policy::{EndpointPolicy, PeerSet};
+use super::endpoint_policy::EndpointPolicy;
 use super::limits::{Capacity, Excess, MAX_ENTRIES, MAX_OVERLAPS, MAX_SETS, MAX_WIDE_SELECTORS};
+use super::peer_sets::PeerSet;
 use super::peers::is_wide;
 use crate::Id;
 
+/// A list of this many blocks is counted as a whole, so that each further endpoint policy that has
+/// it costs nothing for its length.
+const HUGE_LIST: usize = 1024;
+
 /// What an endpoint policy adds to those that have been admitted.
 #[derive(Default)]
-struct Demand {
+struct Demand<'a> {
     sets: HashSet<Id>,
     wide_selectors: usize,
     /// Blocks and exceptions, each time that a set has them.
     blocks: usize,
     /// How many of its sets begin at each prefix. An exception has a zero.
     prefixes: HashMap<IpNet, usize>,
+    /// The huge lists, which `prefixes` leaves out.
+    lists: Vec<(Id, &'a [IpNet])>,
     /// One block of each set.
     samples: Vec<IpNet>,
 }
 
-impl Demand {
-    fn of(endpoint_policy: &EndpointPolicy, known: &HashSet<Id>) -> Self {
+impl<'a> Demand<'a> {
+    fn of(endpoint_policy: &'a EndpointPolicy, known: &HashSet<Id>) -> Self {
         let mut demand = Self::default();
         for (id, set) in &endpoint_policy.peers {
             if known.contains(id) || !demand.sets.insert(*id) {
                 continue;
             }
-            match set.as_ref() {
-                PeerSet::Blocks { cidrs, except } => {
-                    demand.blocks += cidrs.len() + except.len();
-                    demand.samples.extend(except.first().or(cidrs.first()));
-                    cidrs.iter().for_each(|&it| *demand.prefixes.entry(it).or_default() += 1);
-                    except.iter().for_each(|&it| *demand.prefixes.entry(it).or_default() += 0);
+            let (cidrs, except) = match set.as_ref() {
+                PeerSet::Blocks { cidrs, except } => (cidrs, &except[..]),
+                PeerSet::List(cidrs) => (cidrs, &[][..]),
+                PeerSet::Pods(selector) => {
+                    demand.wide_selectors += usize::from(is_wide(selector));
+                    continue;
                 }
-                PeerSet::Pods(selector) => demand.wide_selectors += usize::from(is_wide(selector)),
-                PeerSet::Nodes(_) => {}
+                PeerSet::Nodes(_) | PeerSet::OwnNode => continue,
+            };
+            demand.blocks += cidrs.len() + except.len();
+            demand.samples.extend(except.first().or(cidrs.first()));
+            if matches!(**set, PeerSet::List(_)) && cidrs.len() >= HUGE_LIST {
+                demand.lists.push((*id, cidrs));
+                continue;
             }
+            cidrs.iter().for_each(|&it| *demand.prefixes.entry(it).or_default() += 1);
+            except.iter().for_each(|&it| *demand.prefixes.entry(it).or_default() += 0);
         }
         demand
     }
@@ -55,7 +69,7 @@ impl Demand {
 }
 
 /// What the admitted endpoint policies take together.
-struct Ledger {
+struct Ledger<'a> {
     capacity: Capacity,
     sets: HashSet<Id>,
     /// Sets and wide selectors, by the namespace that brought them.
@@ -67,17 +81,22 @@ struct Ledger {
     /// those.
     wide_blocks: HashMap<IpNet, usize>,
     lengths: BTreeSet<u8>,
+    /// The same for the huge lists.
+    lists: HashMap<Id, (&'a [IpNet], usize)>,
     /// An endpoint policy needs a rule for each identity that another cuts out of its blocks.
     caused_rules: usize,
 }
 
-impl Ledger {
+impl<'a> Ledger<'a> {
     /// `own` is its demand on an empty ledger.
-    fn admit(&mut self, endpoint_policy: &EndpointPolicy, own: &Demand) -> Result<(), Excess> {
-        if own.blocks > MAX_ENTRIES {
-            return Err(Excess::Blocks(own.blocks));
+    fn admit(&mut self, endpoint_policy: &EndpointPolicy, own: &Demand<'a>) -> Result<(), Excess> {
+        if own.blocks > endpoint_policy.most_blocks {
+            return Err(Excess::Blocks { count: own.blocks, limit: endpoint_policy.most_blocks });
         }
         let mut new = Demand::of(endpoint_policy, &self.sets);
+        for &prefix in new.lists.iter().flat_map(|(_, cidrs)| *cidrs) {
+            *new.prefixes.entry(prefix).or_default() += 1;
+        }
         let namespace = &endpoint_policy.largest_policy.key.namespace;
         let [sets, wide] = self.namespaces.get(namespace).copied().unwrap_or_default();
         let [sets, wide] = [sets + new.sets.len(), wide + new.wide_selectors];
@@ -117,13 +136,21 @@ impl Ledger {
             *self.wide_blocks.entry(prefix).or_default() += 1;
             self.lengths.insert(prefix.prefix_len());
         }
+        for &(id, cidrs) in &own.lists {
+            self.lists.entry(id).or_insert((cidrs, 0)).1 += 1;
+        }
         Ok(())
     }
 
     fn endpoint_policies_around(&self, block: IpNet) -> usize {
         let wider = self.lengths.range(..block.prefix_len());
         let wider = wider.filter_map(|&length| IpNet::new(block.addr(), length).ok());
-        wider.filter_map(|it| self.wide_blocks.get(&it.trunc())).sum()
+        let in_lists = self.lists.values().filter(|(cidrs, _)| {
+            let before = cidrs[..cidrs.partition_point(|it| *it < block)].last();
+            before.is_some_and(|it| it.prefix_len() > 0 && it.contains(&block))
+        });
+        let in_lists = in_lists.map(|(_, users)| users);
+        wider.filter_map(|it| self.wide_blocks.get(&it.trunc())).chain(in_lists).sum()
     }
 }
 
@@ -140,12 +167,13 @@ pub fn refuse_peers(
         most: [1; 129],
         wide_blocks: HashMap::default(),
         lengths: BTreeSet::new(),
+        lists: HashMap::default(),
         caused_rules: 0,
     };
     let mut demands =
         Vec::from_iter(endpoint_policies.values().map(|it| (it, Demand::of(it, &ledger.sets))));
     demands.sort_by_cached_key(|(_, demand)| demand.weight());
-    let refusal = |(endpoint_policy, demand): (&Rc<EndpointPolicy>, Demand)| {
+    let refusal = |(endpoint_policy, demand): (&Rc<EndpointPolicy>, _)| {
         let excess =
             endpoint_policy.excess.or_else(|| ledger.admit(endpoint_policy, &demand).err())?;
         Some((endpoint_policy.id, excess))

@@ -7,23 +7,44 @@ use ipnet::IpNet;
 use itertools::Itertools;
 use weir_model::Cluster;
 
-use super::endpoint_policy::PeerSet;
+use super::own_node::OwnNode;
+use super::peer_sets::PeerSet;
 use super::tables::IdentityId;
 use crate::Id;
 
+/// The addresses of each peer that stands for nodes.
+pub type NodeBlocks = BTreeMap<Id, Vec<IpNet>>;
+
+pub fn node_blocks(
+    cluster: &Cluster,
+    own: &OwnNode,
+    peers: &BTreeMap<Id, Rc<PeerSet>>,
+) -> NodeBlocks {
+    let blocks = |(&id, peer): (&Id, &Rc<PeerSet>)| match peer.as_ref() {
+        PeerSet::Nodes(selector) => {
+            let nodes = cluster.nodes().filter(|node| selector.matches(&node.labels));
+            Some((id, nodes.flat_map(|node| node.status_addresses()).map(IpNet::from).collect()))
+        }
+        PeerSet::OwnNode => Some((id, own.addresses.iter().copied().map(IpNet::from).collect())),
+        PeerSet::Pods(_) | PeerSet::Blocks { .. } | PeerSet::List(_) => None,
+    };
+    peers.iter().filter_map(blocks).collect()
+}
+
 /// Each prefix but the two of length 0, which are the families, in order and with the peers that
 /// hold it.
-pub fn cut(cluster: &Cluster, peers: &BTreeMap<Id, Rc<PeerSet>>) -> Vec<(IpNet, Rc<BTreeSet<Id>>)> {
+pub fn cut(
+    nodes: &NodeBlocks,
+    peers: &BTreeMap<Id, Rc<PeerSet>>,
+) -> Vec<(IpNet, Rc<BTreeSet<Id>>)> {
     // Where each peer begins, or else ends.
     let mut marks = Vec::<(IpNet, bool, Id)>::new();
     for (&id, peer) in peers {
-        let (begins, ends): (Vec<IpNet>, &[IpNet]) = match peer.as_ref() {
+        let (begins, ends): (&[IpNet], &[IpNet]) = match peer.as_ref() {
             PeerSet::Pods(_) => continue,
-            PeerSet::Blocks { cidrs, except } => (cidrs.clone(), except),
-            PeerSet::Nodes(selector) => {
-                let nodes = cluster.nodes().filter(|node| selector.matches(&node.labels));
-                (nodes.flat_map(|node| node.status_addresses()).map(IpNet::from).collect(), &[])
-            }
+            PeerSet::Blocks { cidrs, except } => (cidrs, except),
+            PeerSet::List(cidrs) => (cidrs, &[]),
+            PeerSet::Nodes(_) | PeerSet::OwnNode => (nodes.get(&id).map_or(&[], |it| it), &[]),
         };
         // An exception that is wider than its block takes all of it.
         let emptied = |cidr: &IpNet| ends.iter().any(|hole| hole.contains(cidr));

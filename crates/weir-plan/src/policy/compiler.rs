@@ -11,6 +11,9 @@ use foldhash::HashMap;
 use weir_model::{Cluster, ContainerPort, Direction, Key, PerDirection, Pod, Policy, Touched, Uid};
 
 use super::endpoint_policy::{EndpointPolicy, size_of};
+use super::flat_rule::{Context, subject_families};
+use super::own_node::OwnNode;
+use super::peer_sets::Lists;
 
 /// How much one update compiles for pods that can wait, by [`cost`].
 const TURN: usize = 32_768;
@@ -30,6 +33,9 @@ pub struct Compiler {
     urgent: BTreeSet<Key>,
     /// Other nodes' pods are known too.
     all_pods: bool,
+    /// As of the last update.
+    node: OwnNode,
+    lists: Lists,
     /// Some of those wait only for their turn.
     pub is_behind: bool,
 }
@@ -58,13 +64,17 @@ impl Compiler {
     }
 
     /// Says whether any pod's endpoint policies may have changed.
-    pub fn update(
-        &mut self,
-        cluster: &Cluster,
-        touched: &Touched,
-        local: &BTreeSet<Key>,
-        all_pods: bool,
-    ) -> bool {
+    pub fn update(&mut self, context: Context, touched: &Touched, local: &BTreeSet<Key>) -> bool {
+        let Context { cluster, node, all_pods } = context;
+        self.lists.forget_unused();
+        let node_has_changed = touched.nodes && *node != self.node;
+        if node_has_changed {
+            self.node = node.clone();
+        }
+        let asks_about_node = |key: &Key| {
+            let policies = cluster.pod(key).into_iter().flat_map(|pod| cluster.policies_of(pod));
+            policies.flat_map(|it| &it.rules.ingress).any(|rule| rule.binds_own_node)
+        };
         let caught_up = std::mem::replace(&mut self.all_pods, all_pods) != all_pods;
         let namespaces: BTreeSet<&str> =
             touched.policies.iter().map(|id| id.key.namespace.as_str()).collect();
@@ -74,6 +84,7 @@ impl Compiler {
                 || touched.pods.contains(key)
                 || namespaces.contains(key.namespace.as_str())
                 || touched.namespaces.contains(&key.namespace)
+                || (node_has_changed && asks_about_node(key))
         };
         let newly_stale = Vec::from_iter(local.iter().filter(is_touched).cloned());
         let before = self.compiled.len();
@@ -87,10 +98,11 @@ impl Compiler {
         for key in newly_stale {
             self.stale.entry(key).or_insert(self.turn);
         }
-        self.compile_stale(cluster) || any_gone
+        self.compile_stale(context) || any_gone
     }
 
-    fn compile_stale(&mut self, cluster: &Cluster) -> bool {
+    fn compile_stale(&mut self, context: Context) -> bool {
+        let Context { cluster, all_pods, .. } = context;
         let pods = self.stale.keys().filter_map(|key| cluster.pod(key));
         let pods = pods.map(|pod| (pod, cluster.policies_of(pod)));
         let mut pods = Vec::from_iter(pods.map(|(pod, all)| (cost(&all), pod, all)));
@@ -100,14 +112,11 @@ impl Compiler {
         let urgent = std::mem::take(&mut self.urgent);
         pods.sort_by_cached_key(|&(cost, pod, _)| (!urgent.contains(&pod.key), since(pod), cost));
 
-        // Pods with the same policies and named ports have the same endpoint policies.
-        let mut known =
-            HashMap::<(Vec<*const Policy>, &[ContainerPort]), EndpointPolicies>::default();
-        let (mut spent, all_pods) = (0, self.all_pods);
+        let (mut known, mut spent) = (HashMap::<Likeness, EndpointPolicies>::default(), 0);
         self.is_behind = false;
         for (cost, pod, policies) in pods {
             let before = self.compiled.get(&pod.key).filter(|(uid, _)| *uid == pod.uid);
-            let key = (policies.iter().map(|&it| std::ptr::from_ref(it)).collect(), &pod.ports[..]);
+            let key = Likeness::of(cluster, pod, &policies);
             if !known.contains_key(&key) {
                 let can_wait = before.is_some() && !urgent.contains(&pod.key);
                 if can_wait && spent > 0 && spent + cost > TURN {
@@ -116,10 +125,11 @@ impl Compiler {
                 }
                 spent += cost;
             }
-            let mut endpoint_policies = known
-                .entry(key)
-                .or_insert_with(|| endpoint_policies_of(cluster, pod, &policies, all_pods))
-                .clone();
+            let compile = |side| {
+                EndpointPolicy::of(context, pod, &policies, side, &mut self.lists).map(Rc::new)
+            };
+            let mut endpoint_policies =
+                known.entry(key).or_insert_with(|| PerDirection::from_fn(compile)).clone();
             if let Some((_, before)) = before.filter(|_| !all_pods) {
                 for (side, before) in before.iter() {
                     if policies.iter().flat_map(|it| &it.rules[side]).any(|it| it.needs_pods(side))
@@ -135,6 +145,27 @@ impl Compiler {
     }
 }
 
+/// All that a pod's endpoint policies depend on. Pods that are alike in it share them.
+#[derive(PartialEq, Eq, Hash)]
+struct Likeness<'a> {
+    policies: Vec<*const Policy>,
+    ports: &'a [ContainerPort],
+    /// For each rule that has a condition on the pod itself.
+    subjects: Vec<Option<[bool; 2]>>,
+}
+
+impl<'a> Likeness<'a> {
+    fn of(cluster: &Cluster, pod: &'a Pod, policies: &[&Policy]) -> Self {
+        let rules = policies.iter().flat_map(|it| it.rules.values()).flatten();
+        let conditional = rules.filter(|rule| rule.subject.is_some());
+        Self {
+            policies: policies.iter().map(|&it| std::ptr::from_ref(it)).collect(),
+            ports: &pod.ports,
+            subjects: conditional.map(|rule| subject_families(cluster, rule, pod)).collect(),
+        }
+    }
+}
+
 /// Each peer and port takes a step, each rule may make an identity, and each identity looks at all
 /// ports.
 fn cost(policies: &[&Policy]) -> usize {
@@ -145,17 +176,6 @@ fn cost(policies: &[&Policy]) -> usize {
             + rules().count() * (8 + ports / 8)
     };
     Direction::ALL.into_iter().map(of).sum()
-}
-
-fn endpoint_policies_of(
-    cluster: &Cluster,
-    pod: &Pod,
-    policies: &[&Policy],
-    all_pods: bool,
-) -> EndpointPolicies {
-    PerDirection::from_fn(|side| {
-        EndpointPolicy::of(cluster, pod, policies, side, all_pods).map(Rc::new)
-    })
 }
 
 #[cfg(test)]
@@ -191,7 +211,8 @@ mod tests {
         let mut edit = |compiler: &mut Compiler, version| {
             let mut touched = Touched::default();
             cluster.apply(Update::Put(policy(version)), &mut touched);
-            compiler.update(&cluster, &touched, &local, true);
+            let context = Context { cluster: &cluster, node: &OwnNode::default(), all_pods: true };
+            compiler.update(context, &touched, &local);
             let id = |key| compiler.get(key).unwrap().ingress.as_ref().unwrap().id;
             Vec::from_iter(keys.iter().map(id))
         };

@@ -3,22 +3,19 @@
 use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use foldhash::HashMap;
-use ipnet::IpNet;
 use weir_model::policy::{Audited, DecidedBy, RuleOf};
 use weir_model::{
-    Action, Cluster, Direction, Family, L4, Name, Order, Peer, Pod, PodSelector, Policy, PolicyId,
-    Rule, Selector, Tier, TierId,
+    Action, Cluster, Direction, L4, Name, Order, Pod, Policy, PolicyId, Referent, Rule, Tier,
 };
 
-use super::limits::{Excess, MAX_WRITTEN};
-use super::tables::Side;
+use super::flat_rule::{Context, FlatRule};
+use super::limits::{Excess, MAX_ENTRIES, MAX_SET_BLOCKS, MAX_WRITTEN};
+use super::peer_sets::{Lists, Lowering, PeerSet, Peers, ranges_in, size_of_peer};
+use super::tables::{NodeAccess, Side};
 use crate::id::{Id, id_of};
-
-/// A rule's blocks are taken as one peer from this many on. Fewer stay apart, since other rules are
-/// likely to share them.
-const LONG_LIST: usize = 16;
 
 /// The rules of one pod in one direction, from all the policies that select it.
 #[derive(Debug, Default)]
@@ -31,12 +28,17 @@ pub struct EndpointPolicy {
     pub tiers: Vec<FlatTier>,
     /// Whether its enforced policies may deny something.
     pub restricts: bool,
+    pub node_access: NodeAccess,
+    /// How many blocks it may have.
+    pub most_blocks: usize,
     /// The peers that its rules name by id.
     pub peers: Vec<(Id, Rc<PeerSet>)>,
     /// The indexes of the rules that name each of those.
     pub rules_by_peer: HashMap<Id, Vec<usize>>,
     /// The indexes of the rules that hold an identity whatever ids it has.
     pub wide_rules: Vec<usize>,
+    /// Those of the rules whose compounds must be held against every identity.
+    pub unanchored_rules: Vec<usize>,
     pub port_names: BTreeSet<Name>,
     /// The one that is named if the endpoint policy is too large, an audited one first. No part of
     /// the id.
@@ -48,21 +50,24 @@ pub struct EndpointPolicy {
     pub without_audited: Option<Option<Rc<EndpointPolicy>>>,
 }
 
-/// Peers that a rule does not tell apart.
-#[derive(Debug, Hash)]
-pub enum PeerSet {
-    Pods(PodSelector),
-    Nodes(Selector),
-    Blocks { cidrs: Vec<IpNet>, except: Vec<IpNet> },
-}
-
 /// How many peers and ports a policy's rules have in one direction, which is what compiling it
 /// costs.
 pub fn size_of(policy: &Policy, direction: Direction) -> usize {
     let of = |rule: &Rule| {
-        1 + rule.peers.as_ref().map_or(0, Vec::len) + rule.ports.as_ref().map_or(0, Vec::len)
+        let peers = rule.peers.iter().chain(&rule.subject).flatten();
+        let peers: usize = peers.map(|it| size_of_peer(&it.value, &mut |_| ())).sum();
+        1 + peers + rule.ports.as_ref().map_or(0, Vec::len)
     };
     policy.rules[direction].iter().map(of).sum()
+}
+
+/// At least how many blocks the long lists of `rules` have together.
+fn listed_blocks<'a>(rules: impl Iterator<Item = &'a Rule>) -> usize {
+    let mut lists = HashMap::default();
+    for peer in rules.flat_map(|rule| rule.peers.iter().flatten()) {
+        size_of_peer(&peer.value, &mut |it| _ = lists.insert(Arc::as_ptr(it), ranges_in(it)));
+    }
+    lists.values().sum()
 }
 
 /// The policy and position at which a rule is written. Origins sort in the order of evaluation.
@@ -73,6 +78,16 @@ pub struct Origin {
     pub policy: PolicyId,
     /// Counted from 0.
     pub index: usize,
+    /// As [`Rule::written_at`].
+    pub written_at: Option<(Name, usize)>,
+}
+
+impl Origin {
+    /// `ingress rule 2 of NetworkPolicy shop/db`.
+    pub fn describe(&self, direction: Direction) -> String {
+        let rule = Rule { written_at: self.written_at.clone(), ..Rule::default() };
+        format!("{} of {}", rule.title(direction, self.index), self.policy)
+    }
 }
 
 impl Ord for Origin {
@@ -91,43 +106,23 @@ impl PartialOrd for Origin {
 /// One tier of an endpoint policy.
 #[derive(Debug)]
 pub struct FlatTier {
-    pub id: TierId,
+    pub tier: Tier,
     /// The index after that of its last rule.
     pub end: usize,
     /// Whether it denies what no rule matches: without the audited policies, and with them.
     pub denies_by_default: [bool; 2],
 }
 
-/// One rule of an endpoint policy, with its peers as ids.
-#[derive(Debug, Hash)]
-pub struct FlatRule {
-    pub action: Action,
-    pub audited: bool,
-    pub peers: Peers,
-    /// Names are left only on egress, where each peer has its own numbers.
-    pub ports: Option<Vec<L4>>,
-}
-
-/// The peers of one rule.
-#[derive(Debug, Default, Hash)]
-pub struct Peers {
-    pub anyone: bool,
-    pub any_pod: bool,
-    /// The families of which it has a /0 block.
-    pub families: BTreeSet<Family>,
-    pub ids: BTreeSet<Id>,
-}
-
 impl EndpointPolicy {
-    /// `None` if no policy applies. Unless `all_pods` are known, a rule that could miss a pod to
-    /// its gain denies everyone.
+    /// `None` if no policy applies.
     pub fn of(
-        cluster: &Cluster,
+        context: Context,
         pod: &Pod,
         policies: &[&Policy],
         direction: Direction,
-        all_pods: bool,
+        lists: &mut Lists,
     ) -> Option<Self> {
+        let cluster = context.cluster;
         let size = |policy: &&Policy| size_of(policy, direction);
         let applying = policies.iter().copied().filter(|it| it.applies(direction));
         let (audited, enforced): (Vec<_>, Vec<_>) =
@@ -138,16 +133,28 @@ impl EndpointPolicy {
             .max_by_key(size)
             .or(enforced.iter().copied().max_by_key(size))?;
         let without_audited = (!audited.is_empty())
-            .then(|| Self::of(cluster, pod, &enforced, direction, all_pods).map(Rc::new));
+            .then(|| Self::of(context, pod, &enforced, direction, lists).map(Rc::new));
         let mut flat = Self { largest_policy: largest.id(), without_audited, ..Self::default() };
-        let written = policies.iter().map(size).sum();
-        if written > MAX_WRITTEN {
+        let rules = || policies.iter().flat_map(|it| &it.rules[direction]);
+        let mut references = rules().flat_map(|rule| &rule.references);
+        let has_sets = references.any(|it| matches!(it.to, Referent::Sets { .. }));
+        flat.most_blocks = if has_sets { MAX_SET_BLOCKS } else { MAX_ENTRIES };
+        let (written, blocks) = (policies.iter().map(size).sum(), listed_blocks(rules()));
+        flat.excess = (written > MAX_WRITTEN).then_some(Excess::Written(written));
+        if blocks > flat.most_blocks {
+            flat.excess = Some(Excess::Blocks { count: blocks, limit: flat.most_blocks });
+        }
+        if flat.excess.is_some() {
+            let mut rules = enforced.iter().flat_map(|it| &it.rules[direction]);
+            if rules.any(|rule| context.node.is_bound_by(rule)) {
+                flat.node_access = NodeAccess::Restricted;
+            }
             flat.restricts = enforced.iter().any(|policy| {
                 policy.denies_by_default(cluster.tier_of(policy), direction)
                     || policy.rules[direction].iter().any(|rule| rule.action != Action::Allow)
             });
-            let id = id_of(&(&flat.largest_policy, written, flat.restricts));
-            return Some(Self { id, excess: Some(Excess::Written(written)), ..flat });
+            flat.id = id_of(&(&flat.largest_policy, written, blocks, flat.restricts));
+            return Some(flat);
         }
         for (tier, policies) in cluster.by_tier(applying) {
             let mut denies_by_default = [false; 2];
@@ -157,80 +164,47 @@ impl EndpointPolicy {
                     denies_by_default = [denies_by_default[0] || !audited, true];
                 }
                 for (index, rule) in policy.rules[direction].iter().enumerate() {
-                    // PLACEHOLDER: what the compiler cannot follow yet fails closed.
-                    let closed = rule.is_beyond_placeholders().then(|| rule.clone().fail_closed());
-                    let rule = closed.as_ref().unwrap_or(rule);
-                    let (mut peers, mut ports) =
-                        (flat.peers_of(rule), ports_of(rule, pod, direction));
-                    let mut action = rule.action;
-                    if !all_pods && action != Action::Allow && rule.needs_pods(direction) {
-                        (action, peers.anyone) = (Action::Deny, true);
-                        ports = ports.filter(|ports| ports.iter().all(|it| !it.has_names()));
-                    }
-                    flat.add(FlatRule { action, audited, peers, ports });
+                    let lowering = &mut Lowering { lists, sets: &mut flat.peers };
+                    let lowered =
+                        FlatRule::of(context, (rule, audited), (pod, direction), lowering);
+                    flat.add(lowered);
                     let (tier, order) = (tier.clone(), policy.order);
-                    flat.origins.push(Origin { tier, order, policy: policy.id(), index });
+                    let (policy, written_at) = (policy.id(), rule.written_at.clone());
+                    flat.origins.push(Origin { tier, order, policy, index, written_at });
                 }
             }
             flat.restricts |= denies_by_default[0];
             flat.tiers.push(FlatTier {
-                id: tier.id.clone(),
+                tier: tier.clone(),
                 end: flat.rules.len(),
                 denies_by_default,
             });
         }
         let tiers = Vec::from_iter(flat.tiers.iter().map(|it| (it.end, it.denies_by_default)));
-        flat.id = id_of(&(&flat.rules, tiers));
+        flat.id = id_of(&(&flat.rules, tiers, has_sets));
         (!flat.rules.is_empty() || flat.tiers.iter().any(|it| it.denies_by_default[1]))
             .then_some(flat)
     }
 
     fn add(&mut self, rule: FlatRule) {
         let (index, peers) = (self.rules.len(), &rule.peers);
-        peers.ids.iter().for_each(|&id| self.rules_by_peer.entry(id).or_default().push(index));
-        let is_wide = peers.anyone || peers.any_pod || !peers.families.is_empty();
-        self.wide_rules.extend(is_wide.then_some(index));
+        let mut ids = peers.ids.clone();
+        for compound in &peers.compounds {
+            match compound.all.iter().find_map(Peers::anchors) {
+                Some(anchors) => ids.extend(anchors),
+                None if self.unanchored_rules.last() == Some(&index) => {}
+                None => self.unanchored_rules.push(index),
+            }
+        }
+        ids.into_iter().for_each(|id| self.rules_by_peer.entry(id).or_default().push(index));
+        self.wide_rules.extend(peers.is_wide().then_some(index));
+        if rule.binds_node {
+            let access = if rule.audited { NodeAccess::Audited } else { NodeAccess::Restricted };
+            self.node_access = self.node_access.max(access);
+        }
         self.port_names.extend(rule.ports.iter().flatten().flat_map(L4::names).cloned());
         self.restricts |= !rule.audited && rule.action == Action::Deny;
         self.rules.push(rule);
-    }
-
-    fn peers_of(&mut self, rule: &Rule) -> Peers {
-        let mut peers = Peers { anyone: rule.peers.is_none(), ..Peers::default() };
-        let (mut sets, mut plain) = (Vec::new(), Vec::new());
-        for peer in rule.peers.iter().flatten().map(|peer| &peer.value) {
-            match peer {
-                Peer::Pods(selector) if *selector == PodSelector::default() => peers.any_pod = true,
-                Peer::Pods(selector) => sets.push(PeerSet::Pods(selector.clone())),
-                Peer::Nodes(selector) => sets.push(PeerSet::Nodes(selector.clone())),
-                // PLACEHOLDER: such a rule has failed closed.
-                Peer::OwnNode | Peer::Outside | Peer::All(_) | Peer::Not(_) => {}
-                Peer::Addresses(addresses) => {
-                    let cidrs = addresses.cidrs();
-                    let whole = cidrs.iter().filter(|cidr| cidr.prefix_len() == 0);
-                    peers.families.extend(whole.map(|cidr| Family::of(cidr.addr())));
-                    plain.extend(cidrs);
-                }
-                Peer::Cidr { cidr, except } => {
-                    peers
-                        .families
-                        .extend((cidr.prefix_len() == 0).then(|| Family::of(cidr.addr())));
-                    match except.is_empty() {
-                        true => plain.push(*cidr),
-                        false => sets
-                            .push(PeerSet::Blocks { cidrs: vec![*cidr], except: except.to_vec() }),
-                    }
-                }
-            }
-        }
-        let lists = plain.chunks(if plain.len() < LONG_LIST { 1 } else { plain.len() });
-        sets.extend(lists.map(|it| PeerSet::Blocks { cidrs: it.to_vec(), except: Vec::new() }));
-        for set in sets {
-            let id = id_of(&set);
-            peers.ids.insert(id);
-            self.peers.push((id, Rc::new(set)));
-        }
-        peers
     }
 
     /// The number of the rule at `index`. After its rules come its tiers' default actions, and then
@@ -260,7 +234,9 @@ impl EndpointPolicy {
             let mut rules = RuleOf::all(cluster.policy(&origin.policy)?, direction);
             return rules.nth(origin.index).map(DecidedBy::Rule);
         }
-        let Some(FlatTier { id, .. }) = self.tiers.get(index - self.origins.len()) else {
+        let Some(FlatTier { tier: Tier { id, .. }, .. }) =
+            self.tiers.get(index - self.origins.len())
+        else {
             return Some(DecidedBy::Open);
         };
         let mut policies = cluster.policies_of(pod);
@@ -274,18 +250,11 @@ impl EndpointPolicy {
     }
 
     pub fn side(&self) -> Side {
-        let denies = self.rules.iter().any(|rule| !rule.audited && rule.action != Action::Allow);
-        Side { endpoint_policy: self.id, restricts: self.restricts, denies }
-    }
-}
-
-fn ports_of(rule: &Rule, pod: &Pod, direction: Direction) -> Option<Vec<L4>> {
-    let written = rule.ports.as_ref()?.iter().map(|port| &port.value);
-    Some(match direction {
-        Direction::Egress => written.cloned().collect(),
-        Direction::Ingress => {
-            let ranges = written.flat_map(|port| port.ranges(&pod.ports));
-            ranges.map(|(protocol, first, last)| L4::Ports { protocol, first, last }).collect()
+        Side {
+            endpoint_policy: self.id,
+            restricts: self.restricts,
+            needs_every_pod: self.rules.iter().any(|it| !it.audited && it.favours_unknown_pods),
+            node_access: self.node_access,
         }
-    })
+    }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use weir_model::{ContainerPort, Family};
 
-use super::endpoint_policy::Peers;
+use super::peer_sets::{Compound, Peers};
 use super::tables::IdentityId;
 use crate::id::{Id, id_of};
 
@@ -15,6 +15,8 @@ pub struct Identity {
     /// The blocks and node selectors that hold its CIDR. `None` is the family outside all CIDRs.
     pub blocks: Option<BTreeSet<Id>>,
     pub pod: Option<Matches>,
+    /// It is [`IdentityId::OWN_NODE`], and the other fields mean nothing.
+    pub is_own_node: bool,
 }
 
 /// The selectors that match a pod, and its named ports.
@@ -27,11 +29,12 @@ pub struct Matches {
 
 impl Identity {
     pub fn of_family(family: Family) -> Self {
-        Self { family, blocks: None, pod: None }
+        Self { family, blocks: None, pod: None, is_own_node: false }
     }
 
     pub fn id(&self) -> IdentityId {
         match (&self.blocks, &self.pod) {
+            _ if self.is_own_node => IdentityId::OWN_NODE,
             (None, None) => IdentityId::of_family(self.family),
             (_, Some(matches)) if *matches == Matches::default() => {
                 Self { pod: None, ..self.clone() }.id().any_pod()
@@ -68,7 +71,16 @@ impl Identity {
         let as_pod = |matches: &Matches| {
             peers.any_pod || matches.selectors.iter().any(|id| peers.ids.contains(id))
         };
-        peers.anyone || by_address || self.pod.as_ref().is_some_and(as_pod)
+        let in_compound = |it: &Compound| {
+            it.family.is_none_or(|family| family == self.family)
+                && it.all.iter().all(|part| self.is_among(part))
+                && !self.is_among(&it.except)
+        };
+        !self.is_own_node
+            && (peers.anyone
+                || by_address
+                || self.pod.as_ref().is_some_and(as_pod)
+                || peers.compounds.iter().any(in_compound))
     }
 }
 
@@ -89,13 +101,14 @@ pub struct Identities {
 }
 
 impl Default for Identities {
-    /// Those of the two families, which are never released.
+    /// Those of the two families and of the node, which are never released.
     fn default() -> Self {
         let mut identities =
             Self { entries: BTreeMap::new(), new: BTreeSet::new(), idle: Vec::new() };
         for family in Family::ALL {
             identities.take(Identity::of_family(family));
         }
+        identities.take(Identity { is_own_node: true, ..Identity::of_family(Family::V4) });
         identities
     }
 }

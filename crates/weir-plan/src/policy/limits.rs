@@ -7,6 +7,10 @@ use weir_model::PolicyId;
 /// The most rules, and the most blocks, of one pod in one direction.
 pub const MAX_ENTRIES: usize = 32_768;
 
+/// The most blocks of one pod in one direction if its rules name network sets or CIDR groups, which
+/// may hold a whole feed of addresses.
+pub(super) const MAX_SET_BLOCKS: usize = 4 * MAX_ENTRIES;
+
 /// The most peers and ports of one pod in one direction, as they are written.
 pub const MAX_WRITTEN: usize = 2 * MAX_ENTRIES;
 
@@ -41,7 +45,10 @@ impl Default for Capacity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Excess {
     Rules(usize),
-    Blocks(usize),
+    Blocks {
+        count: usize,
+        limit: usize,
+    },
     Written(usize),
     /// Its namespace has too many sets of peers, or too many wide selectors.
     Sets,
@@ -66,7 +73,7 @@ impl Excess {
             Self::RulesFull { entries, .. } => [entries, 0],
             Self::CidrsFull { entries, .. } => [0, entries],
             Self::Rules(_)
-            | Self::Blocks(_)
+            | Self::Blocks { .. }
             | Self::Written(_)
             | Self::Sets
             | Self::WideSelectors
@@ -92,12 +99,14 @@ impl fmt::Display for Oversize {
         write!(f, "{} is too large, so {outcome}: ", policy.escape_debug())?;
         let cure = "use wider blocks and port ranges, or select fewer pods with it";
         match self.excess {
-            Excess::Rules(count) | Excess::Blocks(count) => {
-                let what = if self.excess == Excess::Rules(count) { "rules" } else { "blocks" };
+            Excess::Rules(count) => {
                 write!(
                     f,
-                    "their policies have {count} {what}, and a pod may have {MAX_ENTRIES}; {cure}"
+                    "their policies have {count} rules, and a pod may have {MAX_ENTRIES}; {cure}"
                 )
+            }
+            Excess::Blocks { count, limit } => {
+                write!(f, "their policies have {count} blocks, and a pod may have {limit}; {cure}")
             }
             Excess::Written(count) => {
                 write!(

@@ -7,8 +7,11 @@ mod changes;
 mod cidrs;
 mod compiler;
 mod endpoint_policy;
+mod flat_rule;
 mod identities;
 mod limits;
+mod own_node;
+mod peer_sets;
 mod peer_table;
 mod peers;
 mod rulebook;
@@ -23,10 +26,12 @@ use std::net::IpAddr;
 use std::rc::Rc;
 
 use weir_model::policy::{Audited, DecidedBy};
-use weir_model::{Cluster, Direction, Key, Name, Pod, Touched};
+use weir_model::{Cluster, Direction, Key, Name, Node, Pod, Touched};
 
 use self::compiler::Compiler;
 use self::endpoint_policy::EndpointPolicy;
+use self::flat_rule::Context;
+use self::own_node::OwnNode;
 use self::peers::{PeerIndex, SelectorCache};
 use self::rulebook::Rulebook;
 use crate::endpoints::veths::{EndpointState, LocalEndpoint};
@@ -77,6 +82,11 @@ impl PolicyPlanner {
         Self { options, ..Self::default() }
     }
 
+    /// For the next update, which must have the nodes among what is touched.
+    pub fn set_node(&mut self, node: Option<&Node>, on_devices: &BTreeSet<IpAddr>) {
+        self.index.own_node = OwnNode::new(node, on_devices);
+    }
+
     /// `moved` says whether `local` or `endpoints` may have changed.
     pub fn update(
         &mut self,
@@ -88,7 +98,8 @@ impl PolicyPlanner {
     ) -> PolicyChanges {
         let mut changes = PolicyChanges::default();
         let mut dirty = std::mem::take(&mut touched.addresses);
-        let recompiled = self.compiler.update(cluster, &touched, local, self.all_pods) || moved;
+        let context = Context { cluster, node: &self.index.own_node, all_pods: self.all_pods };
+        let recompiled = self.compiler.update(context, &touched, local) || moved;
         let selector_cache =
             (recompiled && self.choose_endpoint_policies()).then(|| self.selector_cache());
         if moved {
@@ -234,7 +245,7 @@ impl PolicyPlanner {
     fn sides(&self, pod: &Key) -> [Side; 2] {
         let side = |endpoint_policy| match self.in_force(endpoint_policy) {
             Some(endpoint_policy) if self.refusal(&endpoint_policy.id).is_some() => {
-                closed_if(endpoint_policy.side().restricts)
+                endpoint_policy.side().failed_closed()
             }
             Some(policy) => {
                 Side { endpoint_policy: self.rulebook.datapath_id(policy.id), ..policy.side() }
@@ -253,16 +264,15 @@ impl PolicyPlanner {
                 (self.sides(pod), !self.options.forging_namespaces.contains(&pod.namespace))
             }
             EndpointState::OneOf(pods) => {
-                let closed = [0, 1]
-                    .map(|direction| pods.iter().any(|pod| self.sides(pod)[direction].restricts));
-                (closed.map(closed_if), !pods.is_empty())
+                let strictest = |direction: usize| {
+                    let sides = pods.iter().map(|pod| self.sides(pod)[direction].failed_closed());
+                    sides.max_by_key(|it| (it.restricts, it.node_access)).unwrap_or_default()
+                };
+                ([0, 1].map(strictest), !pods.is_empty())
             }
             EndpointState::Deleted => {
                 let last = self.veths.get(&veth)?;
-                (
-                    [last.egress, last.ingress].map(|side| closed_if(side.restricts)),
-                    last.check_source,
-                )
+                ([last.egress, last.ingress].map(Side::failed_closed), last.check_source)
             }
             EndpointState::UnknownPod => ([Side::CLOSED; 2], true),
             EndpointState::NoPod => return None,

@@ -14,9 +14,10 @@ use weir_model::{
 };
 
 use super::changes::PolicyChanges;
-use super::cidrs::{self, longest_match};
-use super::endpoint_policy::PeerSet;
+use super::cidrs::{self, NodeBlocks, longest_match};
 use super::identities::{Identities, Identity, Matches};
+use super::own_node::OwnNode;
+use super::peer_sets::PeerSet;
 use super::peer_table::PeerTable;
 use super::tables::{IdentityId, PodPeer};
 use crate::Id;
@@ -32,7 +33,9 @@ pub struct SelectorCache {
 #[derive(Debug, Default)]
 pub struct PeerIndex {
     pub identities: Identities,
+    pub own_node: OwnNode,
     selector_cache: SelectorCache,
+    node_blocks: NodeBlocks,
     cidrs: BTreeMap<IpNet, IdentityId>,
     pods: PeerTable,
     /// Every namespace that has pods, with the [`sketch`] of its labels.
@@ -57,8 +60,7 @@ impl PeerIndex {
             dirty.extend(pods.flat_map(|pod| &pod.ips));
         }
 
-        let mut recut = touched.nodes
-            && self.selector_cache.peers.values().any(|peer| matches!(**peer, PeerSet::Nodes(_)));
+        let (mut recut, mut nodes_may_differ) = (false, touched.nodes);
         // It may name every pod, and so is not kept through the peak of memory below.
         drop(touched);
         if let Some(selector_cache) = selector_cache {
@@ -80,7 +82,8 @@ impl PeerIndex {
                     PeerSet::Pods(selector) => {
                         selected.extend(self.selected(cluster, selector).flat_map(|pod| &pod.ips))
                     }
-                    PeerSet::Blocks { .. } | PeerSet::Nodes(_) => recut = true,
+                    PeerSet::Blocks { .. } | PeerSet::List(_) => recut = true,
+                    PeerSet::Nodes(_) | PeerSet::OwnNode => nodes_may_differ = true,
                 }
             }
             dirty.extend(selected);
@@ -92,6 +95,13 @@ impl PeerIndex {
                     .filter(|pod| pod.ports.iter().any(|port| names.contains(&&port.name)));
                 dirty.extend(named.flat_map(|pod| &pod.ips));
             }
+        }
+        // Most changes to a Node leave its addresses alone, and a cut may have a feed's worth of
+        // blocks.
+        if nodes_may_differ {
+            let blocks = cidrs::node_blocks(cluster, &self.own_node, &self.selector_cache.peers);
+            recut |= blocks != self.node_blocks;
+            self.node_blocks = blocks;
         }
         if recut {
             self.recut(cluster, &mut dirty, changes);
@@ -149,12 +159,16 @@ impl PeerIndex {
                 Entry::Occupied(found) => self.identities.share(*found.get()),
                 Entry::Vacant(vacant) => {
                     let blocks = Some((*vacant.key().1).clone());
-                    *vacant.insert(self.identities.take(Identity { family, blocks, pod: None }))
+                    *vacant.insert(
+                        self.identities.take(Identity { blocks, ..Identity::of_family(family) }),
+                    )
                 }
             };
             (prefix, identity)
         };
-        let cidrs = cidrs::cut(cluster, &self.selector_cache.peers).into_iter().map(with_identity);
+        let cidrs = cidrs::cut(&self.node_blocks, &self.selector_cache.peers)
+            .into_iter()
+            .map(with_identity);
         let before = std::mem::replace(&mut self.cidrs, cidrs.collect());
         for difference in cidrs::differences(&before, &self.cidrs) {
             dirty.extend(cluster.pod_addresses_in(difference.prefix));
@@ -209,9 +223,9 @@ impl PeerIndex {
                         let blocks =
                             self.identities.get(&cidr).and_then(|cidr| cidr.blocks.clone());
                         let identity = self.identities.take(Identity {
-                            family,
                             blocks,
                             pod: Some(key.1.clone()),
+                            ..Identity::of_family(family)
                         });
                         *known.entry(key).or_insert(identity)
                     }
@@ -262,7 +276,9 @@ impl SelectorCache {
     fn selectors(&self) -> Vec<Asking<'_>> {
         let selectors = self.peers.iter().filter_map(|(id, peer)| match peer.as_ref() {
             PeerSet::Pods(selector) => Some((selector, *id, sketch_needed(&selector.namespaces))),
-            PeerSet::Nodes(_) | PeerSet::Blocks { .. } => None,
+            PeerSet::Nodes(_) | PeerSet::OwnNode | PeerSet::Blocks { .. } | PeerSet::List(_) => {
+                None
+            }
         });
         selectors.collect()
     }

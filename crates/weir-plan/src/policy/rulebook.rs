@@ -220,8 +220,9 @@ impl Rulebook {
         let datapath_id = self.datapath_id(policy.id);
         self.pairs.entry(policy.id).or_default();
         for &(&identity_id, (identity, parent)) in wanted {
-            let views = (View::new(policy, identity), parent.map(|it| View::new(policy, it)));
-            work += views.0.cost();
+            let (view, cost) = View::new(policy, identity);
+            let views = (view, parent.map(|it| View::new(policy, it).0));
+            work += cost;
             let table = match known.entry(views) {
                 Entry::Occupied(found) => *found.get(),
                 Entry::Vacant(vacant) => {

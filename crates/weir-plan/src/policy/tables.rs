@@ -12,7 +12,7 @@
 
 use std::num::NonZeroU32;
 
-use weir_model::{Family, Protocol};
+use weir_model::{Family, PortRange, Traffic};
 
 use crate::Id;
 
@@ -29,6 +29,10 @@ pub struct IdentityId(pub Id);
 impl IdentityId {
     /// What the entries of a port table have for their identity.
     pub const NONE: Self = Self([0; 16]);
+
+    /// That of this node's own connections to its pods. It has no parent, and has entries only in
+    /// endpoint policies whose [`NodeAccess`] is not free.
+    pub const OWN_NODE: Self = Self(8u128.to_le_bytes());
 
     /// That of the addresses that are in no rule's CIDR.
     pub fn of_family(family: Family) -> Self {
@@ -56,9 +60,7 @@ pub enum Rules {
 impl Rules {
     /// How many entries of a prefix tree they take.
     pub fn entries(&self) -> usize {
-        let of = |rule: &PortRule| {
-            rule.ports.map_or(1, |(_, first, last)| port_prefixes(first, last).count())
-        };
+        let of = |rule: &PortRule| rule.ports.map_or(1, |span| span.prefixes().count());
         match self {
             Self::Table { .. } => 1,
             Self::Ports(rules) => rules.iter().map(of).sum(),
@@ -66,22 +68,46 @@ impl Rules {
     }
 }
 
-/// The fewest prefixes that cover a range of ports, each as its first port and its length.
-pub fn port_prefixes(first: u16, last: u16) -> impl Iterator<Item = (u16, u32)> {
-    let (mut next, end) = (u32::from(first), u32::from(last) + 1);
-    std::iter::from_fn(move || {
-        let free_bits = end.checked_sub(next)?.checked_ilog2()?.min(next.trailing_zeros());
-        let prefix = (next as u16, u16::BITS - free_bits);
-        next += 1 << free_bits;
-        Some(prefix)
-    })
+/// An inclusive range of [`Traffic::bits`]: ports, ICMP types and codes, or whole protocols.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Span {
+    pub first: u32,
+    pub last: u32,
+}
+
+impl Span {
+    /// Eight of the protocol, and 16 of the port or of the type and code.
+    pub const BITS: u32 = 24;
+
+    /// The fewest prefixes that cover it, each as its first value and its length.
+    pub fn prefixes(self) -> impl Iterator<Item = (u32, u32)> {
+        let (mut next, end) = (self.first, self.last + 1);
+        std::iter::from_fn(move || {
+            let free_bits = end.checked_sub(next)?.checked_ilog2()?.min(next.trailing_zeros());
+            let prefix = (next, Self::BITS - free_bits);
+            next += 1 << free_bits;
+            Some(prefix)
+        })
+    }
+
+    /// Whether it has any of the traffic of the IP protocol with this number.
+    pub fn meets(self, protocol: u8) -> bool {
+        (self.first >> 16..=self.last >> 16).contains(&protocol.into())
+    }
+}
+
+impl From<PortRange> for Span {
+    fn from((protocol, first, last): PortRange) -> Self {
+        let [first, last] = [first, last].map(|port| Traffic::Port(protocol, port).bits());
+        Self { first, last }
+    }
 }
 
 /// One entry of a port table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PortRule {
-    /// A protocol, a first and a last port. `None` is all that the other rules leave.
-    pub ports: Option<(Protocol, u16, u16)>,
+    /// `None` is all that the other rules leave.
+    pub ports: Option<Span>,
     pub allowed: Allowed,
     /// With the table's base, the number of the rule that decides these ports.
     pub rule_offset: u32,
@@ -134,26 +160,55 @@ pub struct Side {
     pub endpoint_policy: Id,
     /// It may refuse something, so what cannot be evaluated must not pass.
     pub restricts: bool,
-    /// It has rules that deny or pass, so a pod that is missing from the tables could gain by it.
-    pub denies: bool,
+    /// A pod that is missing from the tables could gain by it, as by a rule that denies or passes.
+    pub needs_every_pod: bool,
+    pub node_access: NodeAccess,
+}
+
+/// Whether any rule has a say in the connections from a pod's own node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum NodeAccess {
+    #[default]
+    Free,
+    /// Only audited rules do.
+    Audited,
+    Restricted,
 }
 
 impl Side {
-    pub const CLOSED: Self = Self { endpoint_policy: CLOSED, restricts: true, denies: false };
+    /// It allows nothing but what comes from the pod's own node.
+    pub const CLOSED: Self = Self {
+        endpoint_policy: CLOSED,
+        restricts: true,
+        needs_every_pod: false,
+        node_access: NodeAccess::Free,
+    };
+
+    /// What stands for it when its rules cannot be had. It refuses all of whoever they restrict.
+    pub fn failed_closed(self) -> Self {
+        match (self.restricts, self.node_access) {
+            (false, _) => Self::default(),
+            (true, NodeAccess::Free | NodeAccess::Audited) => Self::CLOSED,
+            (true, node_access @ NodeAccess::Restricted) => Self { node_access, ..Self::CLOSED },
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::Span;
+
     #[test]
-    fn a_range_of_ports_is_a_few_prefixes() {
+    fn a_range_of_ports_or_protocols_is_a_few_prefixes() {
         for (first, last, want) in [
-            (80, 80, &[(80, 16)][..]),
-            (0, 65_535, &[(0, 0)]),
-            (7, 16, &[(7, 16), (8, 13), (16, 16)]),
-            (32_768, 65_535, &[(32_768, 1)]),
+            (80, 80, &[(80, 24)][..]),
+            (0, 65_535, &[(0, 8)]),
+            (7, 16, &[(7, 24), (8, 21), (16, 24)]),
+            (32_768, 65_535, &[(32_768, 9)]),
+            (0x7f_ff00, 0xff_ffff, &[(0x7f_ff00, 16), (0x80_0000, 1)]),
         ] {
-            assert_eq!(Vec::from_iter(super::port_prefixes(first, last)), want);
+            assert_eq!(Vec::from_iter(Span { first, last }.prefixes()), want);
         }
-        assert_eq!(super::port_prefixes(1, 65_534).count(), 30);
+        assert_eq!(Span { first: 1, last: 65_534 }.prefixes().count(), 30);
     }
 }

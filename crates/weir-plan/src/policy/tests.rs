@@ -5,10 +5,12 @@ use std::net::IpAddr;
 use std::num::NonZeroU32;
 
 use ipnet::IpNet;
-use weir_model::policy::{Audited, DecidedBy, Question, decide};
+use weir_model::policy::{Audited, DecidedBy, Question, decide, decide_for_own_node};
 use weir_model::*;
 use weir_testkit::random::node::NAME;
 use weir_testkit::random::{Random, seeds};
+
+mod vendors;
 
 use super::cidrs::longest_match;
 use super::*;
@@ -20,6 +22,7 @@ struct Tables {
     cluster: Cluster,
     planner: Planner,
     facts: NodeFacts,
+    all_pods: bool,
     rules: HashMap<(Id, IdentityId), Rules>,
     peers: PeerTable,
     cidrs: BTreeMap<IpNet, IdentityId>,
@@ -28,6 +31,10 @@ struct Tables {
 
 impl Tables {
     fn of(cluster: Cluster, most_rules: usize) -> Self {
+        Self::knowing(cluster, most_rules, true)
+    }
+
+    fn knowing(cluster: Cluster, most_rules: usize, all_pods: bool) -> Self {
         let local = cluster.pods().filter(|pod| pod.node.as_deref() == Some(NAME));
         let devices = local.zip(1..).map(|(pod, index)| {
             let ips = Vec::from_iter(pod.ips.iter().map(IpAddr::to_string));
@@ -38,12 +45,14 @@ impl Tables {
         let touched = Touched {
             pods: cluster.pods().map(|pod| pod.key.clone()).collect(),
             addresses: cluster.pods().flat_map(|pod| pod.ips.clone()).collect(),
+            nodes: true,
             ..Touched::default()
         };
         let mut tables = Self {
             facts: NodeFacts { devices: devices.collect(), ..NodeFacts::default() },
             planner: Planner::new(NAME.into(), Settings::default(), options, BTreeMap::new()),
             cluster,
+            all_pods,
             rules: HashMap::new(),
             peers: PeerTable::default(),
             cidrs: BTreeMap::new(),
@@ -60,7 +69,8 @@ impl Tables {
     }
 
     fn follow(&mut self, touched: Touched) {
-        let changes = self.planner.update(&self.cluster, touched, &self.facts, true).policy;
+        let changes =
+            self.planner.update(&self.cluster, touched, &self.facts, self.all_pods).policy;
         for (key, rules) in changes.new_rules {
             assert_eq!(self.rules.insert(key, rules), None, "entries never change");
         }
@@ -79,31 +89,36 @@ impl Tables {
         self.rules.values().map(Rules::entries).sum()
     }
 
+    fn is_own_node(&self, question: &Question) -> bool {
+        question.direction == Direction::Ingress
+            && self.cluster.node(NAME).is_some_and(|node| node.holds(question.peer))
+    }
+
     /// `None` if the pod is open.
     fn look_up(&self, veth: IfIndex, question: &Question) -> Option<(Allowed, Option<RuleRef>)> {
         let both = self.veths[&veth];
         let policy = PerDirection { egress: both.egress, ingress: both.ingress }
             [question.direction]
             .endpoint_policy;
-        if policy == OPEN {
+        let is_own_node = self.is_own_node(question);
+        if policy == OPEN || (is_own_node && both.ingress.node_access == NodeAccess::Free) {
             return None;
         }
         let family = IdentityId::of_family(Family::of(question.peer));
         let cidr = *longest_match(&self.cidrs, question.peer.into()).unwrap_or(&family);
         let as_pod = self.peers.get(question.peer).map(|it| [it.identity, cidr.any_pod()]);
-        let found = as_pod.into_iter().flatten().chain([cidr, family]).find_map(|identity| {
+        let identities = match is_own_node {
+            true => vec![IdentityId::OWN_NODE],
+            false => as_pod.into_iter().flatten().chain([cidr, family]).collect(),
+        };
+        let found = identities.into_iter().find_map(|identity| {
             let &Rules::Table { id, rule_base } = self.rules.get(&(policy, identity))? else {
                 panic!()
             };
             let Rules::Ports(entries) = &self.rules[&(id, IdentityId::NONE)] else { panic!() };
             // The entry for all other ports is the first.
             let entry = entries.iter().rfind(|entry| {
-                entry.ports.is_none_or(|(protocol, first, last)| {
-                    question
-                        .traffic
-                        .port()
-                        .is_some_and(|it| it.0 == protocol && (first..=last).contains(&it.1))
-                })
+                entry.ports.is_none_or(|it| (it.first..=it.last).contains(&question.traffic.bits()))
             })?;
             let endpoint_policy = RuleRef::tag(policy);
             let number = NonZeroU32::new(rule_base + entry.rule_offset);
@@ -118,16 +133,14 @@ impl Tables {
         veth: IfIndex,
         direction: Direction,
         peer: IpAddr,
-        port: Option<(Protocol, u16)>,
+        traffic: weir_model::Traffic,
         case: &str,
     ) -> bool {
         let cluster = &self.cluster;
         let subject = cluster.pod(self.planner.pod_behind(veth).unwrap()).unwrap();
-        let other = weir_model::Traffic::Portless(weir_model::Portless::of_protocol(47));
-        let traffic =
-            port.map_or(other, |(protocol, port)| weir_model::Traffic::Port(protocol, port));
         let question =
             Question { subject, direction, peer, peer_pod: cluster.pod_at(peer), traffic };
+        let decide = if self.is_own_node(&question) { decide_for_own_node } else { decide };
         let [enforced, audited] =
             [Audited::LeftOut, Audited::Included].map(|it| decide(cluster, &question, it));
         let want = Allowed { enforced: enforced.allows(), audited: audited.allows() };
@@ -150,12 +163,18 @@ impl Tables {
     fn check_random(&self, random: &mut Random, case: &str) -> usize {
         let check = |_: &u32| {
             let (veth, family) = (random.pick(&self.facts.devices).index, random.family());
-            let port =
-                (random.pick(&Protocol::ALL), random.pick(&[1, 79, 80, 81, 8080, 8081, 65_535]));
-            let port = (!random.one_in(8)).then_some(port);
-            self.check(veth, random.pick(&Direction::ALL), random.source(family), port, case)
+            let traffic = random_traffic(random, family);
+            self.check(veth, random.pick(&Direction::ALL), random.source(family), traffic, case)
         };
         (0..100).filter(check).count()
+    }
+}
+
+fn random_traffic(random: &mut Random, family: Family) -> weir_model::Traffic {
+    let port = random.pick(&[1, 79, 80, 81, 8080, 8081, 65_535]);
+    match random.one_in(4) {
+        true => weir_model::Traffic::Portless(random.portless(family)),
+        false => weir_model::Traffic::Port(random.pick(&Protocol::ALL), port),
     }
 }
 
@@ -205,7 +224,7 @@ fn names_rule(tables: &Tables, peer: u16, port: u16) -> bool {
         IfIndex(1),
         Direction::Ingress,
         client(peer),
-        Some((Protocol::Tcp, port)),
+        weir_model::Traffic::Port(Protocol::Tcp, port),
         "one pod",
     )
 }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use weir_model::{Cluster, Name, Object, Pod, Service, Update};
+use weir_model::{Cluster, Family, Name, Object, Pod, Portless, Service, Update};
 
 use super::policy::{EDGES, KEYS, NAMESPACES, PORT_NAMES, VALUES};
 use super::rng::Random;
@@ -50,6 +50,21 @@ impl Random {
             Update::Delete(object.kind(), object.key())
         } else {
             Update::Put(object)
+        }
+    }
+
+    /// An edit of a cluster that has Kubernetes' policies and the vendors'.
+    pub fn mixed_edit(&mut self, cluster: &Cluster) -> Update {
+        if self.0.bool() { self.vendor_edit(cluster) } else { self.edit(true) }
+    }
+
+    /// Traffic without ports that the vendors' random rules tell apart. None of it is a reply.
+    pub fn portless(&mut self, family: Family) -> Portless {
+        let echo = Portless::echo_request(family);
+        match self.0.u8(..6) {
+            0 => Portless::of_protocol(self.pick(&[47, 112])),
+            1 | 2 => Portless { icmp_type: self.pick(&[3, 13]), code: self.0.u8(..2), ..echo },
+            _ => Portless { code: self.pick(&[0, 0, 1]), ..echo },
         }
     }
 

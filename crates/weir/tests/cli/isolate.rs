@@ -89,6 +89,7 @@ fn seen(verdict: &str, from: &str, port: Option<u16>) -> String {
     let end =
         |pod: &str, port| End { ip: [10, 9, 9, 9].into(), port, pod: Some(pod.into()), node: None };
     let flow_event = FlowEvent {
+        icmp: None,
         verdict: verdict.into(),
         protocol: port.map_or("icmp", |_| "tcp").into(),
         from: end(from, Some(40_000)),

@@ -400,3 +400,41 @@ fn so_is_what_the_state_of_the_node_refuses() {
         shows("table-full", &|| drop(open_until_refused(&pod, web.cluster_ip(family), 256)));
     }
 }
+
+#[test]
+fn a_vendors_rule_is_named_as_it_is_written() {
+    let cilium = json!({
+        "apiVersion": "cilium.io/v2", "kind": "CiliumNetworkPolicy", "metadata": {"name": "guard"},
+        "spec": {
+            "endpointSelector": {"matchLabels": {"app": WEB_A.name}},
+            "ingress": [{"fromEntities": ["all"]}],
+            "ingressDeny": [{"icmps": [{"fields": [{"type": 8}]}]}, {"fromEntities": ["host"]}],
+        },
+    });
+    let staged = json!({
+        "apiVersion": "projectcalico.org/v3", "kind": "StagedNetworkPolicy", "metadata": {"name": "trial"},
+        "spec": {
+            "selector": format!("app == '{}'", WEB_A2.name),
+            "ingress": [{"action": "Log"}, {"action": "Deny", "protocol": "UDP"}],
+        },
+    });
+    let cluster = cluster(&[], &[], &[cilium, staged]);
+    let [mut text, mut json] = ["--verdict drop --verdict would-drop", "-o json"]
+        .map(|flags| Monitor::start(&cluster, flags));
+    let (client, web) = (cluster.pod(CLIENT_A), WEB_A.ips().at(V4, BACKEND_PORT));
+    let guard = "of CiliumNetworkPolicy default/guard denies it";
+
+    client.send_packets(&[craft::ping(CLIENT_A.ips().at(V4, 4000), web, b"?")]).unwrap();
+    let want = "drop default/client-a → default/web-a:8/icmp ingress-policy: ingressDeny rule 1";
+    assert_eq!(text.text(), format!("{want} {guard}"));
+    assert_eq!(json.json()["icmp"], json!({"type": 8, "code": 0}));
+
+    send(&cluster.node(A), web);
+    let want = "drop node:node-a → default/web-a:8080/udp ingress-policy: ingressDeny rule 2";
+    assert_eq!(text.text(), format!("{want} {guard}"));
+
+    send(&client, WEB_A2.ips().at(V4, BACKEND_PORT));
+    let line = text.text();
+    let want = "ingress rule 2 of StagedNetworkPolicy default/trial denies it";
+    assert!(line.starts_with("would-drop") && line.ends_with(want), "{line}");
+}

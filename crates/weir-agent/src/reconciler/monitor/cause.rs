@@ -71,20 +71,17 @@ fn of_policy(flow: &Flow, direction: Direction) -> Cause {
         direction,
         peer: peer.address.ip(),
         peer_pod: peer.pod,
-        traffic: match flow.protocol {
-            Some(protocol) => weir_model::Traffic::Port(protocol, flow.server.address.port()),
-            // PLACEHOLDER: events do not carry the ICMP type and code yet.
-            None => {
-                weir_model::Traffic::Portless(weir_model::Portless::of_protocol(flow.seen.protocol))
-            }
-        },
+        traffic: flow.traffic(),
     };
+    let is_own_node = flow.seen.from_node && direction == Direction::Ingress;
+    let decide = if is_own_node { policy::decide_for_own_node } else { policy::decide };
     let [enforced, audited] =
-        [Audited::LeftOut, Audited::Included].map(|it| policy::decide(cluster, &question, it));
+        [Audited::LeftOut, Audited::Included].map(|it| decide(cluster, &question, it));
 
     // Where the peer may be a pod that the agent does not have, no rule is to blame yet.
     let catching_up = state.is_catching_up(pod);
     let doubt = match (peer.pod, peer.veth) {
+        _ if is_own_node => "",
         (None, Some(_)) => "; the other end is not yet known as a pod",
         (None, None) if catching_up => "; other nodes' pods are not yet known",
         _ => "",

@@ -1,10 +1,10 @@
 //! Turns a flow and its verdict into the JSON that `weir monitor` prints.
 
-use weir_model::Key;
+use weir_model::{Key, Portless};
 
 use super::cause::{self, Cause};
 use super::flow::{Endpoint, Flow};
-use crate::api::monitor::{End, FlowEvent};
+use crate::api::monitor::{End, FlowEvent, Icmp};
 
 pub fn describe(flow: &Flow) -> FlowEvent {
     let (verdict, reason) = flow.verdict();
@@ -15,12 +15,14 @@ pub fn describe(flow: &Flow) -> FlowEvent {
         (None, 58) => "icmpv6".into(),
         (None, number) => number.to_string(),
     };
+    let [icmp_type, code] = flow.seen.icmp;
     FlowEvent {
         time: format!("{:.3}", jiff::Timestamp::now()),
         node: flow.state.config.node_name.to_string(),
         verdict: verdict.into(),
         reason: reason.map(String::from),
         protocol,
+        icmp: Portless::of_protocol(flow.seen.protocol).family().map(|_| Icmp { icmp_type, code }),
         from: end(flow, &flow.client),
         to: end(flow, &flow.server),
         service: flow.service.map(Key::to_string),

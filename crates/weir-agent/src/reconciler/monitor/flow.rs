@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use weir_model::{Key, Pod, Protocol, Reason};
+use weir_model::{Key, Pod, Portless, Protocol, Reason, Traffic};
 use weir_plan::{IfIndex, Outcome, RawFlowEvent};
 
 use crate::api::monitor::Filter;
@@ -63,6 +63,14 @@ impl<'a> Flow<'a> {
         }
         let client = Endpoint::new(state, seen.client, seen.client_veth);
         Self { state, seen, protocol, client, server, service }
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        let (protocol, [icmp_type, code]) = (self.seen.protocol, self.seen.icmp);
+        match self.protocol {
+            Some(protocol) => Traffic::Port(protocol, self.server.address.port()),
+            None => Traffic::Portless(Portless { protocol, icmp_type, code }),
+        }
     }
 
     /// With the reason for which the flow is refused, or would be.

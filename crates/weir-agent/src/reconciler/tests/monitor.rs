@@ -19,6 +19,8 @@ fn subscribe(agent: &mut Agent, verdicts: &[&str]) -> Client {
 fn flow() -> RawFlowEvent {
     RawFlowEvent {
         protocol: 6,
+        icmp: [0; 2],
+        from_node: false,
         client: "10.244.2.2:40000".parse().unwrap(),
         orig_dst: OrigDst("10.96.0.1:80".parse().unwrap()),
         server: "10.244.1.2:8080".parse().unwrap(),

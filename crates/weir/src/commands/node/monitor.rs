@@ -109,6 +109,11 @@ fn describe(seen: &FlowEvent, pen: Pen) -> String {
         ],
         (None, service) => vec![target(service.or(name(&seen.to)), &seen.to)],
     });
+    // As `weir explain` takes it.
+    let message = seen.icmp.as_ref().map_or(String::new(), |icmp| match icmp.code {
+        0 => format!(":{}", icmp.icmp_type),
+        code => format!(":{}.{code}", icmp.icmp_type),
+    });
     let style = match seen.verdict.as_str() {
         "allow" => GOOD,
         "drop" | "reject" => BAD,
@@ -123,6 +128,6 @@ fn describe(seen: &FlowEvent, pen: Pen) -> String {
         "{} {} {}\n",
         pen.paint(DIM, seen.time.split('T').next_back().unwrap_or_default()),
         pen.paint(style, format!("{:11}", seen.verdict)),
-        clean(format!("{}/{}{why}", path.join(" → "), seen.protocol)),
+        clean(format!("{}{message}/{}{why}", path.join(" → "), seen.protocol)),
     )
 }

@@ -15,6 +15,7 @@ mod pods;
 mod protocols;
 pub mod scene;
 mod tunnels;
+mod vendors;
 
 use std::net::SocketAddr;
 
