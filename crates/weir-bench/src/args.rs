@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand, ValueEnum, value_parser};
 
+use crate::forms::Form;
 use crate::load;
 
 #[derive(Parser)]
@@ -62,6 +63,15 @@ pub(super) struct Args {
         default_value = "none,flannel,firewall"
     )]
     pub(super) rules: Vec<Rules>,
+
+    /// Whose kinds the policies are written in, for each of which they get a table
+    #[arg(
+        long,
+        value_name = "LIST",
+        value_delimiter = ',',
+        default_value = "kubernetes,cilium,calico"
+    )]
+    pub(super) forms: Vec<Form>,
 
     /// Where to draw the control figures against the number of Services
     #[arg(long, value_name = "FILE.svg")]

@@ -11,6 +11,7 @@ mod churn;
 mod control;
 mod deadline;
 mod figure;
+mod forms;
 mod load;
 mod machine;
 mod objects;

@@ -11,6 +11,7 @@ use weir_model::{Cluster, Key, Node, Object, Pod};
 
 use crate::args::Args;
 use crate::figure::{limits, median};
+use crate::forms::Form;
 use crate::machine;
 use crate::replay::{self, Kind, OTHER_PODS, Replay};
 
@@ -66,28 +67,16 @@ impl Member {
     }
 }
 
-/// One isolates the namespace both ways. The other opens an app to a team's 100 namespaces.
-fn policies(number: u32) -> [Value; 2] {
-    let policy = |name: &str, spec: Value| json!({"metadata": {"namespace": format!("namespace-{number}"), "name": name}, "spec": spec});
-    let app = |app: &str| json!({"matchLabels": {"app": app}});
-    let dns = json!({"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "namespace-1"}}, "podSelector": app("app-2")});
-    let internet = json!({"ipBlock": {"cidr": "0.0.0.0/0", "except": ["10.0.0.0/8"]}});
-    let team = json!({"namespaceSelector": {"matchLabels": {"team": format!("team-{}", number / 90 % TEAMS)}}, "podSelector": app("app-1")});
-    let egress = json!([
-        {"to": [{"podSelector": {}}]},
-        {"to": [dns], "ports": [{"port": 53, "protocol": "UDP"}, {"port": 53}]},
-        {"to": [internet], "ports": [{"port": 443}]},
-    ]);
-    [
-        policy("isolate", json!({"policyTypes": ["Ingress", "Egress"], "egress": egress})),
-        policy(
-            "serve",
-            json!({"podSelector": app("app-0"), "ingress": [{"from": [team, {"podSelector": app("app-2")}], "ports": [{"port": "http"}]}]}),
-        ),
-    ]
+fn policy(namespace: u32, name: &str, spec: Value) -> Value {
+    json!({"metadata": {"namespace": format!("namespace-{namespace}"), "name": name}, "spec": spec})
 }
 
-fn lists() -> [(Kind, replay::List); 5] {
+fn lists(form: Form) -> [(Kind, replay::List); 5] {
+    // One isolates the namespace both ways. The other opens an app to a team's 100 namespaces.
+    let policies = |number| {
+        let team = format!("team-{}", number / 90 % TEAMS);
+        [policy(number, "isolate", form.isolate()), policy(number, "serve", form.serve(&team))]
+    };
     let members = || {
         (0..NAMESPACES)
             .flat_map(|namespace| (0..PODS_IN_EACH).map(move |index| Member { namespace, index }))
@@ -103,7 +92,7 @@ fn lists() -> [(Kind, replay::List); 5] {
     [
         ("nodes", replay::list([json!({"metadata": {"name": NODE}})])),
         ("namespaces", replay::list((0..NAMESPACES).map(namespace))),
-        ("networkpolicies", replay::list((0..NAMESPACES).flat_map(policies))),
+        (form.kind(), replay::list((0..NAMESPACES).flat_map(policies))),
         ("pods", pods(true)),
         (OTHER_PODS, pods(false)),
     ]
@@ -155,22 +144,23 @@ impl Stopwatch<'_> {
 
 /// The longest that a new Service waits, in milliseconds, while a local pod's policy of so many blocks and
 /// 300 ports comes or changes. The programs' settings change with each Service.
-fn service_delay(replay: &Replay, settings: &Array<MapData, [u64; 3]>, blocks: u32) -> Result<f64> {
+fn service_delay(
+    replay: &Replay,
+    form: Form,
+    settings: &Array<MapData, [u64; 3]>,
+    blocks: u32,
+) -> Result<f64> {
     let mut longest = Duration::ZERO;
     for round in 0..5 {
         let address = |at| Ipv4Addr::from(0x0b00_0000 + (round << 20) + 2 * at);
-        let from =
-            (0..blocks).map(|at| json!({"ipBlock": {"cidr": format!("{}/32", address(at))}}));
-        let ports = (0..300).map(|at| json!({"port": 7000 + 2 * at + round}));
-        let policy = json!({
-            "metadata": {"namespace": "namespace-0", "name": "large"},
-            "spec": {"ingress": [{"from": Vec::from_iter(from), "ports": Vec::from_iter(ports)}]},
-        });
+        let cidrs = Vec::from_iter((0..blocks).map(|at| format!("{}/32", address(at))));
+        let ports = Vec::from_iter((0..300).map(|at| 7000 + 2 * at + round));
+        let policy = policy(0, "large", form.open(&cidrs, &ports));
         let service = json!({
             "metadata": {"namespace": "namespace-0", "name": "waiting"},
             "spec": {"clusterIP": "10.96.0.1", "ports": [{"port": 1 + round + blocks}]},
         });
-        replay.send("networkpolicies", "MODIFIED", &policy)?;
+        replay.send(form.kind(), "MODIFIED", &policy)?;
         // Service after Service, so that one comes at the worst moment.
         let (first, mut before) = (Instant::now(), settings.get(&0, 0)?);
         for change in ["ADDED", "DELETED"].into_iter().cycle() {
@@ -192,11 +182,21 @@ fn service_delay(replay: &Replay, settings: &Array<MapData, [u64; 3]>, blocks: u
     Ok(longest.as_secs_f64() * 1000.0)
 }
 
-/// Gives its table, and the figures that are over their limits.
+/// Gives its tables, and the figures that are over their limits.
 pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
+    let (mut tables, mut all_misses) = (Vec::new(), Vec::new());
+    for &form in &args.forms {
+        let (table, misses) = measure_form(args, form)?;
+        tables.push(table);
+        all_misses.extend(misses.iter().map(|miss| format!("with {form:?} policies, {miss}")));
+    }
+    Ok((tables.join("\n"), all_misses))
+}
+
+fn measure_form(args: &Args, form: Form) -> Result<(String, Vec<String>)> {
     let lab = lab()?;
     let agent = lab.agent(NODE)?;
-    let replay = Replay::feeding(agent, args, &lab.dir(), lists())?;
+    let replay = Replay::feeding(agent, args, &lab.dir(), lists(form))?;
     let pid = agent.pid().context("the agent has ended")?;
     let compiled = machine::metric(agent, "kubeproxy_sync_full_proxy_rules_duration_seconds_sum")?;
 
@@ -227,7 +227,7 @@ pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
     agent.stop()?;
     agent.start()?;
     let restarted = machine::peak_mib(agent.pid().context("the agent has ended")?)?;
-    let delay = |blocks| service_delay(&replay, &settings, blocks);
+    let delay = |blocks| service_delay(&replay, form, &settings, blocks);
 
     let rows = [
         ("compiling and writing all policy, s", compiled, Some(2.0)),
@@ -250,7 +250,7 @@ pub fn measure(args: &Args) -> Result<(String, Vec<String>)> {
     ];
     let (pods, policies) = (NAMESPACES * PODS_IN_EACH, 2 * NAMESPACES);
     let caption = format!(
-        "{pods} pods in {NAMESPACES} namespaces with {policies} policies, {LOCAL_PODS} pods being local."
+        "{pods} pods in {NAMESPACES} namespaces with {policies} {form:?} policies, {LOCAL_PODS} pods being local."
     );
     let api = machine::API_COSTS.into_iter().zip(api).map(|(figure, value)| (figure, value, None));
     Ok(limits(&caption, &Vec::from_iter(rows.into_iter().chain(api))))

@@ -14,10 +14,12 @@ use weir_testkit::write_kubeconfig;
 use crate::args::Args;
 use crate::machine;
 
-/// A plural such as `pods`, or [`OTHER_PODS`].
+/// A plural such as `pods`, a CRD's `GROUP/VERSION/PLURAL`, or [`OTHER_PODS`].
 pub type Kind = &'static str;
 /// The pods that an agent asks for by `spec.nodeName!=`.
 pub const OTHER_PODS: Kind = "other pods";
+pub const CILIUM_POLICIES: Kind = "cilium.io/v2/ciliumnetworkpolicies";
+pub const CALICO_POLICIES: Kind = "crd.projectcalico.org/v1/networkpolicies";
 
 const BUILT_IN: [Kind; 6] =
     ["nodes", "namespaces", "pods", "services", "endpointslices", "networkpolicies"];
@@ -88,12 +90,15 @@ impl Replay {
         let (path, query) = url.split_once('?').unwrap_or((url, ""));
         let asked = if query.contains("nodeName%21") {
             OTHER_PODS
+        } else if let Some(crd) =
+            path.strip_prefix("/apis/").filter(|it| self.lists.contains_key(it))
+        {
+            crd
         } else {
             path.rsplit('/').next().unwrap_or_default()
         };
         if path == "/apis" {
-            // Its discovery has no CRD.
-            return Ok(write!(stream, "HTTP/1.0 200 OK\r\n\r\n{}", json!({"items": []}))?);
+            return Ok(write!(stream, "HTTP/1.0 200 OK\r\n\r\n{}", self.discovery())?);
         }
         let Some((&kind, list)) = self.lists.get_key_value(asked) else {
             let status = json!({"kind": "Status", "status": "Failure", "code": 404, "reason": "NotFound", "message": ""});
@@ -114,6 +119,17 @@ impl Replay {
         }
         self.watches().insert(kind, stream);
         Ok(())
+    }
+
+    /// It names the CRDs among the lists.
+    fn discovery(&self) -> Value {
+        let group = |kind: &Kind| {
+            let (group, rest) = kind.split_once('/')?;
+            let (version, plural) = rest.split_once('/')?;
+            let version = json!({"version": version, "resources": [{"resource": plural}]});
+            Some(json!({"metadata": {"name": group}, "versions": [version]}))
+        };
+        json!({"items": Vec::from_iter(self.lists.keys().filter_map(group))})
     }
 
     fn watches(&self) -> MutexGuard<'_, BTreeMap<Kind, TcpStream>> {
@@ -155,20 +171,29 @@ mod tests {
     use weir_model::{Cluster, Touched};
 
     use super::*;
+    use crate::forms::Form;
 
     #[tokio::test]
     async fn the_agents_feed_can_list_it() {
         let service = json!({"metadata": {"namespace": "a", "name": "web"}, "spec": {"ports": [{"port": 80}]}});
         let lists =
             BUILT_IN.map(|kind| (kind, list((kind == "services").then(|| service.clone()))));
+        let policies = [Form::Kubernetes, Form::Cilium, Form::Calico].map(|form| {
+            let specs =
+                [form.isolate(), form.serve("a"), form.open(&["11.0.0.0/32".into()], &[80])];
+            let policy =
+                |(spec, name)| json!({"metadata": {"namespace": "a", "name": name}, "spec": spec});
+            (form.kind(), list(specs.into_iter().zip(["x", "y", "z"]).map(policy)))
+        });
         weir_testkit::seal().unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let kubeconfig = tempfile::NamedTempFile::new().unwrap();
         write_kubeconfig(kubeconfig.path(), &listener).unwrap();
-        Replay::serve(listener, lists.into());
+        Replay::serve(listener, lists.into_iter().chain(policies).collect());
 
         let connection = Connection { kubeconfig: Some(kubeconfig.path().into()), context: None };
-        let mut feed = Feed::live(connection, LiveOptions::default()).unwrap();
+        let mut feed =
+            Feed::live(connection, LiveOptions { policy: true, ..LiveOptions::default() }).unwrap();
         let mut cluster = Cluster::default();
         loop {
             match tokio::time::timeout(weir_lab::TIMEOUT, feed.next()).await.unwrap() {
@@ -178,5 +203,7 @@ mod tests {
             }
         }
         assert_eq!(cluster.services().count(), 1);
+        assert_eq!((cluster.policies().count(), cluster.written_policies().count()), (9, 6));
+        assert!(cluster.written_policies().all(|it| it.caveats.is_empty()));
     }
 }

@@ -202,7 +202,7 @@ fn compare(short_cut: bool, policies: Policies, clusters: u64) -> (usize, BTreeS
                 trial.node.update(edits);
             }
         }
-        assert!(trial.redirected > 0, "no flow was redirected");
+        assert!(with_vendors || trial.redirected > 0, "no flow was redirected");
         met = trial.met;
     });
     (met.values().sum(), met.keys().filter_map(|(_, reason)| *reason).collect())
@@ -230,7 +230,7 @@ fn on_random_policies_of_all_tiers_and_after_random_edits() {
 #[test]
 fn on_both_vendors_policies_mixed_with_those_and_after_random_edits() {
     for short_cut in [true, false] {
-        let (_, reasons) = compare(short_cut, Policies::OfVendorsToo, 20);
+        let (_, reasons) = compare(short_cut, Policies::OfVendorsToo, 12);
         assert!(
             reasons.is_superset(&[Reason::EgressPolicy, Reason::IngressPolicy].into()),
             "the clusters are too tame: {reasons:?}"

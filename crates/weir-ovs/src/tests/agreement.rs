@@ -133,7 +133,8 @@ fn compare(
             }
         }
     });
-    assert!(redirected > 0, "no flow was redirected");
+    // The vendors' policies leave few pods open.
+    assert!(has_vendors || redirected > 0, "no flow was redirected");
     reasons
 }
 

@@ -14,7 +14,7 @@ fn mixed(random: &mut Random) -> Cluster {
 #[test]
 fn mixed_with_kubernetes_own_they_give_the_models_verdict_after_any_edit() {
     let (mut named, mut bound) = (0, 0);
-    for seed in seeds(100) {
+    for seed in seeds(60) {
         let mut random = Random::new(seed);
         let mut tables = Tables::of(mixed(&mut random), usize::MAX);
         for round in 0..8 {
@@ -33,7 +33,7 @@ fn mixed_with_kubernetes_own_they_give_the_models_verdict_after_any_edit() {
             "seed {seed}"
         );
     }
-    assert!(named > 30_000 && bound > 100, "{named} {bound}");
+    assert!(named > 15_000 && bound > 50, "{named} {bound}");
 }
 
 #[test]

@@ -10,9 +10,7 @@ use super::*;
 use crate::cases::{files, hold};
 
 fn all_hold(wiring: &str) {
-    let cases =
-        files("vendor").into_iter().filter(|it| it.extension().is_some_and(|it| it == "yaml"));
-    hold(cases.map(|file| vec![file]), &["--wiring", wiring]);
+    hold(files("vendor").into_iter().map(|file| vec![file]), &["--wiring", wiring]);
 }
 
 #[test]
@@ -26,7 +24,7 @@ fn every_case_holds_on_a_bridge() {
 }
 
 /// It keeps the pod's own node out, and isolates nothing.
-pub fn denies_its_node(pod: Pod) -> Value {
+fn denies_its_node(pod: Pod) -> Value {
     json!({
         "apiVersion": "cilium.io/v2", "kind": "CiliumNetworkPolicy", "metadata": {"name": "no-host"},
         "spec": {
