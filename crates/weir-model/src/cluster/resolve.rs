@@ -1,6 +1,7 @@
 //! Replaces the references of a written policy by the peers that they stand for now.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use ipnet::IpNet;
 
@@ -12,15 +13,16 @@ use crate::{
 
 impl Cluster {
     /// `None` if it is meant for another cluster.
-    pub(super) fn resolved(&self, part: &Part) -> Option<Policy> {
-        let mut policy = self.is_called(&part.if_cluster).then(|| part.policy.clone())?;
+    pub(super) fn resolved(&self, part: &Part) -> Option<Arc<Policy>> {
+        let mut policy = self.is_called(&part.if_cluster).then(|| Policy::clone(&part.policy))?;
         let Policy { rules, left_out, .. } = &mut policy;
         for list in
             [&mut rules.egress, &mut rules.ingress, &mut left_out.egress, &mut left_out.ingress]
         {
             *list = std::mem::take(list).into_iter().flat_map(|it| self.rules_for(it)).collect();
+            list.shrink_to_fit();
         }
-        Some(policy)
+        Some(if policy == *part.policy { part.policy.clone() } else { Arc::new(policy) })
     }
 
     fn is_called(&self, tests: &[Operator]) -> bool {

@@ -134,7 +134,7 @@ impl Cluster {
             for part in &written.parts {
                 let id = part.policy.id();
                 let changed = match self.resolved(part) {
-                    Some(policy) => store(&mut self.policies, id.clone(), Arc::new(policy)),
+                    Some(policy) => store(&mut self.policies, id.clone(), policy),
                     None => self.policies.remove(&id).is_some(),
                 };
                 touched.policies.extend(changed.then_some(id));

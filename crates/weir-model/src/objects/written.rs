@@ -1,5 +1,7 @@
 //! Policy objects that are not simply one [`Policy`].
 
+use std::sync::Arc;
+
 use crate::{Key, Location, Name, Operator, Policy, PolicyKind, Reference};
 
 /// An API object that stands for any number of policies, whose rules may refer to other objects.
@@ -43,9 +45,17 @@ impl WrittenPolicy {
 /// One policy of a [`WrittenPolicy`], with its references unresolved.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Part {
-    pub policy: Policy,
+    /// The cluster shares it, if resolving changes nothing.
+    pub policy: Arc<Policy>,
     /// The tests that the cluster's name must pass for the policy to exist.
     pub if_cluster: Box<[Operator]>,
+}
+
+impl From<&Policy> for Part {
+    /// It is kept for long, and a copy has none of the spare capacity that decoding leaves.
+    fn from(policy: &Policy) -> Self {
+        Self { policy: Arc::new(policy.clone()), if_cluster: Box::default() }
+    }
 }
 
 /// A place where a policy does not mean to Weir what it says, or what it means to its vendor.

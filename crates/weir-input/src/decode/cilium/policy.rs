@@ -180,7 +180,7 @@ fn parts_of(
     let does_something = |it: &Policy| {
         Direction::ALL.iter().any(|&way| it.applies(way) || !it.left_out[way].is_empty())
     };
-    let part = |policy| Part { policy, if_cluster: wanted.cluster.clone().into() };
+    let part = |policy| Part { if_cluster: wanted.cluster.clone().into(), ..Part::from(&policy) };
     Ok([denying, allowing].into_iter().filter(does_something).map(part).collect())
 }
 
