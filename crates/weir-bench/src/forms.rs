@@ -3,8 +3,6 @@
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use crate::replay::{CALICO_POLICIES, CILIUM_POLICIES, Kind};
-
 /// Whose kind the policies are of.
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum Form {
@@ -14,11 +12,12 @@ pub enum Form {
 }
 
 impl Form {
-    pub fn kind(self) -> Kind {
+    /// As the replayed server knows it.
+    pub fn kind(self) -> &'static str {
         match self {
             Self::Kubernetes => "networkpolicies",
-            Self::Cilium => CILIUM_POLICIES,
-            Self::Calico => CALICO_POLICIES,
+            Self::Cilium => "cilium.io/v2/ciliumnetworkpolicies",
+            Self::Calico => "crd.projectcalico.org/v1/networkpolicies",
         }
     }
 

@@ -18,8 +18,6 @@ use crate::machine;
 pub type Kind = &'static str;
 /// The pods that an agent asks for by `spec.nodeName!=`.
 pub const OTHER_PODS: Kind = "other pods";
-pub const CILIUM_POLICIES: Kind = "cilium.io/v2/ciliumnetworkpolicies";
-pub const CALICO_POLICIES: Kind = "crd.projectcalico.org/v1/networkpolicies";
 
 const BUILT_IN: [Kind; 6] =
     ["nodes", "namespaces", "pods", "services", "endpointslices", "networkpolicies"];
