@@ -185,6 +185,7 @@ fn with_the_charts_rights_vendors_policies_are_enforced_and_their_caveats_told()
         [json!(["default/web", "fails-closed"]), json!(["default.risky", "not-enforced"])]
     );
     assert_eq!(status["problems"], json!([]));
+    assert_eq!(cluster.metric(A, "weir_policies_with_caveats"), 2.0);
     let text = cluster.agent(A).weir("status").unwrap().output().unwrap().stdout;
     assert!(String::from_utf8(text).unwrap().contains("caveat: CiliumNetworkPolicy default/web: "));
     let events = || {
