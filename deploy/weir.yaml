@@ -312,6 +312,13 @@ rules:
       - globalnetworksets
       - hostendpoints
     verbs: [list, watch]
+  # Calico's own API server asks for these too.
+  - apiGroups: [projectcalico.org]
+    resources: [tier.networkpolicies, tier.globalnetworkpolicies, tier.stagednetworkpolicies, tier.stagedglobalnetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [projectcalico.org]
+    resources: [tiers]
+    verbs: [get]
   # Calico's selectors can ask for their labels.
   - apiGroups: [""]
     resources: [serviceaccounts]
