@@ -5,6 +5,9 @@ use weir_model::{Labels, Location, Name};
 use crate::Problem;
 use crate::problem::printable;
 
+/// Among [`Omission::inputs`], all files that hold no object, any of which may hold values.
+pub(crate) const LOOSE_FILES: &str = "*";
+
 /// One thing that was left out.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Omission {
@@ -20,7 +23,7 @@ pub struct Omission {
     pub only_denies: bool,
     /// Of its content, to tell whether it differs between two inputs.
     pub digest: u64,
-    /// The names of the ConfigMaps, Secrets and sources that its content also depends on.
+    /// The names of the ConfigMaps, Secrets, sources and files that its content also depends on.
     pub(crate) inputs: Vec<String>,
 }
 

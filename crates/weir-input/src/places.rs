@@ -27,6 +27,10 @@ impl Places {
         *slot = slot.or(&place).clone();
     }
 
+    pub fn all(&mut self) -> impl Iterator<Item = &mut Location> {
+        self.lines.iter_mut().flatten()
+    }
+
     pub fn get(&self, line: u32, is_collection: bool) -> Location {
         let found = self.lines.get(line as usize).map(|[outer, inner]| match is_collection {
             true => outer.or(inner),

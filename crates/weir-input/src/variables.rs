@@ -10,8 +10,11 @@ const MAX_NESTING: usize = 16;
 /// No field that decides traffic is longer, and replacements inside each other multiply.
 const MAX_LENGTH: usize = 4096;
 
-/// The values of variables. `None` is for one that is known to have several, so no default holds.
+/// The values of variables. `None` is for one that is set to what Weir cannot know, so no default holds.
 pub type Variables = BTreeMap<String, Option<String>>;
+
+/// Stands for all other names, if a source of values is not at hand.
+pub const OTHERS: &str = "*";
 
 enum Failure {
     Unset,
@@ -91,7 +94,7 @@ impl Reader<'_> {
         }
         // Unlike a shell, Flux gives all five the same meaning.
         let is_default = matches!(operator, ":=" | ":-" | ":?" | ":+" | "=");
-        let value = match self.variables.get(name) {
+        let value = match self.variables.get(name).or(self.variables.get(OTHERS)) {
             Some(Some(value)) if !is_default => value,
             Some(Some(value)) if !value.is_empty() => return Ok(value.clone()),
             Some(Some(_)) | None if is_default => return first,

@@ -3,7 +3,7 @@
 
 use weir_model::Name;
 
-use crate::omission::{Cause, Omission, Scope};
+use crate::omission::{Cause, LOOSE_FILES, Omission, Scope};
 use crate::syntax::{Doc, Value, digest};
 
 /// What a kind of policy can do.
@@ -138,10 +138,13 @@ fn release(kind: &str, subject: &str, namespace: Option<&str>, object: &Doc) -> 
         "Kustomization" => target,
         _ => None,
     };
-    let mut inputs = Vec::new();
+    let mut inputs = Vec::from_iter((kind == "ApplicationSet").then(|| LOOSE_FILES.into()));
     object.visit("", &mut |key, it| {
         if matches!(key, "valuesFrom" | "substituteFrom" | "chartRef" | "sourceRef") {
             inputs.extend(it.text_at("name").map(String::from));
+        }
+        if let Some(path) = it.text().filter(|_| matches!(key, "valueFiles" | "valuesFiles")) {
+            inputs.extend(path.rsplit('/').next().map(String::from));
         }
     });
     let message = "what it installs is not in the input";

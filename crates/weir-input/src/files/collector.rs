@@ -79,7 +79,9 @@ impl<'a> Collector<'a> {
         let (mut warnings, unresolved) = self.context.drain();
         warnings.extend(odd);
         let is_read = !matches!(decoded, Ok(Decoded::Nothing));
-        if (is_read || kind.starts_with("ENC[")) && is_encrypted(object) {
+        // Where even the kind is encrypted, the keys still give a Secret away.
+        let is_secret = || object.get("data").or(object.get("stringData")).is_some();
+        if (is_read || kind.starts_with("ENC[") && !is_secret()) && is_encrypted(object) {
             let help = "decrypt it, as in `sops -d FILE | weir check -f -`";
             let name = if is_read { subject() } else { self.source.name.to_string() };
             let omission = Omission::new(Cause::Encrypted, &name, "it is encrypted", help);

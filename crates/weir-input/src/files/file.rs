@@ -10,7 +10,7 @@ use super::damaged::{self, Weight, may_be_manifest};
 use super::source::Source;
 use super::text::GIT_CRYPT;
 use super::walk::is_template_name;
-use crate::omission::{Cause, Omission, Scope};
+use crate::omission::{Cause, LOOSE_FILES, Omission, Scope};
 use crate::problem::Diagnostic;
 use crate::syntax::{Sink, Value, digest, json, yaml};
 
@@ -21,7 +21,8 @@ pub(crate) fn read(source: &Source, settings: &Settings) -> Contents {
     let left_out = |cause, message, help| {
         let omission = Omission::new(cause, &source.name, message, help);
         let omission = omission.at(Location::new(source.name.clone(), 1), digest(text));
-        Contents { left_out: vec![omission], ..Contents::default() }
+        let inputs = Vec::from_iter((cause != Cause::Encrypted).then(|| LOOSE_FILES.into()));
+        Contents { left_out: vec![Omission { inputs, ..omission }], ..Contents::default() }
     };
     let template = || match damaged::weight(text) {
         Weight::None | Weight::Harmless => Contents::default(),

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use weir_model::Location;
+
 use super::text;
 use super::walk::Found;
 use crate::Problem;
@@ -33,6 +35,14 @@ impl Source {
             found: found.clone(),
             places: None,
         })
+    }
+
+    /// Where one of its lines was written.
+    pub(crate) fn locate(&self, line: u32, is_collection: bool) -> Location {
+        match &self.places {
+            Some(places) => places.get(line, is_collection),
+            None => Location::new(self.name.clone(), line),
+        }
     }
 
     pub(crate) fn problem(&self, diagnostic: Diagnostic) -> Problem {

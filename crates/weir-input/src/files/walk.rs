@@ -34,6 +34,7 @@ const PRIVATE: &[&str] = &[
     ".vscode",
     ".weir.yaml",
     ".~tmp~",
+    "node_modules",
 ];
 
 #[derive(Debug, Default)]
@@ -78,7 +79,10 @@ pub(crate) fn walk_except(paths: &[PathBuf], is_excluded: impl Fn(&Path) -> bool
     let mut listing = Listing::default();
     let mut seen = HashSet::new();
     let mut is_new = |metadata: &Metadata| seen.insert((metadata.dev(), metadata.ino()));
-    let is_hidden = |path: &Path| is_private(path) || is_excluded(path);
+    let is_hidden = |path: &Path| {
+        let is_gos = path.ends_with("vendor") && path.join("modules.txt").exists();
+        is_private(path) || is_gos || is_excluded(path)
+    };
     for root in paths {
         if root == Path::new("-") {
             listing.files.push(Found { path: root.clone(), named: true });
@@ -129,7 +133,7 @@ pub(crate) fn has_manifest_name(path: &Path) -> bool {
 
 /// Whether it is named as the source from which another tool makes manifests.
 pub(crate) fn is_template_name(path: &Path) -> bool {
-    has_extension(path, &["jsonnet", "cue"])
+    has_extension(path, &["jsonnet", "libsonnet", "cue"])
         || has_extension(
             path,
             &["j2", "jinja", "jinja2", "tpl", "tmpl", "gotmpl", "template", "erb"],

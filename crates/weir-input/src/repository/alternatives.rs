@@ -48,8 +48,8 @@ impl Rivals {
     /// together, as `apps/prod` and `infra/prod` do.
     pub fn turns(
         &self,
-        open: &BTreeSet<usize>,
-        likeness: impl Fn(usize, usize) -> usize,
+        open: &[usize],
+        likeness: impl Fn(usize, usize) -> (bool, usize),
     ) -> Vec<BTreeSet<usize>> {
         let mut turns = Vec::<BTreeSet<usize>>::new();
         let mut seen = BTreeSet::new();
@@ -57,7 +57,7 @@ impl Rivals {
             if seen.contains(&first) {
                 continue;
             }
-            let mut others = Vec::from_iter(open.iter().copied());
+            let mut others = open.to_vec();
             others.sort_by_cached_key(|&it| {
                 (std::cmp::Reverse(likeness(first, it)), seen.contains(&it))
             });

@@ -5,18 +5,19 @@ use std::path::{Path, PathBuf};
 
 use weir_model::Location;
 
+use super::deployer::Takes;
+use super::gitops::Deployers;
 use super::helm::Chart;
+use super::install::install;
 use super::kustomization::{Plan, file_in};
-use super::kustomize;
 use super::options::Options;
 use super::paths::{Checkout, Namer, absolute, folder_of, real};
-use super::tool::Rendered;
 use super::unit::{Role, Unit};
+use super::{kustomize, tool};
 use crate::files::Source;
 use crate::files::contents::MAX_ERRORS;
 use crate::files::walk::{CHART, Found, walk_except};
-use crate::syntax::digest;
-use crate::{Cause, Errors, Omission, Problem};
+use crate::{Errors, Problem};
 
 /// What is rendered.
 enum Root {
@@ -24,12 +25,13 @@ enum Root {
     Chart(Result<Chart, Problem>),
 }
 
-/// The units in the order of their files, and the texts that the rendered ones were made from.
+/// The first path in the work tree, the units in the order of their files, and the texts that the
+/// rendered ones were made from.
 pub(super) fn discover(
     paths: &[PathBuf],
     options: &Options,
     checkout: Option<&Checkout>,
-) -> Result<(Vec<Unit>, Vec<Source>), Errors> {
+) -> Result<(PathBuf, Vec<Unit>, Vec<Source>), Errors> {
     let here = real(Path::new("."));
     let namer = Namer { checkout, here: paths.iter().any(|it| it.is_relative()).then_some(&here) };
     let is_excluded =
@@ -41,73 +43,99 @@ pub(super) fn discover(
     let owners: BTreeMap<_, _> =
         roots.iter().map(|(folder, it)| (folder.clone(), matches!(it, Root::Chart(_)))).collect();
     let used = keep_outermost(&mut roots);
-    let mut rendered = render_all(&roots, options, namer);
+    let rendered = tool::in_parallel(&Vec::from_iter(&roots), |(folder, root)| match root {
+        Root::Kustomization(plan) => kustomize::render(folder, plan, options, namer),
+        Root::Chart(chart) => chart.as_ref().map_err(Problem::clone)?.render(options, namer),
+    });
+    let mut rendered = BTreeMap::from_iter(roots.keys().zip(rendered));
     let named = HashSet::<_>::from_iter(paths.iter().map(|it| real(it)));
 
     let (mut units, mut originals) = (Vec::new(), Vec::new());
     for found in &listing.files {
-        let folder = folder_of(&found.path);
-        let unit = |source, role, left_out| Unit {
-            source,
-            role,
-            original: namer.original(&folder),
-            folder: folder.clone(),
-            left_out,
-        };
+        let (folder, path) = (folder_of(&found.path), real(&found.path));
+        let is_named = found.named || named.contains(&path);
+        let owner = |skip| folder.ancestors().skip(skip).find(|it| owners.contains_key(*it));
         if found.is_kustomization() || found.is_chart() {
             let (Some(result), Some(root)) = (rendered.remove(&folder), roots.get(&folder)) else {
                 continue;
             };
-            let role =
-                if matches!(root, Root::Chart(_)) { Role::Chart } else { Role::Kustomization };
-            let (name, own) =
-                (namer.name(&folder), Location::new(namer.name(&real(&found.path)), 1));
+            let (name, is_named) = (namer.name(&folder), is_named || named.contains(&folder));
+            let source = Source::new(&name, String::new());
+            let mut unit = Unit::new(source, Role::Chart, &folder, namer.original(&folder));
+            let mut parts = Vec::new();
+            if let Root::Kustomization(plan) = root {
+                (unit.role, unit.owner) = (Role::Kustomization, owner(1).map(Path::to_path_buf));
+                let folders = plan.layers.iter().map(|it| &it.folder).filter(|it| **it != folder);
+                // An overlay of something else stands for itself, wherever it is kept.
+                unit.is_stray = !is_named
+                    && owner(1).is_some_and(|it| !owners[it])
+                    && folders.clone().all(|it| it.starts_with(&folder));
+                unit.parts =
+                    folders.chain(&plan.files).map(|it| namer.original(&real(it))).collect();
+                let layers = plan.layers.iter().map(|it| &it.source.found.path);
+                parts.extend(layers.chain(&plan.files).cloned());
+            }
             match result {
-                Ok(Rendered { text, places, originals: texts, left_out }) => {
-                    originals.extend(texts);
-                    let source = Source { places: Some(places.into()), ..Source::new(&name, text) };
-                    units.push(unit(source, role, left_out));
-                }
-                Err(problem) if found.named || named.contains(&folder) => {
+                Ok(rendered) => originals.extend(unit.fill(rendered)),
+                Err(problem) if is_named => {
                     let message = format!("cannot render {name}: {}", problem.message);
                     errors.push(Problem { message, ..problem });
                 }
                 Err(problem) => {
-                    let help = problem
-                        .help
-                        .as_deref()
-                        .unwrap_or("mend it, or leave it out with --exclude");
-                    let message = format!("it cannot be rendered: {}", problem.message);
-                    let omission = Omission::new(Cause::Unrendered, &name, &message, help);
-                    let omission =
-                        omission.at(problem.location.or(&own).clone(), contents(&folder, root));
-                    units.push(unit(Source::new(&name, String::new()), Role::File, vec![omission]));
+                    let own = Location::new(namer.name(&path), 1);
+                    unit.fail(tool::unrendered(
+                        &name,
+                        &problem,
+                        &own,
+                        tool::contents(&folder, parts),
+                    ));
                 }
             }
+            units.push(unit);
             continue;
         }
         let chart = folder.ancestors().find(|it| owners.get(*it) == Some(&true));
-        let role = match (chart, folder.ancestors().find(|it| owners.contains_key(*it))) {
-            _ if found.named => Role::File,
-            _ if used.contains(&real(&found.path)) => continue,
-            (Some(chart), _) if folder.starts_with(chart.join("templates")) => continue,
-            (Some(_), _) => Role::BesideChart,
-            (None, Some(owner)) => Role::Unlisted(owner.into()),
-            (None, None) => Role::File,
-        };
+        let is_template = chart.is_some_and(|it| folder.starts_with(it.join("templates")));
+        if used.contains(&path) || is_template && !is_named {
+            continue;
+        }
+        let owner = owner(0).filter(|_| !is_named).map(Path::to_path_buf);
         match Source::read(found) {
             Ok(mut source) => {
                 if checkout.is_some() {
                     source.name = namer.name(&absolute(&found.path));
                 }
-                units.push(unit(source, role, Vec::new()));
+                let unit = Unit::new(source, Role::File, &folder, namer.original(&path));
+                units.push(Unit { is_stray: owner.is_some(), owner, ..unit });
             }
-            Err(error) if role == Role::File => errors.push(error),
-            Err(_) => {}
+            Err(error) => errors.extend(owner.is_none().then_some(error)),
         }
     }
-    errors.truncate(MAX_ERRORS);
-    if errors.is_empty() { Ok((units, originals)) } else { Err(Errors(errors)) }
+    if !errors.is_empty() {
+        errors.truncate(MAX_ERRORS);
+        return Err(Errors(errors));
+    }
+    settle_subfolders(&mut units, &named);
+    originals.extend(install(&mut units, &owners.into_keys().collect(), options, namer));
+    let top = paths.first().map(|it| namer.original(&real(it)));
+    Ok((top.unwrap_or_default(), units, originals))
+}
+
+/// Argo CD passes over an Application's subfolders unless told otherwise, and an ApplicationSet may
+/// apply any folder.
+fn settle_subfolders(units: &mut [Unit], named: &HashSet<PathBuf>) {
+    if units.iter().any(|it| it.source.text.contains("kind: ApplicationSet")) {
+        units.iter_mut().for_each(|it| it.is_stray &= it.role == Role::File);
+        return;
+    }
+    let deployers = Deployers::of(&Vec::from_iter(&*units));
+    for deployer in deployers.all.iter().filter(|it| it.takes == Takes::Files) {
+        for (at, unit) in units.iter_mut().enumerate().filter(|it| it.1.role == Role::File) {
+            unit.is_stray |= at != deployer.holder
+                && unit.folder.parent().is_some_and(|it| it.starts_with(&deployer.folder))
+                && !named.contains(&unit.path);
+        }
+    }
 }
 
 fn roots(files: &[Found], options: &Options, namer: Namer<'_>) -> BTreeMap<PathBuf, Root> {
@@ -154,41 +182,4 @@ fn keep_outermost(roots: &mut BTreeMap<PathBuf, Root>) -> HashSet<PathBuf> {
         !parts.contains(folder) && !is_held
     });
     files
-}
-
-fn render_all(
-    roots: &BTreeMap<PathBuf, Root>,
-    options: &Options,
-    namer: Namer<'_>,
-) -> BTreeMap<PathBuf, Result<Rendered, Problem>> {
-    let render = |&(folder, root): &(&PathBuf, &Root)| {
-        let rendered = match root {
-            Root::Kustomization(plan) => kustomize::render(folder, plan, options, namer),
-            Root::Chart(Ok(chart)) => chart.render(options, namer),
-            Root::Chart(Err(problem)) => Err(problem.clone()),
-        };
-        (folder.clone(), rendered)
-    };
-    let all = Vec::from_iter(roots);
-    let share = all.len().div_ceil(std::thread::available_parallelism().map_or(1, usize::from));
-    std::thread::scope(|scope| {
-        let work = |part| scope.spawn(move || Vec::from_iter(<[_]>::iter(part).map(render)));
-        let threads = Vec::from_iter(all.chunks(share.max(1)).map(work));
-        threads
-            .into_iter()
-            .flat_map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    })
-}
-
-/// A digest of the files that it would have been rendered from.
-fn contents(folder: &Path, root: &Root) -> u64 {
-    let own = walkdir::WalkDir::new(folder).sort_by_file_name().into_iter().flatten();
-    let mut paths = Vec::from_iter(own.map(walkdir::DirEntry::into_path));
-    if let Root::Kustomization(plan) = root {
-        paths.extend(plan.layers.iter().map(|it| it.source.found.path.clone()));
-        paths.extend(plan.files.iter().cloned());
-    }
-    let files = paths.iter().filter(|it| it.is_file());
-    digest(Vec::from_iter(files.map(|it| digest(std::fs::read(it).ok()))))
 }

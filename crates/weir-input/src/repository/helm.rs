@@ -12,9 +12,11 @@ use weir_model::Location;
 
 use super::kustomization::read;
 use super::options::Options;
-use super::paths::{Namer, real};
+use super::paths::{Namer, entries, real};
 use super::template_lines;
 use super::tool::{self, Rendered, cannot_stage};
+use crate::decode::KINDS;
+use crate::decode::unread::group;
 use crate::files::Source;
 use crate::files::walk::CHART;
 use crate::places::Places;
@@ -55,18 +57,15 @@ impl Chart {
     }
 
     fn has(&self, name: &str) -> bool {
-        let is_it = |path: PathBuf| {
+        let is_packed = |path: PathBuf| {
             let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
             let version = file.strip_prefix(name).and_then(|it| it.strip_prefix('-'));
-            let is_packed = version.is_some_and(|it| {
+            version.is_some_and(|it| {
                 it.trim_start_matches('v').starts_with(|c: char| c.is_ascii_digit())
-            });
-            let own = fs::read_to_string(path.join(CHART))
-                .map(|it| Doc::objects(&it))
-                .unwrap_or_default();
-            is_packed || own.first().and_then(|it| it.text_at("name")) == Some(name)
+            })
         };
-        entries(&self.folder.join("charts")).any(is_it)
+        subchart(&self.folder, name).is_some()
+            || entries(&self.folder.join("charts")).any(is_packed)
     }
 
     pub fn render(&self, options: &Options, namer: Namer<'_>) -> Result<Rendered, Problem> {
@@ -77,6 +76,11 @@ impl Chart {
 
         let mut command = Command::new("helm");
         command.args(["template", "--skip-tests", "--namespace", &options.namespace]);
+        // Without a cluster, Helm's `.Capabilities` has the built-in groups but not their kinds.
+        let built_in = KINDS.iter().filter(|it| {
+            ["", "apps", "batch", "networking.k8s.io"].contains(&group(it.api_version))
+        });
+        command.args(built_in.map(|it| format!("--api-versions={}/{}", it.api_version, it.name)));
         command.args(values.iter().flat_map(|it| ["--values".as_ref(), it.as_os_str()]));
         command.args(options.set.iter().flat_map(|it| ["--set", it]));
         if options.fetch {
@@ -200,13 +204,11 @@ impl Chart {
                 .and_then(|it| it.split_once('/'))
                 .map(|it| it.1)
                 .filter(|it| !it.ends_with(STUB));
-            let template = path.and_then(|path| {
-                let staged = copy.join(path.replacen("charts/", "charts/dependency-", 1));
-                let paths = [self.folder.join(path), real(&staged)];
-                let found = || paths.iter().find_map(|it| read(it, namer).ok());
+            let source = path.and_then(|path| {
+                let found = || read(&real(&template(copy, path)?), namer).ok();
                 templates.entry(path).or_insert_with(found).as_ref()
             });
-            if let Some(template) = template {
+            if let Some(template) = source {
                 for (line, origin) in (first..).zip(template_lines::align(document, &template.text))
                 {
                     places.set(line, true, Location::new(template.name.clone(), origin));
@@ -219,8 +221,24 @@ impl Chart {
     }
 }
 
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path())
+fn written(chart: &Path) -> Option<Doc> {
+    Doc::objects(&fs::read_to_string(chart.join(CHART)).ok()?).into_iter().next()
+}
+
+/// The folder of an unpacked dependency, which may be called anything.
+fn subchart(chart: &Path, name: &str) -> Option<PathBuf> {
+    let is_it = |path: &PathBuf| written(path).is_some_and(|it| it.text_at("name") == Some(name));
+    entries(&chart.join("charts")).find(is_it)
+}
+
+/// The file that Helm's output names, where a dependency goes by its alias.
+fn template(chart: &Path, path: &str) -> Option<PathBuf> {
+    let Some((alias, rest)) = path.strip_prefix("charts/").and_then(|it| it.split_once('/')) else {
+        return Some(chart.join(path));
+    };
+    let own = written(chart)?;
+    let aliased = own.items_at("dependencies").iter().find(|it| it.text_at("alias") == Some(alias));
+    template(&subchart(chart, aliased.and_then(|it| it.text_at("name")).unwrap_or(alias))?, rest)
 }
 
 /// Helm follows the URLs in a schema of values. A packed chart may hold any schema.

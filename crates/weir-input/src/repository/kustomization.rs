@@ -36,6 +36,8 @@ pub(super) struct Plan {
     pub layers: Vec<Layer>,
     /// Every other file that they name.
     pub files: BTreeSet<PathBuf>,
+    /// Those that a Secret is made from and that are missing, as they are when git ignores them.
+    pub blanks: Vec<PathBuf>,
     /// The folders of the charts that they inflate.
     pub charts: Vec<PathBuf>,
     pub left_out: Vec<Omission>,
@@ -53,9 +55,28 @@ pub(super) struct Layer {
 
 impl Plan {
     pub fn of(folder: &Path, options: &Options, namer: Namer<'_>) -> Self {
+        Self::made(options, namer, |planner| planner.layer(folder))
+    }
+
+    /// For a kustomization that is in no file.
+    pub fn written(
+        folder: &Path,
+        source: Source,
+        written: Doc,
+        options: &Options,
+        namer: Namer<'_>,
+    ) -> Self {
+        Self::made(options, namer, |planner| planner.add(folder, source, written))
+    }
+
+    fn made(
+        options: &Options,
+        namer: Namer<'_>,
+        start: impl FnOnce(&mut Planner<'_>) -> Result<(), Problem>,
+    ) -> Self {
         let mut planner =
             Planner { options, namer, plan: Self::default(), open: BTreeMap::new(), depth: 0 };
-        let failure = planner.layer(folder).err();
+        let failure = start(&mut planner).err();
         Self { failure, ..planner.plan }
     }
 
@@ -103,6 +124,10 @@ impl Planner<'_> {
         let written = docs.into_iter().next().filter(|it| matches!(it.body, Body::Map(_)));
         let written = written
             .ok_or_else(|| Problem::new(format!("{} holds no kustomization", source.name)))?;
+        self.add(folder, source, written)
+    }
+
+    fn add(&mut self, folder: &Path, source: Source, written: Doc) -> Result<(), Problem> {
         let mut layer = Layer { folder: folder.into(), source, written, safe: Map::new() };
         self.depth += 1;
         let mut safe = Map::new();
@@ -196,6 +221,11 @@ impl Planner<'_> {
         let paths =
             names.filter(|it| !it.starts_with('/')).map(|it| absolute(&layer.folder.join(it)));
         self.plan.files.extend(paths.filter(|path| path.is_file()));
+        if field == "secretgenerator" {
+            let names = loads.iter().map(|it| it.split_once('=').map_or(*it, |it| it.1));
+            let paths = names.map(|it| absolute(&layer.folder.join(it)));
+            self.plan.blanks.extend(paths.filter(|path| !path.exists()));
+        }
         if !is_path || entry.text().is_none() {
             return Ok(Some(entry.json()));
         }

@@ -11,7 +11,7 @@ use weir_model::Location;
 use super::kustomization::{Plan, read};
 use super::options::Options;
 use super::origins;
-use super::paths::Namer;
+use super::paths::{Namer, entries};
 use super::tool::{self, Rendered, cannot_stage};
 use crate::Problem;
 use crate::files::Source;
@@ -39,7 +39,15 @@ pub(super) fn render(
     command.args(["kustomize", "--load-restrictor=LoadRestrictionsNone"]);
     command.args(options.fetch.then_some("--enable-helm"));
     command.args(options.plugins.then_some("--enable-alpha-plugins"));
-    let text = tool::run(command.arg(within(scratch.path(), folder)), CURE, (scratch.path(), ""))?;
+    command.arg(within(scratch.path(), folder));
+    // A patch fails if its object is in what was left out.
+    let text =
+        tool::run(&mut command, CURE, (scratch.path(), "")).map_err(|problem| {
+            match plan.left_out.first().filter(|_| problem.help.is_none()) {
+                Some(it) => problem.help(format!("it may need {}; {}", it.subject, it.help)),
+                None => problem,
+            }
+        })?;
 
     let own = plan.layers.last().map(|it| Location::new(it.source.name.clone(), 1));
     let mut places = Places::new(own.unwrap_or_default());
@@ -68,6 +76,9 @@ fn stage(
         let text = sources.get(path).map(|it| it.text.clone().into_bytes());
         fs::write(place(path)?, text.map_or_else(|| fs::read(path), Ok)?)?;
     }
+    for path in &plan.blanks {
+        fs::write(place(path)?, "")?;
+    }
     for (at, layer) in plan.layers.iter().enumerate() {
         let mut safe = layer.safe.clone();
         // The first keeps kustomize from calling it empty, once what is remote has gone.
@@ -79,7 +90,7 @@ fn stage(
     }
     // Nobody can tell which files a chart or a plugin will open.
     for layer in plan.layers.iter().filter(|_| options.fetch || options.plugins) {
-        let beside = fs::read_dir(&layer.folder)?.flatten().map(|it| it.path());
+        let beside = entries(&layer.folder);
         for path in beside.chain(plan.charts.iter().cloned()).filter(|it| it.exists()) {
             if !within(scratch, &path).exists() {
                 std::os::unix::fs::symlink(&path, place(&path)?)?;

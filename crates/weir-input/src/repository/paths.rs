@@ -26,7 +26,8 @@ impl Namer<'_> {
     pub fn name(self, path: &Path) -> Arc<str> {
         let name = match (self.checkout, self.here) {
             (Some(it), _) => {
-                format!("{}:{}", it.revision, path.strip_prefix(&it.copy).unwrap_or(path).display())
+                let within = path.strip_prefix(&it.copy).or(path.strip_prefix(&it.original));
+                format!("{}:{}", it.revision, within.unwrap_or(path).display())
             }
             (None, Some(here)) => relative(here, path).display().to_string(),
             (None, None) => path.display().to_string(),
@@ -70,6 +71,11 @@ pub(super) fn real(path: &Path) -> PathBuf {
 
 pub(super) fn folder_of(file: &Path) -> PathBuf {
     real(file.parent().unwrap_or(file))
+}
+
+/// What a folder holds, which is nothing if it cannot be read.
+pub(super) fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    std::fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path())
 }
 
 /// Both are absolute.

@@ -1,14 +1,16 @@
 //! Runs a renderer, and holds what it made.
 
 use std::io::{self, ErrorKind};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use itertools::Itertools;
+use weir_model::Location;
 
 use crate::files::Source;
 use crate::places::Places;
-use crate::{Omission, Problem};
+use crate::syntax::digest;
+use crate::{Cause, Omission, Problem};
 
 /// The output of a renderer.
 pub(super) struct Rendered {
@@ -56,4 +58,34 @@ pub(super) fn run(
 
 pub(super) fn cannot_stage(error: io::Error) -> Problem {
     Problem::new(format!("cannot copy it to a temporary folder: {error}"))
+}
+
+/// Does the work for each on all cores, and returns the results in order.
+pub(super) fn in_parallel<T: Sync, R: Send>(all: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    let share = all.len().div_ceil(std::thread::available_parallelism().map_or(1, usize::from));
+    let work = &work;
+    std::thread::scope(|scope| {
+        let start = |part| scope.spawn(move || Vec::from_iter(<[T]>::iter(part).map(work)));
+        let threads = Vec::from_iter(all.chunks(share.max(1)).map(start));
+        threads
+            .into_iter()
+            .flat_map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
+}
+
+/// `own` is its place if the problem has none, and `content` is a digest of its files.
+pub(super) fn unrendered(name: &str, problem: &Problem, own: &Location, content: u64) -> Omission {
+    let help = problem.help.as_deref().unwrap_or("mend it, or leave it out with --exclude");
+    let message = format!("it cannot be rendered: {}", problem.message);
+    Omission::new(Cause::Unrendered, name, &message, help)
+        .at(problem.location.or(own).clone(), content)
+}
+
+/// A digest of the files in a folder, and of some others.
+pub(super) fn contents(folder: &Path, others: impl IntoIterator<Item = PathBuf>) -> u64 {
+    let own = walkdir::WalkDir::new(folder).sort_by_file_name().into_iter();
+    let own = own.filter_entry(|it| it.file_name() != ".git").flatten();
+    let files = own.map(walkdir::DirEntry::into_path).chain(others).filter(|it| it.is_file());
+    digest(Vec::from_iter(files.map(|it| digest(std::fs::read(it).ok()))))
 }

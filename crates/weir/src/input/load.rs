@@ -60,7 +60,7 @@ pub fn load_with(args: &InputArgs, setup: &Setup) -> Result<Input> {
     } else {
         let repository = Repository::read(&args.files, &setup.options, None)?;
         let decoder = open(&repository, setup)?;
-        let reading = decoder.decode(&decoder.choose(&setup.overlays)?)?;
+        let reading = decoder.decode(&decoder.overlays.choose(&setup.overlays)?)?;
         refuse_empty(&reading, "the input")?;
         Input::of_files(reading, setup)
     };
@@ -70,7 +70,7 @@ pub fn load_with(args: &InputArgs, setup: &Setup) -> Result<Input> {
 
 pub fn open<'a>(repository: &'a Repository, setup: &'a Setup) -> Result<Decoder<'a>, Problem> {
     let decoder = Decoder::new([repository], &setup.options);
-    match setup.overlays.iter().find(|name| !decoder.has_overlay(name)) {
+    match setup.overlays.iter().find(|name| !decoder.overlays.has(name)) {
         Some(name) => {
             let problem = Problem::new(format!("the input has no overlay `{name}`"));
             Err(problem.help("`weir check --list-overlays` lists them"))

@@ -7,6 +7,7 @@ mod control_plane;
 mod diff;
 mod explain;
 mod flows;
+mod gitops;
 mod habits;
 mod isolate;
 mod live;

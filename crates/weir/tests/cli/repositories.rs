@@ -8,7 +8,7 @@ use std::process::Command;
 use crate::manifests::{app, folder, object, pod, policy, run_in};
 use crate::{Run, WEIR, command};
 
-const POLICY: &str = "\
+pub const POLICY: &str = "\
 # The database takes only the web's calls.
 kind: NetworkPolicy
 apiVersion: networking.k8s.io/v1
@@ -23,7 +23,7 @@ spec:
         - podSelector: {matchLabels: {app: web}}
 ";
 
-const TEMPLATE: &str = "\
+pub const TEMPLATE: &str = "\
 {{- if .Values.policy }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -95,7 +95,7 @@ fn places(run: &Run, list: &str, rule: Option<&str>) -> Vec<String> {
 }
 
 #[track_caller]
-fn cites(run: &Run, place: &str) {
+pub fn cites(run: &Run, place: &str) {
     let places = places(run, "steps", None);
     assert!(run.code == 0 && places.iter().any(|it| it == place), "{places:?} {run:?}");
 }
@@ -214,29 +214,40 @@ fn nothing_is_fetched_and_no_plugin_is_run_unless_asked() {
 }
 
 #[test]
-fn flux_says_in_which_namespace_and_with_which_values_a_folder_is_applied() {
-    let flux = |more: &str| {
-        let spec = format!(
-            "spec: {{path: ./apps/shop, targetNamespace: shop, postBuild: {{substitute: {{CLIENT: guest}}}}, {more}}}"
-        );
-        object("kustomize.toolkit.fluxcd.io/v1", "Kustomization", "flux-system/shop", "", &spec)
-    };
-    let manifests = pod("other/guest")
-        + &pod("db")
-        + "---\n"
-        + &POLICY.replace("app: web", "app: '${CLIENT:=web}'");
-    for (more, flags, code) in [("", "", 0), ("", "--var CLIENT=web", 1), ("patches: [{}]", "", 1)]
-    {
-        let root =
-            folder(&[("clusters/shop.yaml", &flux(more)), ("apps/shop/all.yaml", &manifests)]);
-        let run =
-            run_in(&root, &format!("explain -f . --from shop/guest --to shop/db:8080 {flags}"));
-        assert_eq!(
-            (run.code, run.stdout.contains("release:")),
-            (code, !more.is_empty()),
-            "{run:?}"
-        );
-    }
+fn what_decides_nothing_or_is_not_ours_neither_refuses_nor_changes_the_rest() {
+    let open = policy("open", "podSelector: {}, ingress: [{}]");
+    let gate = "{{- if .Capabilities.APIVersions.Has \"networking.k8s.io/v1/NetworkPolicy\" }}";
+    let root = folder(&[
+        (
+            "k/kustomization.yaml",
+            "resources: [pods.yaml]\nsecretGenerator: [{name: s, envs: [.env]}]",
+        ),
+        ("k/pods.yaml", &(pod("guest") + &pod("db"))),
+        ("k/off/kustomization.yaml", "resources: [open.yaml]"),
+        ("k/off/open.yaml", &open),
+        (
+            "c/Chart.yaml",
+            "apiVersion: v2\nname: c\nversion: 1.0.0\ndependencies: [{name: s, version: 1.0.0, alias: a}]",
+        ),
+        ("c/charts/sub/Chart.yaml", "apiVersion: v2\nname: s\nversion: 1.0.0"),
+        ("c/charts/sub/templates/policy.yaml", &format!("{gate}\n{POLICY}{{{{- end }}}}")),
+        ("c/example.yaml", &open),
+        ("node_modules/x/open.yaml", &open),
+        ("vendor/modules.txt", ""),
+        ("vendor/x/open.yaml", &open),
+        ("s.yaml", "apiVersion: ENC[a]\nkind: ENC[b]\nmetadata: {}\ndata: {}\nsops: {mac: c}"),
+    ]);
+    let run = run_in(&root, "explain -f . --from default/guest --to default/db:8080");
+    let unlisted = "no bearing on this answer: ./c/example.yaml, k/off.";
+    assert!(run.code == 1 && run.stdout.contains(unlisted), "{run:?}");
+    assert!(
+        run.stdout.contains("sub/templates/policy.yaml") && !run.stdout.contains("could change"),
+        "{run:?}"
+    );
+
+    // As `-f k/*.yaml` names them.
+    let run = run_in(&root, "check -o json -f k/kustomization.yaml -f k/pods.yaml");
+    assert_eq!(run.json()["input"]["objects"], 3);
 }
 
 /// This one needs root.
@@ -254,7 +265,7 @@ fn a_lab_enforces_what_was_rendered() {
     assert!(run.code == 0 && run.stdout.contains("ok: 2 flows"), "{run:?}");
 }
 
-fn commit(root: &Path) {
+pub fn commit(root: &Path) {
     for line in
         ["init -q", "add .", "-c user.name=a -c user.email=a@example.invalid commit -qm first"]
     {
@@ -265,7 +276,7 @@ fn commit(root: &Path) {
 }
 
 /// Runs the script of the guide, and returns its exit code and its report.
-fn recipe(root: &Path, arguments: &str) -> (i32, String) {
+pub fn recipe(root: &Path, arguments: &str) -> (i32, String) {
     let guide = include_str!("../../../../docs/guides/ci.md");
     let script = guide.split("```sh\n").nth(1).unwrap().split("```").next().unwrap();
     let path =

@@ -111,7 +111,7 @@ fn for_each_cluster(
     }
     let repository = Repository::read(&args.input.files, &setup.options, None)?;
     let decoder = input::open(&repository, setup)?;
-    for choice in decoder.choices(&setup.overlays) {
+    for choice in decoder.overlays.choices(&setup.overlays) {
         let reading = decoder.decode(&choice)?;
         input::refuse_empty(&reading, "the input")?;
         visit(Input::of_files(reading, setup), &choice.names.join(" with "));
@@ -142,7 +142,7 @@ fn with_overlays(findings: Vec<(Finding, String)>) -> Vec<Finding> {
 
 fn list_overlays(args: &Args, setup: &Setup) -> Result<ExitCode> {
     let repository = Repository::read(&args.input.files, &setup.options, None)?;
-    let choices = input::open(&repository, setup)?.choices(&setup.overlays);
+    let choices = input::open(&repository, setup)?.overlays.choices(&setup.overlays);
     let lines =
         choices.iter().filter(|it| !it.names.is_empty()).map(|it| it.names.join(",") + "\n");
     output::print(&String::from_iter(lines)).map(|()| ExitCode::SUCCESS)

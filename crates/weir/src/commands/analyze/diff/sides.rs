@@ -38,16 +38,18 @@ pub fn load(args: &Args) -> Result<([Cluster; 2], Summary)> {
     )?;
     let shared = Repository::read(&args.files, &setup.options, None)?;
     let mut unknown = setup.overlays.clone();
-    let mut load = |parts: &[&str], name: &str| -> Result<Input> {
-        progress::stage(if name == "old" {
-            "Reading the old side"
-        } else {
-            "Reading the new side"
-        });
-        let side = read(parts, args, setup)?;
+    progress::stage("Reading the old side");
+    let mut old = read(&parts[0], args, setup)?;
+    progress::stage("Reading the new side");
+    let mut new = read(&parts[1], args, setup)?;
+    for (old, new) in old.repositories.iter_mut().zip(&mut new.repositories) {
+        old.set_aside_unused(new);
+        new.set_aside_unused(old);
+    }
+    let mut load = |side: Side, parts: &[&str], name: &str| -> Result<Input> {
         let decoder = Decoder::new([&shared].into_iter().chain(&side.repositories), &setup.options);
-        unknown.retain(|name| !decoder.has_overlay(name));
-        let mut reading = decoder.decode(&decoder.choose(&setup.overlays)?)?;
+        unknown.retain(|name| !decoder.overlays.has(name));
+        let mut reading = decoder.decode(&decoder.overlays.choose(&setup.overlays)?)?;
         // A change may add or empty a folder. An empty file or pipe is what a failed renderer leaves.
         let may_be_empty = |part: &&str| *part == "/dev/null" || Path::new(part).is_dir();
         if side.live.is_empty() && side.checkouts.is_empty() && !parts.iter().all(may_be_empty) {
@@ -71,7 +73,7 @@ pub fn load(args: &Args) -> Result<([Cluster; 2], Summary)> {
         input.summary.is_live = is_live;
         Ok(input)
     };
-    let (mut old, mut new) = (load(&parts[0], "old")?, load(&parts[1], "new")?);
+    let (mut old, mut new) = (load(old, &parts[0], "old")?, load(new, &parts[1], "new")?);
     if old.summary.objects + new.summary.objects == 0 {
         new.summary.warn();
         bail!("the input holds no object, on either side");
@@ -104,7 +106,7 @@ pub fn load(args: &Args) -> Result<([Cluster; 2], Summary)> {
 
 /// Whether it is known by a path, which differs between the sides.
 fn is_file(omission: &Omission) -> bool {
-    matches!(omission.cause, Cause::Unrendered | Cause::Template | Cause::Broken)
+    matches!(omission.cause, Cause::Unrendered | Cause::Template | Cause::Broken | Cause::Unlisted)
         || omission.location.file() == Some(&omission.subject)
 }
 
