@@ -5,5 +5,6 @@ pub mod diff;
 pub mod explain;
 pub mod flows;
 pub mod isolate;
+mod manifest;
 pub mod reach;
 pub mod test;

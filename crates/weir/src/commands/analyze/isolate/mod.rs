@@ -1,7 +1,6 @@
 //! `weir isolate`: least-privilege policies from the flows that must work.
 
 mod flows;
-mod manifest;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -15,7 +14,7 @@ use weir_input::files::{self, Source};
 use weir_model::complete::add_twins;
 use weir_model::{Name, Verdict};
 
-use super::reach;
+use super::{manifest, reach};
 use crate::args::{self, Format, InputArgs, OutputArgs, ReadingArgs, SettingsArgs};
 use crate::input::{self, Summary};
 use crate::output::{self, count, problems, progress};
