@@ -11,6 +11,7 @@
 mod backends;
 pub mod check;
 mod cite;
+pub mod convert;
 pub mod diff;
 mod dns;
 pub mod exposure;

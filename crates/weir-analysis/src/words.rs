@@ -56,3 +56,24 @@ pub(crate) fn peer(peer: &Peer) -> String {
         }
     }
 }
+
+/// `the Service shop/db`, or `the CIDR group office`.
+pub(crate) fn referent(to: &weir_model::Referent) -> String {
+    use weir_model::{Referent, SetKind, Which};
+    let chosen = |noun: &str, Which { namespace, name, labels }: &Which| match (namespace, name) {
+        (Some(home), Some(name)) => format!("the {noun} {home}/{name}"),
+        (None, Some(name)) => format!("the {noun} {name}"),
+        (_, None) => {
+            let home = namespace.as_ref().map_or(String::new(), |it| format!(" in {it}"));
+            let with = if labels.is_empty() { String::new() } else { format!(" with {labels}") };
+            format!("the {noun}s{home}{with}")
+        }
+    };
+    match to {
+        Referent::Sets { kinds: [SetKind::CiliumGroup], which } => chosen("CIDR group", which),
+        Referent::Sets { which, .. } => chosen("network set", which),
+        Referent::Backends(which) => chosen("Service", which),
+        Referent::Endpoints { service, .. } => format!("the endpoints of the Service {service}"),
+        Referent::PodsIfCluster(pods, _) => selector(pods),
+    }
+}

@@ -32,6 +32,8 @@ pub enum Slip {
     Overwritten,
     /// No mistake: it is valid, and Weir cannot follow it. A check of its own reports that.
     Unsupported,
+    /// The object keeps it as a [`Caveat`](weir_model::Caveat), which `check` reports.
+    Caveat,
 }
 
 /// The object that a warning is about.

@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::args::environment;
-use self::commands::analyze::{check, diff, explain, flows, isolate, reach, test};
+use self::commands::analyze::{check, convert, diff, explain, flows, isolate, reach, test};
 use self::commands::lab;
 use self::commands::node::{agent, chart, cleanup, cni, doctor, monitor, status};
 use self::output::problems::{self, BAD_INPUT};
@@ -43,6 +43,8 @@ enum Command {
     Check(check::Args),
     /// Write least-privilege NetworkPolicies from the flows that must work
     Isolate(isolate::Args),
+    /// Rewrite Cilium's and Calico's policies as Kubernetes' own, and prove that nothing changes
+    Convert(convert::Args),
     /// Print the OpenFlow tables that the ovs datapath would give a node
     Flows(flows::Args),
     /// Build the input as a sealed cluster of network namespaces, and run a command in it
@@ -90,6 +92,7 @@ fn main() -> ExitCode {
         Command::Diff(args) => diff::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Isolate(args) => isolate::run(&args),
+        Command::Convert(args) => convert::run(&args),
         Command::Flows(args) => flows::run(&args),
         Command::Lab(args) => lab::run(&args),
         Command::Doctor(args) => doctor::run(&args),

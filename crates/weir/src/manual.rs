@@ -22,6 +22,7 @@ const EXAMPLES: &[&str] = &[
     "weir check -f deploy/",
     "weir check -f ./chart --values prod.yaml -o sarif",
     "weir isolate shop -f deploy/ -f flows.yaml > policies.yaml",
+    "weir convert -f deploy/ --node-cidr 192.168.0.0/24 > policies.yaml",
     "weir flows -f deploy/ --node node-a",
     "sudo weir lab -f deploy/ --as shop/web -- curl -s api",
     "sudo weir doctor",

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use weir_model::{Action, Direction, Key, Pod, Policy, PolicyKind};
+use weir_model::{Action, Direction, Key, Pod, Policy};
 
 use super::report::{Culprit, Report, Severity};
 use super::rules::Check;
@@ -62,7 +62,8 @@ fn idle(
     open: &HashMap<Direction, Vec<&Pod>>,
     report: &mut Report,
 ) -> Option<Key> {
-    if policy.kind != PolicyKind::Network || !scene.matched(&policy.subject).is_empty() {
+    let is_for_nobody = policy.subject.pods.is_nothing() || !policy.isolates.values().any(|it| *it);
+    if is_for_nobody || !scene.matched(&policy.subject).is_empty() {
         return None;
     }
     let direction = if policy.isolates.ingress { Direction::Ingress } else { Direction::Egress };
@@ -96,7 +97,7 @@ fn idle(
         &policy.location,
         message,
     ))
-    .help("make `podSelector` match the labels of the pod template")
+    .help("make its selector match the labels of the pod template")
     .related(&pod.location, format!("no policy isolates this for {direction}"));
     Some(workload)
 }
@@ -129,7 +130,7 @@ fn unprotected<'a>(
     finding.help("give it a policy, or give the namespace a default deny with `podSelector: {}`");
     if let Some(policy) = namesake {
         let selected = &scene.matched(&policy.subject).names;
-        finding.help(format!("make the `podSelector` of {} match it", policy.id()));
+        finding.help(format!("make the selector of {} match it", policy.id()));
         finding.related(&policy.location, format!("this has its name, but selects {selected}"));
     }
 }

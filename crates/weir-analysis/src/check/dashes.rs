@@ -1,7 +1,9 @@
 //! Stray dashes, each of which turns an AND into an OR. Both shapes are also written on purpose, so
 //! the pods decide whether one is a warning.
 
-use weir_model::{Direction, Located, Namespaces, Peer, PodSelector, Policy, PolicyKind, Rule};
+use weir_model::{
+    Action, Direction, Located, Namespaces, Peer, PodSelector, Policy, PolicyKind, Rule,
+};
 
 use super::dns::is_for_dns;
 use super::matched::names;
@@ -12,14 +14,16 @@ use super::scene::{MANY, Scene, pods_of, rules_of};
 use crate::{Ports, words};
 
 pub(super) fn check(scene: &Scene, report: &mut Report) {
-    for policy in scene.cluster.policies().filter(|policy| policy.kind == PolicyKind::Network) {
-        for (_, rule) in rules_of(policy) {
+    let kinds = [PolicyKind::Network, PolicyKind::Cilium, PolicyKind::CiliumClusterwide];
+    for policy in scene.cluster.policies().filter(|policy| kinds.contains(&policy.kind)) {
+        for (_, rule) in rules_of(policy).filter(|_| policy.kind == PolicyKind::Network) {
             for pair in rule.peers.as_deref().unwrap_or_default().windows(2) {
                 split_peer(scene, policy, pair, report);
             }
         }
         for direction in Direction::ALL {
-            for pair in policy.rules[direction].windows(2) {
+            let only_allows = |pair: &&[Rule]| pair.iter().all(|it| it.action == Action::Allow);
+            for pair in policy.rules[direction].windows(2).filter(only_allows) {
                 split_rule(scene, policy, direction, pair, report);
             }
         }
@@ -96,7 +100,10 @@ fn split_rule(
         })
     };
     // "Any port among the replicas" and "any port to DNS" are whole rules, as is "DNS anywhere".
-    if is_for_dns(of_ports) || peers().all(is_own_or_dns) {
+    if of_ports.ports.as_ref().is_some_and(Vec::is_empty)
+        || is_for_dns(of_ports)
+        || peers().all(is_own_or_dns)
+    {
         return;
     }
     let declared = Vec::from_iter(targets.iter().flat_map(|it| it.declared.iter().cloned()));
@@ -133,6 +140,11 @@ fn split_rule(
     } else {
         ("on its own, this allows these peers every port".into(), "ports")
     };
+    let dashed = match (policy.kind == PolicyKind::Network, dashed) {
+        (true, _) => format!("`{dashed}`"),
+        (false, "ports") => "`toPorts`".into(),
+        (false, _) => "the peers".into(),
+    };
     (report.add(
         Check::SplitRule,
         Severity::warning_if(sure),
@@ -141,7 +153,7 @@ fn split_rule(
         message,
     ))
     .help(format!(
-        "drop the dash before `{dashed}`, to allow only those ports {list} only those peers"
+        "drop the dash before {dashed}, to allow only those ports {list} only those peers"
     ))
     .related(&pair[0].location, first_allows);
 }

@@ -220,18 +220,29 @@ impl<'a> Excuses<'a> {
     ) -> Option<&'static str> {
         let policies = scene.policies_of(pod);
         let enforced = policies.iter().filter(|it| !scene.cluster.is_audited(it));
-        let rules = enforced.flat_map(|it| &it.rules.egress);
+        let is_for_port = |rule: &Rule| {
+            rule.action == Action::Allow
+                && rule.ports.is_some()
+                && Ports::of_rule(rule, &[]).contains(Protocol::Udp, PORT)
+        };
+        let mut left_out = enforced.clone().flat_map(|it| &it.left_out.egress);
+        let is_blank = |rule: &Rule| {
+            rule.peers.as_ref().is_some_and(Vec::is_empty) && rule.references.is_empty()
+        };
+        let rules = enforced.flat_map(|it| &it.rules.egress).filter(|it| !is_blank(it));
         let rules =
             Vec::from_iter(rules.filter(|it| it.action == Action::Allow && !it.failed_closed));
         let may_be_resolver = |peer: &Peer| {
-            peer.as_cidr().is_some_and(|(cidr, _)| {
+            crate::peers::cidrs(peer, scene.cluster).iter().any(|cidr| {
+                let holds = |&ip: &IpAddr| peer.leaves().iter().any(|it| it.cidr_holds(ip));
                 let mut services = self.cluster_ips.range(cidr.network()..=cidr.broadcast());
-                cidr.prefix_len() > 0 && !services.any(|&ip| peer.cidr_holds(ip))
+                peer.as_cidr().is_none_or(|it| it.0 == *cidr)
+                    && cidr.prefix_len() > 0
+                    && !services.any(holds)
             })
         };
         let names_a_resolver = |rule: &&Rule| {
-            rule.ports.is_some()
-                && Ports::of_rule(rule, &[]).contains(Protocol::Udp, PORT)
+            is_for_port(rule)
                 && rule.peers.iter().flatten().any(|peer| may_be_resolver(&peer.value))
         };
         let may_opt_in = |policy: &&Policy| {
@@ -241,6 +252,8 @@ impl<'a> Excuses<'a> {
         let mut opt_ins = self.opt_ins.get(&*pod.key.namespace).into_iter().flatten().take(MANY);
         if line.direction == Direction::Ingress {
             None
+        } else if left_out.any(is_for_port) {
+            Some("a rule that Weir does not enforce allows that port")
         } else if rules.is_empty() && line.rule.is_none() {
             Some("no egress at all is allowed, so no name may be needed")
         } else if rules.iter().any(names_a_resolver) {

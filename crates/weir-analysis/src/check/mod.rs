@@ -25,6 +25,7 @@ mod services;
 mod slips;
 mod stand_ins;
 mod translation;
+mod vendors;
 
 use std::collections::HashSet;
 
@@ -63,6 +64,7 @@ pub fn check(
         selection::check,
         callers::check,
         clients::check,
+        vendors::check,
         annotations,
     ] {
         check(&scene, &mut report);
@@ -91,14 +93,14 @@ fn without_echoes(Report(all): Report) -> Vec<Finding> {
     let place = |it: &Location| (it.file().map(String::from), it.line());
     let (mut selectors, mut open_rules) = (HashSet::new(), HashSet::new());
     for (finding, _) in &all {
-        if matches!(finding.check, Check::SplitPeer | Check::IdlePolicy) {
+        if matches!(finding.check, Check::SplitPeer | Check::IdlePolicy | Check::DenyLoses) {
             selectors.insert((finding.object.clone(), place(&finding.location)));
         } else if finding.check == Check::AllowAll && finding.location.file().is_some() {
             open_rules.insert(place(&finding.location));
         }
     }
     let is_echo = |it: &Finding| {
-        it.check == Check::UnmatchedSelector
+        matches!(it.check, Check::UnmatchedSelector | Check::RedundantRule)
             && selectors.contains(&(it.object.clone(), place(&it.location)))
             || it.check == Check::RedundantRule
                 && it.related.as_ref().is_some_and(|wide| open_rules.contains(&place(&wide.0)))

@@ -23,6 +23,9 @@ pub(super) fn check(scene: &Scene, report: &mut Report) {
         .cluster
         .namespaces()
         .any(|it| it.labels.iter().count() > 1 || it.location.file().is_some());
+    let is_a_set = |it: &weir_model::Reference| {
+        matches!(it.to, weir_model::Referent::Sets { .. }) && !scene.cluster.members(it).is_empty()
+    };
     for policy in scene.cluster.policies() {
         policy_types(&on_purpose, policy, report);
         selector(scene, knows_namespaces, policy, &policy.subject, None, report);
@@ -31,7 +34,10 @@ pub(super) fn check(scene: &Scene, report: &mut Report) {
             for (peer, pods) in
                 rule.peers.iter().flatten().filter_map(|it| Some((it, pods_of(it)?)))
             {
-                selector(scene, knows_namespaces, policy, pods, Some(&peer.location), report);
+                // One of Calico's selectors may be meant for a network set, and for no pod.
+                if !rule.references.iter().any(|it| it.location == peer.location && is_a_set(it)) {
+                    selector(scene, knows_namespaces, policy, pods, Some(&peer.location), report);
+                }
                 if rule.action == Action::Allow {
                     claimable(policy, direction, pods, &peer.location, report);
                 }

@@ -69,6 +69,18 @@ impl<'a> Scene<'a> {
         let Some(line) = self.refusal(&[Direction::Ingress], (&self.outsider, target), port) else {
             return true;
         };
+        // A rule that denies only outsiders says nothing of pods, who meet the rules after it.
+        let peers = line.rule.and_then(|(at, _)| line.policy.rules.ingress.get(at)?.peers.as_ref());
+        let spares_pods =
+            peers.is_some_and(|all| !all.iter().any(|it| crate::peers::may_match_pods(&it.value)));
+        let isolates = |it: &&weir_model::Policy| {
+            !self.cluster.is_audited(it)
+                && it.denies_by_default(self.cluster.tier_of(it), Direction::Ingress)
+        };
+        if spares_pods && !self.policies_of(pod).iter().any(isolates) {
+            return true;
+        }
+        let line = if spares_pods { Citation { rule: None, ..line } } else { line };
         self.guests(pod, port, line).into_iter().any(|peer| {
             let Some(selector) = peer.and_then(Peer::as_pods) else { return true };
             let clients = self.matched(selector);

@@ -1,6 +1,8 @@
 //! Findings, and the list that the checks add them to.
 
-use weir_model::{Declaration, Kind, Location, Name, Pod, Policy, RedirectPolicy, Service};
+use weir_model::{
+    Declaration, Kind, Location, Name, Pod, Policy, RedirectPolicy, Service, WrittenPolicy,
+};
 
 use super::rules::Check;
 
@@ -47,6 +49,7 @@ pub struct Finding {
 #[derive(Clone, Copy)]
 pub(super) enum Culprit<'a> {
     Policy(&'a Policy),
+    Written(&'a WrittenPolicy),
     Service(&'a Service),
     Redirect(&'a RedirectPolicy),
     Declared(&'a Declaration),
@@ -57,6 +60,7 @@ impl<'a> Culprit<'a> {
     pub(super) fn parts(self) -> (String, &'a Location, &'a [Name]) {
         let (kind, key, location, silenced): (_, _, _, &[Name]) = match self {
             Self::Policy(it) => (Kind::from(it.kind).name(), &it.key, &it.location, &it.silenced),
+            Self::Written(it) => (Kind::from(it.kind).name(), &it.key, &it.location, &it.silenced),
             Self::Redirect(it) => (Kind::from(it.kind).name(), &it.key, &it.location, &it.silenced),
             Self::Service(it) => (Kind::Service.name(), &it.key, &it.location, &it.silenced),
             Self::Declared(it) => (it.kind.as_str(), &it.key, &it.location, &it.silenced),

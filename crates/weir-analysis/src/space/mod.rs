@@ -28,6 +28,7 @@ pub use flows::Flows;
 pub(crate) use halves::joined;
 pub use names::{PortName, PortNames};
 pub use sample::{Occupant, Sample};
+pub(crate) use services::for_new_endpoints;
 pub(crate) use statement::Statement;
 pub(crate) use tiers::Tiers;
 pub use universe::Universe;

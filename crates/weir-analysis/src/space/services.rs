@@ -45,7 +45,7 @@ fn selecting<'a>(cluster: &'a Cluster, reference: &Reference) -> Option<(&'a Ser
 }
 
 /// What `rule` says of new pods that would become endpoints. It names today's by their addresses.
-pub(super) fn for_new_endpoints(cluster: &Cluster, rule: &Rule) -> Vec<Rule> {
+pub(crate) fn for_new_endpoints(cluster: &Cluster, rule: &Rule) -> Vec<Rule> {
     let of_reference = |reference: &Reference| {
         let (service, on_their_ports) = selecting(cluster, reference)?;
         let namespaces = Namespaces::called(&service.key.namespace);

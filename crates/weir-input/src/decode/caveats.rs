@@ -5,26 +5,27 @@ use std::cell::RefCell;
 
 use ipnet::IpNet;
 use weir_model::{
-    Action, Addresses, Caveat, Concern, Direction, Key, Name, Part, Policy, PolicyKind, Rule,
-    WrittenPolicy,
+    Action, Addresses, Caveat, Concern, Direction, Key, Located, Name, Part, Policy, PolicyKind,
+    Quirk, Rule, WrittenPolicy,
 };
 
 use super::address;
 use super::context::{Context, Decoded, Result};
 use super::field::Field;
 use super::meta::Meta;
-use crate::problem::{printable, quoted};
+use crate::problem::{Slip, printable, quoted};
 
 /// The caveats of one object, as they are found. Each is a warning too.
 pub struct Caveats {
     vendor: &'static str,
     found: RefCell<Vec<Caveat>>,
+    quirks: RefCell<Vec<Located<Quirk>>>,
     is_silent: bool,
 }
 
 impl Caveats {
     pub fn of(vendor: &'static str) -> Self {
-        Self { vendor, found: RefCell::default(), is_silent: false }
+        Self { vendor, found: RefCell::default(), quirks: RefCell::default(), is_silent: false }
     }
 
     /// For a rule that decides nothing, whose doubts change nothing either.
@@ -36,7 +37,7 @@ impl Caveats {
     pub fn note(&self, field: Field<'_>, concern: Concern, message: &str, help: &str) -> Name {
         let message = printable(message);
         if !self.is_silent {
-            field.warn(&message, help);
+            field.warn_as(Slip::Caveat, &message, help);
         }
         let mut found = self.found.borrow_mut();
         if found.len() < Context::MAX_WARNINGS {
@@ -44,6 +45,10 @@ impl Caveats {
             found.push(Caveat { concern, location, message: message.clone(), help });
         }
         message.into()
+    }
+
+    pub fn quirk(&self, field: Field<'_>, quirk: Quirk) {
+        self.quirks.borrow_mut().push(field.located(quirk));
     }
 
     pub fn invalid(&self, field: Field<'_>, why: &str, help: &str) {
@@ -81,9 +86,10 @@ impl Caveats {
         let silenced =
             parts.first().map_or_else(|| meta.silenced(), |it| Ok(it.policy.silenced.clone()))?;
         let location = object.location();
-        let caveats = self.found.into_inner();
+        let (caveats, quirks) = (self.found.into_inner(), self.quirks.into_inner());
         Ok(Decoded::Object(
-            WrittenPolicy { kind, key, location, parts, caveats, silenced, origin: None }.into(),
+            WrittenPolicy { kind, key, location, parts, caveats, quirks, silenced, origin: None }
+                .into(),
         ))
     }
 }

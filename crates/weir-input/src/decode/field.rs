@@ -90,8 +90,11 @@ impl<'a> Field<'a> {
 
     /// As [`Self::warn`], for what is valid but beyond Weir.
     pub fn warn_unsupported(self, message: impl Into<String>, help: impl Into<String>) {
-        let diagnostic = || self.diagnostic(message).help(help);
-        self.context.warn(|| Diagnostic { slip: Slip::Unsupported, ..diagnostic() });
+        self.warn_as(Slip::Unsupported, message, help);
+    }
+
+    pub fn warn_as(self, slip: Slip, message: impl Into<String>, help: impl Into<String>) {
+        self.context.warn(|| Diagnostic { slip, ..self.diagnostic(message).help(help) });
     }
 
     /// Skips a bad entry of a live object with a warning, as kube-proxy does. The server checks

@@ -47,7 +47,7 @@ pub use stored::{NodeRejection, RedirectStatus, Stored};
 pub(crate) use tier::Tiers;
 pub use tier::{DefaultAction, Order, Tier, TierId};
 pub use workload::{OwnerRef, Replicas, Workload, WorkloadKind};
-pub use written::{Caveat, Concern, Origin, Part, WrittenPolicy};
+pub use written::{Caveat, Concern, Origin, Part, Quirk, WrittenPolicy};
 
 /// Seconds since the Unix epoch.
 pub type Timestamp = i64;

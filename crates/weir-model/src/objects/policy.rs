@@ -170,6 +170,18 @@ impl Rule {
         }
     }
 
+    /// Whether it has no condition at all.
+    pub fn is_for_everything(&self) -> bool {
+        self.peers.is_none() && self.ports.is_none() && self.subject.is_none()
+    }
+
+    /// Whether pods can match on the side of `reference`, even if that has no members.
+    pub fn may_mean_pods(&self, reference: &Reference) -> bool {
+        let side = if reference.of_subject { &self.subject } else { &self.peers };
+        let mut leaves = side.iter().flatten().flat_map(|it| it.value.leaves());
+        reference.negated || leaves.any(|it| it.as_pods().is_some())
+    }
+
     /// Whether its match depends on which pod a peer is.
     pub fn needs_pods(&self, direction: Direction) -> bool {
         let mut ports = self.ports.iter().flatten().filter(|_| direction == Direction::Egress);

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::{Key, Location, Name, Operator, Policy, PolicyKind, Reference};
+use crate::{
+    Action, Direction, Key, Located, Location, Name, Operator, Policy, PolicyId, PolicyKind,
+    Reference,
+};
 
 /// An API object that stands for any number of policies, whose rules may refer to other objects.
 /// The [`Cluster`](crate::Cluster) resolves it, and evaluators see only the result.
@@ -15,6 +18,7 @@ pub struct WrittenPolicy {
     pub parts: Vec<Part>,
     /// In the order in which they were found.
     pub caveats: Vec<Caveat>,
+    pub quirks: Vec<Located<Quirk>>,
     /// The checks that the annotation `weir.dev/ignore` names.
     pub silenced: Box<[Name]>,
     /// `None` if it comes from a file.
@@ -29,6 +33,20 @@ pub struct Origin {
 }
 
 impl WrittenPolicy {
+    pub fn id(&self) -> PolicyId {
+        PolicyId { key: self.key.clone(), kind: self.kind, part: 0 }
+    }
+
+    pub fn places_of(&self, quirk: Quirk) -> impl Iterator<Item = &Location> {
+        self.quirks.iter().filter(move |it| it.value == quirk).map(|it| &it.location)
+    }
+
+    /// Whether `caveat` is about a rule that only logs, and so changes no verdict.
+    pub fn only_logs(&self, caveat: &Caveat) -> bool {
+        let mut rules = self.parts.iter().flat_map(|it| it.policy.left_out.values().flatten());
+        rules.any(|it| it.action == Action::Pass && it.caveat.as_deref() == Some(&caveat.message))
+    }
+
     pub fn references(&self) -> impl Iterator<Item = &Reference> {
         let policies = self.parts.iter().map(|part| &part.policy);
         let lists = policies.flat_map(|it| it.rules.values().chain(it.left_out.values()));
@@ -81,4 +99,24 @@ pub enum Concern {
     NotEnforced,
     /// It does to Weir what it does to the vendor, which is less than it seems to.
     Ineffective,
+}
+
+/// A way of writing that leaves no trace in the policies, and that may or may not be a mistake.
+/// Only the rest of the cluster can tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quirk {
+    /// A direction's list of rules is empty, which does not isolate.
+    NoRules(Direction),
+    /// A rule has no condition, and so matches nothing.
+    BlankRule { direction: Direction, action: Action },
+    /// An empty list of peers or ports makes its rule match nothing.
+    EmptyList,
+    /// The directions are not stated, and only egress has rules, so ingress is left open.
+    EgressAlone,
+    /// The directions are not stated, so this one is isolated although it has no rules.
+    ShutUnasked(Direction),
+    /// A rule allows by DNS name.
+    NeedsNames,
+    /// A rule lets the vendor read DNS answers, from which alone it knows the addresses of names.
+    LearnsNames,
 }

@@ -103,7 +103,7 @@ pub fn workload(text: &str) -> Result<Key, &'static str> {
     }
 }
 
-fn cidr(text: &str) -> Result<IpNet, &'static str> {
+pub fn cidr(text: &str) -> Result<IpNet, &'static str> {
     let range = text.trim().parse::<IpNet>();
     range.map(|range| range.trunc()).map_err(|_| "write a CIDR, such as 10.244.0.0/16")
 }

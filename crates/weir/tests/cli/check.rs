@@ -6,6 +6,7 @@ mod repeats;
 mod resolvers;
 mod scale;
 mod selection;
+mod traps;
 mod vendors;
 
 use std::collections::BTreeSet;
@@ -73,7 +74,15 @@ fn annotated(object: String, annotation: &str) -> String {
 type Case = (&'static str, String, &'static str);
 
 fn cases() -> Vec<Case> {
-    [policy_cases(), open::cases(), selection::cases(), callers::cases(), vendors::cases()].concat()
+    [
+        policy_cases(),
+        open::cases(),
+        selection::cases(),
+        callers::cases(),
+        traps::cases(),
+        vendors::cases(),
+    ]
+    .concat()
 }
 
 fn policy_cases() -> Vec<Case> {

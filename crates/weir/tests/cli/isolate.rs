@@ -254,3 +254,37 @@ fn what_is_written_for_replicas_headless_services_and_host_ports_passes_their_te
         assert_eq!(piped("test -f -", &(input + &run.stdout)).code, 0, "{run:?}");
     }
 }
+
+#[test]
+fn the_proof_counts_the_vendors_policies() {
+    let input = shop() + &flows(&[("shop/web", "shop/db:8080", "allow")]);
+    let isolate = |more: String| piped("isolate shop/db -f -", &(input.clone() + &more));
+    let from = |name: &str| {
+        format!("[{{fromEndpoints: [{{matchLabels: {{app: {name}}}}}], {}}}]", to_port(8080))
+    };
+    let by_calico = |action: &str, name: &str| {
+        let rule = format!("{{action: {action}, source: {{selector: app == '{name}'}}}}");
+        calico("shop/p", &format!("order: 5, selector: app == 'db', ingress: [{rule}]"))
+    };
+    for (case, more, complaint) in [
+        ("the same flow", cilium("shop/p", "db", &format!("ingress: {}", from("web"))), ""),
+        ("a default deny", calico("shop/p", "selector: app == 'db'"), ""),
+        (
+            "Cilium allows more",
+            cilium("shop/p", "db", &format!("ingress: {}", from("other"))),
+            "allows more",
+        ),
+        ("Calico allows more", by_calico("Allow", "other"), "allows more"),
+        (
+            "Cilium denies it",
+            cilium("shop/p", "db", &format!("ingressDeny: {}", from("web"))),
+            "shop/web",
+        ),
+        ("Calico denies it", by_calico("Deny", "web"), "shop/web"),
+    ] {
+        let run = isolate(more);
+        assert_eq!(run.code, i32::from(!complaint.is_empty()), "{case}: {run:?}");
+        assert_eq!(run.stdout.starts_with("# Proven"), complaint.is_empty(), "{case}: {run:?}");
+        assert!(run.stderr.contains(complaint), "{case}: {run:?}");
+    }
+}

@@ -4,6 +4,7 @@ mod chart;
 mod check;
 mod cni;
 mod control_plane;
+mod convert;
 mod diff;
 mod explain;
 mod flows;

@@ -119,3 +119,34 @@ pub fn dns_cache() -> String {
         + &cache
         + &redirect("kube-system/dns", frontend, "cache")
 }
+
+/// Cilium's policy for the pods labelled `app=NAME`, or for all if `name` is empty. A key without a
+/// namespace makes it cluster-wide.
+pub fn cilium(key: &str, name: &str, rules: &str) -> String {
+    let kind =
+        if key.contains('/') { "CiliumNetworkPolicy" } else { "CiliumClusterwideNetworkPolicy" };
+    let labels =
+        if name.is_empty() { String::new() } else { format!("matchLabels: {{app: {name}}}") };
+    object(
+        "cilium.io/v2",
+        kind,
+        key,
+        "",
+        &format!("spec: {{endpointSelector: {{{labels}}}, {rules}}}"),
+    )
+}
+
+/// Cilium's `toPorts`, with one port of TCP.
+pub fn to_port(port: u16) -> String {
+    format!("toPorts: [{{ports: [{{port: '{port}', protocol: TCP}}]}}]")
+}
+
+/// Calico's policy, which is global if its key has no namespace.
+pub fn calico(key: &str, spec: &str) -> String {
+    let kind = if key.contains('/') { "NetworkPolicy" } else { "GlobalNetworkPolicy" };
+    calico_object(kind, key, "", spec)
+}
+
+pub fn calico_object(kind: &str, key: &str, metadata: &str, spec: &str) -> String {
+    object("projectcalico.org/v3", kind, key, metadata, &format!("spec: {{{spec}}}"))
+}

@@ -2,8 +2,8 @@
 
 use itertools::Itertools;
 use weir_model::{
-    Action, Concern, Direction, Key, Order, Part, PodSelector, Policy, PolicyKind, Rule, Selector,
-    TierId,
+    Action, Concern, Direction, Key, Order, Part, PodSelector, Policy, PolicyKind, Quirk, Rule,
+    Selector, TierId,
 };
 
 use super::labels::{self, expression};
@@ -93,6 +93,13 @@ pub fn policy(kind: PolicyKind, group: Group, object: Field<'_>) -> Result<Decod
                     || (direction == Direction::Ingress && !has_rules(Direction::Egress))
             }
         };
+        if listed.is_empty() && !has_rules(direction) && has_rules(direction.opposite()) {
+            if policy.isolates[direction] {
+                caveats.quirk(object, Quirk::ShutUnasked(direction));
+            } else if direction == Direction::Ingress {
+                caveats.quirk(object, Quirk::EgressAlone);
+            }
+        }
         if policy.isolates[direction] {
             salvage(rules(&mut policy, list, direction, &caveats))?;
         } else if has_rules(direction) {

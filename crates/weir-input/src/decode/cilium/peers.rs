@@ -1,7 +1,7 @@
 //! The peers of one of Cilium's rules.
 
 use weir_model::{
-    Action, Addresses, Concern, Direction, Family, Key, Located, Name, Peer, PodSelector,
+    Action, Addresses, Concern, Direction, Family, Key, Located, Name, Peer, PodSelector, Quirk,
     Reference, Referent, Selector, SetKind, Which,
 };
 
@@ -40,7 +40,8 @@ pub fn read(
         !matches!(kind(name), "Groups" | "Services" | "FQDNs")
             || (draft.rule.action == Action::Allow && given.is_empty())
     };
-    if empty.iter().any(|(name, _)| is_nobody(name)) {
+    if let Some((_, list)) = empty.iter().find(|(name, _)| is_nobody(name)) {
+        draft.caveats.quirk(*list, Quirk::EmptyList);
         draft.rule.peers = Some(Vec::new());
         return Ok(Stated::Others);
     }
@@ -126,6 +127,7 @@ impl Reader<'_, '_> {
                     "Weir does not enforce `toFQDNs`",
                     "name the peers by CIDRs",
                 );
+                self.draft.caveats.quirk(list, Quirk::NeedsNames);
                 self.add(list, Peer::Outside);
             }
             _ => self.give_up(list, &format!("Weir does not enforce `{name}`")),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use weir_model::{
     Action, AddressSet, Concern, Direction, Key, Order, Part, Peer, PodSelector, Policy,
-    PolicyKind, Referent, Requirement, Rule, SetKind,
+    PolicyKind, Quirk, Referent, Requirement, Rule, SetKind,
 };
 
 use super::labels::{Endpoints, NAMESPACE};
@@ -120,6 +120,9 @@ fn parts_of(
         let list = spec.get(name);
         allowing.isolates[direction] |=
             is_given(list) && defaults.get(direction.name()).flag()? != Some(false);
+        if action == Action::Allow && list.is_present() && !is_given(list) {
+            caveats.quirk(list, Quirk::NoRules(direction));
+        }
         let entries = list.salvage(list.entries().map(Vec::from_iter))?;
         // What stands in the place of a list is read as one rule, and fails as such.
         let entries = entries.unwrap_or_else(|| vec![list]);
@@ -238,6 +241,9 @@ fn rule(
     let proxied = ports::read(draft, entry)?;
     let has_ports = is_given(entry.get("toPorts")) || is_given(entry.get("icmps"));
     let requires = is_given(entry.get("fromRequires")) || is_given(entry.get("toRequires"));
+    if stated == Stated::Nothing && !has_ports && !requires && !demands_authentication {
+        draft.caveats.quirk(entry, Quirk::BlankRule { direction, action: draft.rule.action });
+    }
     let rule = &mut draft.rule;
     if stated == Stated::Nothing && (!has_ports || (requires && !is_deny_rule)) {
         rule.peers = Some(Vec::new());

@@ -1,6 +1,6 @@
 //! The ports and ICMP types of one of Cilium's rules.
 
-use weir_model::{Action, Concern, Family, L4, Located, Portless, Protocol, Rule};
+use weir_model::{Action, Concern, Family, L4, Located, Portless, Protocol, Quirk, Rule};
 
 use crate::decode::caveats::{Draft, is_given};
 use crate::decode::context::Result;
@@ -43,6 +43,12 @@ pub fn read(draft: &mut Draft, entry: Field<'_>) -> Result<Vec<Rule>> {
     for entry in to_ports.entries()? {
         let entry = entry.object(ENTRY)?;
         let ports = entry.get("ports").each(|it| port(draft, it).map(Some))?.concat();
+        if ports.is_empty() {
+            draft.caveats.quirk(entry, Quirk::EmptyList);
+        }
+        if is_given(entry.get("rules").get("dns")) {
+            draft.caveats.quirk(entry.get("rules").get("dns"), Quirk::LearnsNames);
+        }
         match needs_proxy(entry)?.filter(|_| draft.rule.action == Action::Allow) {
             None => plain.extend(ports),
             Some((name, field)) => {

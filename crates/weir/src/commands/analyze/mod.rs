@@ -1,6 +1,7 @@
 //! The commands that answer from manifests or a live cluster, and change nothing.
 
 pub mod check;
+pub mod convert;
 pub mod diff;
 pub mod explain;
 pub mod flows;

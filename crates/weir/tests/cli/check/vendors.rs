@@ -46,7 +46,7 @@ pub fn cases() -> Vec<Case> {
                 "",
                 "spec: {selector: app == 'db', ingress: [{action: Allow, source: {services: {name: x, namespace: far}}}]}",
             ),
-            "",
+            "note missing-reference",
         ),
     ]
 }

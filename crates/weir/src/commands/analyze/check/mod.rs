@@ -64,6 +64,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         progress::stage("Checking");
         let cluster = &input.cluster;
         has_subject |= cluster.policies().next().is_some()
+            || cluster.written_policies().next().is_some()
             || cluster.services().next().is_some()
             || cluster.redirects().next().is_some();
         let found = check(cluster, &input.declarations, &settings, &selection.options);

@@ -9,6 +9,7 @@ use crate::output::problems;
 pub fn findings(warnings: &[Problem]) -> Vec<Finding> {
     let (placed, rest): (Vec<_>, _) = warnings
         .iter()
+        .filter(|it| it.slip != Slip::Caveat)
         .cloned()
         .partition(|it| it.location.file().is_some() && it.slip != Slip::Unsupported);
     problems::warn(&rest);
@@ -20,7 +21,7 @@ fn finding(Problem { location, message, help, slip, culprit, .. }: Problem) -> O
         Slip::UnknownField => Check::UnknownField,
         Slip::InvalidValue => Check::InvalidValue,
         Slip::Overwritten => Check::Overwritten,
-        Slip::Unsupported => return None,
+        Slip::Unsupported | Slip::Caveat => return None,
     };
     let object = match culprit {
         Some(it) if it.silenced.iter().any(|name| name == check.name()) => return None,
