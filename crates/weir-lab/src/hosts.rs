@@ -33,3 +33,30 @@ pub(crate) fn hosts(cluster: &Cluster) -> String {
     }
     text
 }
+
+#[cfg(test)]
+mod tests {
+    use weir_model::complete::{Gaps, complete};
+    use weir_model::{Labels, Pod, Service};
+
+    use super::*;
+
+    #[test]
+    fn a_headless_service_names_its_ready_pods_and_each_of_a_stateful_set() {
+        let pod = |name: &str, last: u8, ready| {
+            let labels = [("app", "db"), ("statefulset.kubernetes.io/pod-name", name)];
+            let (key, ips) = (Key::new("shop", name), vec![IpAddr::from([10, 244, 0, last])]);
+            let labels = Labels::default().with(labels);
+            Pod { key, labels, ips: ips.into_iter().collect(), ready, ..Pod::default() }.into()
+        };
+        let selector = Labels::default().with([("app", "db")]);
+        let key = Key::new("shop", "peers");
+        let peers = Service { key, selector, headless: true, ..Service::default() };
+        let objects = vec![pod("db-0", 2, true), pod("db-1", 3, false), peers.into()];
+        assert_eq!(
+            hosts(&complete(objects, Vec::new(), Gaps::MakeUp)),
+            "10.244.0.2 peers.shop.svc.cluster.local peers.shop.svc peers.shop peers\n\
+             10.244.0.2 db-0.peers.shop.svc.cluster.local db-0.peers.shop.svc db-0.peers.shop db-0.peers\n"
+        );
+    }
+}

@@ -1,6 +1,8 @@
 //! What manifests say of who calls whom. It decides no flow, so no [`Cluster`](crate::Cluster)
 //! holds it: only `weir check` reads it.
 
+use std::collections::BTreeSet;
+
 use crate::{Key, Located, Location, Name, PodSelector, Protocol, TargetPort};
 
 /// What one object declares beyond its part in the cluster.
@@ -22,6 +24,8 @@ pub enum Declared {
     Calls(Caller, Vec<Located<Call>>),
     /// Of a pod, or of a workload's pods.
     Pods(PodHabits),
+    /// Of a ConfigMap.
+    Variables(Variables),
 }
 
 /// A program that makes the calls which other objects ask for.
@@ -68,14 +72,35 @@ pub enum CalledPort {
 /// What a pod's spec says of the connections that it will make.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PodHabits {
-    pub hosts: Vec<Located<EnvHost>>,
+    /// Those that its containers set themselves, and their flags.
+    pub variables: Variables,
+    /// In the order in which they are written.
+    pub imports: Vec<Located<Import>>,
     /// `dnsPolicy` is `Default` or `None`, so it does not ask cluster DNS.
     pub has_own_resolver: bool,
     /// The `serviceName` of a StatefulSet that has several replicas.
     pub peer_service: Option<Located<Name>>,
 }
 
-/// A name in a container's `env` that may be a Service's. The rest of the value is not kept, since
+/// Environment variables, as far as they name hosts.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Variables {
+    /// Of all of them, since one that names no host may override one that does.
+    pub names: BTreeSet<Name>,
+    /// Sorted by variable.
+    pub hosts: Vec<Located<EnvHost>>,
+}
+
+/// Variables that a container takes from a ConfigMap of its namespace.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Import {
+    /// `valueFrom`.
+    One { config_map: Name, key: Name, variable: Name },
+    /// `envFrom`.
+    All { config_map: Name, prefix: Name },
+}
+
+/// A name in a variable or a flag that may be a Service's. The rest of the value is not kept, since
 /// it may hold a password.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EnvHost {

@@ -28,7 +28,9 @@ mod traffic;
 
 pub use addresses::Addresses;
 pub use cluster::{Cluster, Touched, Update};
-pub use declared::{Call, CalledPort, Callee, Caller, Declaration, Declared, EnvHost, PodHabits};
+pub use declared::{
+    Call, CalledPort, Callee, Caller, Declaration, Declared, EnvHost, Import, PodHabits, Variables,
+};
 pub use flow::{
     Expectation, FlowSyntaxError, FlowTest, Host, Query, Reason, Source, Target, Verdict,
 };

@@ -34,7 +34,10 @@ const LINK_LOCAL: (IpNet, IpNet) = (v4(169, 254, 0, 0, 16), v4(169, 254, 169, 25
 pub(super) fn check(scene: &Scene, report: &mut Report) {
     let ranges = HashSet::from_iter(scene.settings.pod_ranges(scene.cluster));
     let node_ranges = scene.cluster.nodes().flat_map(|node| &node.pod_cidrs);
-    let ranges = PodRanges { whole: node_ranges.chain(&ranges).copied().collect(), ranges };
+    let of_nodes =
+        scene.cluster.nodes().flat_map(|it| it.lasting_addresses()).map(IpNet::from).collect();
+    let ranges =
+        PodRanges { of_nodes, whole: node_ranges.chain(&ranges).copied().collect(), ranges };
     for policy in scene.cluster.policies() {
         for (direction, rule) in rules_of(policy) {
             let is_for_all_pods = |peer: &Located<Peer>| {
@@ -57,6 +60,8 @@ struct PodRanges {
     ranges: HashSet<IpNet>,
     /// Those, and each node's part of them.
     whole: HashSet<IpNet>,
+    /// Single addresses, which no pod gets.
+    of_nodes: HashSet<IpNet>,
 }
 
 fn inside_pod_range(
@@ -66,7 +71,9 @@ fn inside_pod_range(
     peer: &Located<Peer>,
     report: &mut Report,
 ) {
-    let Some((cidr, _)) = peer.value.as_cidr() else { return };
+    let Some((cidr, _)) = peer.value.as_cidr().filter(|it| !known.of_nodes.contains(&it.0)) else {
+        return;
+    };
     let around = || std::iter::successors(Some(cidr), IpNet::supernet);
     let is_single = cidr.prefix_len() == cidr.max_prefix_len();
     let pod = scene

@@ -3,6 +3,9 @@
 //! Who makes such a call is seldom in the input, so a call is blocked only if no rule lets in
 //! anybody who could be its caller.
 
+use std::collections::HashMap;
+use std::mem::discriminant;
+
 use itertools::Itertools;
 use weir_model::{
     Call, CalledPort, Callee, Caller, Declaration, Declared, Direction, Located, Peer, Pod,
@@ -15,6 +18,8 @@ use super::refusals::Port;
 use super::report::{Culprit, Report, Severity};
 use super::rules::Check;
 use super::scene::{MANY, Scene, Served};
+use super::slips::is_typo;
+use super::suspects::{Suspects, has_mark, is_marked};
 use crate::{Citation, some_of, words, workload_of};
 
 /// A pod that refuses a call.
@@ -32,14 +37,22 @@ type Ways<'a> = Vec<(Option<&'a Pod>, u16)>;
 pub(super) fn check(scene: &Scene, report: &mut Report) {
     let services = scene.cluster.services().map(|it| (Some(&it.key.namespace), &it.labels, it));
     let services = LabelIndex::of(services);
+    let mut suspects = HashMap::new();
     for declaration in &scene.declarations {
         let Declared::Calls(caller, calls) = &declaration.declared else { continue };
+        let suspects =
+            &*suspects.entry(discriminant(caller)).or_insert_with(|| Suspects::of(scene, caller));
         for call in calls.iter().unique_by(|it| &it.value) {
-            let refusal = |(pod, port)| refusal(scene, caller, pod?, (call.value.protocol, port));
+            let refusal = |(pod, port)| {
+                let port = (call.value.protocol, port);
+                refusal(scene, (caller, suspects), pod?, port)
+                    .or_else(|| held_back(scene, suspects, pod?, port))
+            };
             let refused = targets(scene, &services, &call.value).into_iter().filter_map(|ways| {
                 ways.into_iter().map(refusal).collect::<Option<Vec<_>>>()?.into_iter().next()
             });
             blocked(declaration, caller, call, &Vec::from_iter(refused), report);
+            no_such_service(scene, &services, declaration, call, report);
             no_such_port(scene, declaration, caller, call, report);
         }
     }
@@ -105,35 +118,24 @@ fn targets<'a>(scene: &Scene<'a>, services: &LabelIndex<&Service>, call: &Call) 
     }
 }
 
-/// The words that give away a caller's pods, in their names, labels or namespace.
-fn marks(caller: &Caller) -> &'static [&'static str] {
-    match caller {
-        Caller::ApiServer => &["apiserver", "konnectivity", "tunnelfront", "vpn-shoot"],
-        Caller::Proxy { .. } => &[
-            "ingress",
-            "gateway",
-            "traefik",
-            "envoy",
-            "contour",
-            "haproxy",
-            "kong",
-            "nginx",
-            "router",
-            "caddy",
-            "cloudflared",
-            "tailscale",
-            "apisix",
-            "emissary",
-        ],
-        Caller::Scraper => {
-            &["prometheus", "vmagent", "alloy", "collector", "grafana-agent", "monitoring"]
-        }
-    }
+/// What keeps every such program of the input from calling out to `pod`.
+fn held_back<'a>(
+    scene: &Scene<'a>,
+    suspects: &Suspects,
+    pod: &'a Pod,
+    port: Port,
+) -> Option<Refused<'a>> {
+    let lines = suspects.known.iter().map(|caller| {
+        let ends = (scene.matrix.identities_of(caller), scene.matrix.identities_of(pod));
+        scene.refusal(&[Direction::Egress], ends, port).filter(|_| caller.key != pod.key)
+    });
+    let line = *lines.collect::<Option<Vec<_>>>()?.first()?;
+    Some(Refused { pod, port, line, is_sure: false })
 }
 
 fn refusal<'a>(
     scene: &Scene<'a>,
-    caller: &Caller,
+    (caller, suspects): (&Caller, &Suspects),
     pod: &'a Pod,
     port: Port,
 ) -> Option<Refused<'a>> {
@@ -145,10 +147,10 @@ fn refusal<'a>(
     };
     let line =
         scene.refusal(&[Direction::Ingress], (from, scene.matrix.identities_of(pod)), port)?;
-    let is_marked = |text: &str| marks(caller).iter().any(|mark| text.contains(mark));
+    let is_marked = |text: &str| is_marked(caller, text);
     let is_caller = |other: &&Pod| {
         workload_of(other) != workload_of(pod)
-            && (is_marked(&other.key.name) || is_marked(&Selector::from(&other.labels).to_string()))
+            && has_mark(caller, other)
             && scene.refusal_between(other, pod, port).is_none()
     };
     let mut is_sure = true;
@@ -158,7 +160,8 @@ fn refusal<'a>(
         let (home, matched) = (&pod.key.namespace, scene.matched(selector));
         let is_abroad = words::named_namespace(&selector.namespaces) != Some(home);
         let is_open_ended = matched.is_empty() || selector.pods.is_empty();
-        if matched.pods.iter().take(MANY).any(is_caller)
+        let near = if matched.pods.len() > MANY { &suspects.marked } else { &matched.pods };
+        if near.iter().filter(|it| scene.cluster.selects(selector, it)).take(MANY).any(is_caller)
             || matched.is_empty() && is_marked(&selector.pods.to_string())
             || is_open_ended && is_abroad && *caller != Caller::ApiServer
         {
@@ -210,8 +213,16 @@ fn blocked(
     };
     let (protocol, port) = first.port;
     let pods = names(refused.iter().filter(|it| it.port == first.port).map(|it| it.pod));
-    let unless =
-        if first.is_sure { "" } else { ", unless it calls from one of the pods that are let in" };
+    let (unless, help) = match (first.line.direction, first.is_sure) {
+        (Direction::Egress, _) => (
+            ", unless another one than the input's makes the call",
+            format!("allow port {port} to these pods in the egress of {}", first.line.policy.id()),
+        ),
+        (Direction::Ingress, is_sure) => (
+            if is_sure { "" } else { ", unless it calls from one of the pods that are let in" },
+            format!("allow ingress on port {port} {cure}"),
+        ),
+    };
     let message = format!(
         "{} {} needs {who} to reach {pods} on {port}/{protocol}, which policy refuses{unless}",
         declaration.kind, declaration.key
@@ -223,8 +234,38 @@ fn blocked(
         &call.location,
         message,
     ))
-    .help(format!("allow ingress on port {port} {cure}"))
+    .help(help)
     .related(first.line.location(), format!("refused by {}", first.line.words()));
+}
+
+/// An operator or another chart may bring a Service, so only a near miss counts.
+fn no_such_service(
+    scene: &Scene,
+    services: &LabelIndex<&Service>,
+    declaration: &Declaration,
+    call: &Located<Call>,
+    report: &mut Report,
+) {
+    let Callee::Service(key) = &call.value.callee else { return };
+    if scene.cluster.service(key).is_some() {
+        return;
+    }
+    let near = services.candidates(Some(&key.namespace), &Selector::default());
+    let mut near = near.into_iter().flatten().take(MANY);
+    let Some(meant) = near.find(|it| is_typo(&key.name, &it.key.name)) else { return };
+    let message = format!(
+        "{} {} calls Service {key}, which the input lacks",
+        declaration.kind, declaration.key
+    );
+    (report.add(
+        Check::CallerBlocked,
+        Severity::Warning,
+        Culprit::Declared(declaration),
+        &call.location,
+        message,
+    ))
+    .help(format!("check the spelling; there is a Service {}", meant.key))
+    .related(&meant.location, "this may be meant");
 }
 
 fn no_such_port(

@@ -2,18 +2,20 @@
 
 use std::collections::{HashMap, HashSet};
 
-use weir_model::{Declaration, Declared, EnvHost, Key, Located, Name, Pod, Service};
+use weir_model::{Declaration, Declared, EnvHost, Key, Located, Name, Pod, PodHabits, Service};
 
 use super::refusals::Port;
 use super::report::{Culprit, Report, Severity};
 use super::rules::Check;
 use super::scene::Scene;
 use super::selection::target_on;
+use super::variables::ConfigMaps;
 use crate::{Citation, some_of, workload_of};
 
 pub(super) fn check(scene: &Scene, report: &mut Report) {
     let (mut seen, mut verdicts) = (HashSet::new(), HashMap::new());
     let (mut passing, mut blocked) = (HashSet::new(), Vec::new());
+    let config_maps = ConfigMaps::of(&scene.declarations);
     for &declaration in &scene.declarations {
         let Declared::Pods(habits) = &declaration.declared else { continue };
         let Some(pod) = pod_of(scene, declaration).filter(|it| it.is_selectable()) else {
@@ -22,51 +24,58 @@ pub(super) fn check(scene: &Scene, report: &mut Report) {
         if let Some(service) = &habits.peer_service {
             replicas(scene, declaration, pod, service, report);
         }
-        for host in &habits.hosts {
-            let (Some(service), port) = (service_at(scene, pod, &host.value), host.value.port)
-            else {
-                continue;
-            };
+        for told in config_maps.told(&pod.key.namespace, habits) {
+            let Some(service) = service_at(scene, pod, told.host) else { continue };
+            let (port, setting) = (told.host.port, (told.variable.clone(), &service.key));
             // A pod is often told its own Service's name, to give to others.
-            if !service.selector.is_empty()
+            let is_own = !service.selector.is_empty()
                 && service.key.namespace == pod.key.namespace
                 && pod.labels.include(&service.selector)
-            {
-                continue;
-            }
+                && !joins(scene, pod, habits, service, &told.variable);
             let key = (scene.matrix.identities_of(pod), &service.key, port);
-            let setting = (&host.value.variable, &service.key);
-            match *verdicts.entry(key).or_insert_with(|| refusal(scene, pod, service, port)) {
+            let judge = || refusal(scene, pod, service, port);
+            match if is_own { None } else { *verdicts.entry(key).or_insert_with(judge) } {
                 None => drop(passing.insert(setting)),
                 Some(refusal) if seen.insert((workload_of(pod), &service.key, port)) => {
-                    blocked.push((declaration, pod, host, setting, refusal));
+                    blocked.push((declaration, pod, told, setting, refusal));
                 }
                 Some(_) => {}
             }
         }
     }
-    for (declaration, pod, host, setting @ (variable, service), ((protocol, port), line)) in blocked
-    {
+    for (declaration, pod, told, setting, ((protocol, port), line)) in blocked {
         // Charts give one block of variables to all their workloads, whether they use it or not.
         let is_shared = passing.contains(&setting);
+        let (variable, service) = setting;
+        let source = told.config_map.map_or(String::new(), |it| format!(", from ConfigMap {it}"));
         let message = format!(
-            "{} names Service {service} in `{variable}`, but policy refuses its connections to {port}/{protocol}",
+            "{} names Service {service} in `{variable}`{source}, but policy refuses its connections to {port}/{protocol}",
             workload_of(pod)
         );
         (report.add(
             Check::ClientBlocked,
             Severity::warning_if(!is_shared),
             Culprit::Declared(declaration),
-            &host.location,
+            told.location,
             message,
         ))
         .help(format!(
-            "allow it in the {} of {}, or remove the variable if it is not used",
+            "allow it in the {} of {}, or remove the setting if it is not used",
             line.direction,
             line.policy.id()
         ))
         .related(line.location(), format!("refused by {}", line.words()));
     }
+}
+
+/// Whether a pod is told its own Service in order to find the other replicas. A StatefulSet's own
+/// Service has the check [`replicas`].
+fn joins(scene: &Scene, pod: &Pod, habits: &PodHabits, service: &Service, variable: &str) -> bool {
+    let variable = variable.to_ascii_lowercase();
+    service.headless
+        && ["join", "seed", "peers"].iter().any(|word| variable.contains(word))
+        && habits.peer_service.as_ref().is_none_or(|it| it.value != service.key.name)
+        && scene.replicas(&workload_of(pod)).len() > 1
 }
 
 fn pod_of<'a>(scene: &Scene<'a>, declaration: &Declaration) -> Option<&'a Pod> {

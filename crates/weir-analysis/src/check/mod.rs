@@ -24,7 +24,9 @@ mod selection;
 mod services;
 mod slips;
 mod stand_ins;
+mod suspects;
 mod translation;
+mod variables;
 mod vendors;
 
 use std::collections::HashSet;

@@ -11,6 +11,7 @@ use weir_model::{
 use super::index::SubjectIndex;
 use super::matched::names;
 use super::report::{Culprit, Report, Severity};
+use super::resolvers::Resolver;
 use super::rules::Check;
 use super::scene::{MANY, Scene, pods_of, rules_of};
 use crate::{Ports, some_of, words};
@@ -130,6 +131,11 @@ fn selector(
     // Of a namespace whose pods are not in the input, nothing can be said.
     let homes = scene.census.homes(&selector.namespaces);
     if pods.is_empty() && !homes.is_empty() {
+        // Cluster DNS is taken to be there, though the input lacks it.
+        let mut assumed = scene.stand_ins.resolvers.iter().filter_map(Resolver::stand_in);
+        if peer.is_some() && assumed.any(|pod| scene.stand_ins.cluster.selects(selector, pod)) {
+            return;
+        }
         let mut seen = BTreeSet::new();
         for (home, wanted) in
             homes.iter().cartesian_product(selector.pods.requirements()).take(MANY)

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use weir_model::complete::REPLICA_LABELS;
 use weir_model::{
     Namespaces, Pod, PodSelector, Policy, Service, ServicePort, ServiceType, TargetPort,
 };
@@ -13,19 +14,13 @@ use super::scene::{MANY, Scene};
 use super::slips::{has_keys, is_typo, near_miss};
 use crate::{some_of, workload_of};
 
-/// Labels by which a Service picks one replica, which the input may not have.
-const REPLICA_KEYS: [&str; 3] = [
-    "statefulset.kubernetes.io/pod-name",
-    "apps.kubernetes.io/pod-index",
-    "batch.kubernetes.io/job-completion-index",
-];
-
 pub(super) fn check(scene: &Scene, report: &mut Report) {
     for service in scene.cluster.services() {
         if service.selector.is_empty() || service.kind == ServiceType::ExternalName {
             continue;
         }
-        let labels = service.selector.iter().filter(|it| !REPLICA_KEYS.contains(&&*it.0)).cloned();
+        let labels =
+            service.selector.iter().filter(|it| !REPLICA_LABELS.contains(&&*it.0)).cloned();
         let labels: weir_model::Labels = labels.collect();
         let picks_a_replica = labels != service.selector;
         let namespaces = Namespaces::Named(service.key.namespace.clone());
@@ -55,8 +50,10 @@ fn selects_nothing(scene: &Scene, service: &Service, selector: &PodSelector, rep
     let others = workloads.values().filter_map(|it| it.first().copied()).take(MANY);
     let mut near = namesake.into_iter().chain(others);
     let meant = near.find_map(|pod| Some((pod, near_miss(&selector.pods, pod)?))).or_else(|| {
-        // A label that the template lacks may be set as the pod runs, as a leader's is.
+        // A label that the template lacks may be set as the pod runs, and a role may be changed.
+        let is_role = |key: &str| ["role", "leader", "active"].iter().any(|it| key.ends_with(it));
         let pod = namesake.filter(|pod| has_keys(&selector.pods, pod))?;
+        selector.pods.unmet(&pod.labels).find(|it| !is_role(&it.key))?;
         let theirs = |key| Some(format!("{key}={}", pod.labels.get(key)?));
         Some((pod, some_of(selector.pods.unmet(&pod.labels).filter_map(|it| theirs(&it.key)), 3)))
     });
@@ -105,13 +102,10 @@ fn declares(pod: &Pod, port: &ServicePort) -> bool {
 }
 
 fn ports(scene: &Scene, service: &Service, matched: &Matched, report: &mut Report) {
-    let pods = Vec::from_iter(matched.with_hosts().take(MANY + 1));
+    let pods = Vec::from_iter(matched.with_hosts());
     let is_declared = |port: &ServicePort| pods.iter().any(|pod| declares(pod, port));
     let (declared, lacking): (Vec<_>, Vec<_>) =
         service.ports.iter().partition(|it| is_declared(it));
-    if pods.len() > MANY {
-        return;
-    }
     let mut told = HashSet::new();
     for port in &declared {
         // A named target leaves out the pods that lack it.
@@ -187,6 +181,10 @@ fn lacking_port(
     report: &mut Report,
 ) {
     let declared = || pods.iter().flat_map(|pod| pod.ports.iter());
+    let other_protocol = declared().find(|it| match target(port) {
+        TargetPort::Named(name) => it.name == name,
+        TargetPort::Number(number) => it.number == number,
+    });
     let (target, is_sure) = match target(port) {
         // A sidecar that a webhook injects may bring the port.
         TargetPort::Named(name) => {
@@ -197,7 +195,7 @@ fn lacking_port(
         TargetPort::Number(number) => {
             let is_swapped =
                 declared().any(|it| (it.protocol, it.number) == (port.protocol, port.port));
-            (number.to_string(), is_swapped)
+            (number.to_string(), is_swapped || other_protocol.is_some())
         }
     };
     let message = format!(
@@ -211,9 +209,15 @@ fn lacking_port(
         true => format!("{}/{}", it.number, it.protocol),
         false => format!("{}/{} ({})", it.number, it.protocol, it.name),
     }));
-    let help = match shown.is_empty() {
-        true => "declare the port in the pod's `containers[].ports`, or write its number".into(),
-        false => format!("set `targetPort` to one of {}", some_of(shown, 6)),
+    let help = match (other_protocol, shown.is_empty()) {
+        (Some(it), _) => format!(
+            "the pods declare it for {}, so set the same `protocol` in both",
+            it.protocol.name().to_uppercase()
+        ),
+        (None, true) => {
+            "declare the port in the pod's `containers[].ports`, or write its number".into()
+        }
+        (None, false) => format!("set `targetPort` to one of {}", some_of(shown, 6)),
     };
     (report.add(
         Check::ServiceTargetPort,

@@ -5,6 +5,8 @@ use weir_model::{Pod, Selector};
 
 /// The labels that all say which program a pod runs.
 const NAME_KEYS: [&str; 4] = ["app", "k8s-app", "name", "app.kubernetes.io/name"];
+/// Common names that are one letter apart.
+const REAL_WORDS: [&str; 7] = ["api", "apm", "app", "dev", "dex", "mssql", "mysql"];
 
 /// The label that `pod` has, as `key=value`, if `selector` misses it only by a slip in that one.
 pub(super) fn near_miss(selector: &Selector, pod: &Pod) -> Option<String> {
@@ -25,7 +27,7 @@ pub(super) fn has_keys(selector: &Selector, pod: &Pod) -> bool {
 }
 
 /// Whether two words are one slip of the keyboard apart. Siblings such as `db-1` and `db-2`, or
-/// `zone-a` and `zone-b`, are not.
+/// `zone-a` and `zone-b`, are not, and nor are two of [`REAL_WORDS`].
 pub(super) fn is_typo(one: &str, other: &str) -> bool {
     let stem = |word: &str| {
         let word = word.rsplit_once('-').filter(|it| it.1.len() == 1).map_or(word, |it| it.0);
@@ -35,6 +37,7 @@ pub(super) fn is_typo(one: &str, other: &str) -> bool {
         one.eq_ignore_ascii_case(other)
             || (3..=253).contains(&one.len().max(other.len()))
                 && strsim::osa_distance(one, other) == 1
+                && ![one, other].iter().all(|it| REAL_WORDS.contains(it))
     };
     one.len().abs_diff(other.len()) <= 1 && is_close() && stem(one) != stem(other)
 }

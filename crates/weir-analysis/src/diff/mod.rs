@@ -2,6 +2,7 @@
 
 mod effect;
 mod existing;
+mod host_ports;
 mod possible;
 mod redirects;
 mod services;
@@ -43,7 +44,12 @@ pub fn diff<'a>(old: &'a Cluster, new: &'a Cluster, settings: &Settings) -> Diff
     Diff {
         opened,
         closed,
-        rerouted: [services::reroutes(old, new), redirects::reroutes(old, new, settings)].concat(),
+        rerouted: [
+            services::reroutes(old, new),
+            redirects::reroutes(old, new, settings),
+            host_ports::reroutes(old, new),
+        ]
+        .concat(),
         complete,
         universe,
         clusters,

@@ -11,10 +11,10 @@ use super::effect::Side;
 use crate::exposure::admitted;
 use crate::{Addresses, backends};
 
-/// A change to where a Service or a redirect leads, or to who may use it.
+/// A change to where a Service, a redirect or a hostPort leads, or to who may use it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reroute {
-    /// Of the Service or the redirect policy.
+    /// Of the Service or the redirect policy. For a hostPort it is `Pod`, with the workload's key.
     pub kind: Kind,
     pub key: Key,
     /// `None` where it is about the whole Service.

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use weir_model::{Cluster, Family};
 
-/// On some clouds the nodes' own addresses lie among the pods'.
+/// A tunnel's address lies among the pods', and on some clouds the nodes' own do too.
 pub(super) fn is_a_nodes(cluster: &Cluster, address: IpAddr) -> bool {
-    cluster.nodes().any(|node| node.status_addresses().any(|own| own == address))
+    cluster.nodes().any(|node| node.lasting_addresses().any(|own| own == address))
 }
 
 /// The doubt about a flow from or to `address`.
@@ -17,12 +17,13 @@ pub(super) fn in_pod_range(address: IpAddr) -> String {
     )
 }
 
-/// Whichever node takes a flow in may send it on to another under its own address. The error is the
-/// doubt that remains where those are not known.
+/// Whichever node takes a flow in may send it on to another under its own address or its
+/// tunnel's. The error is the doubt that remains where those are not known.
 pub(super) fn snat_addresses(cluster: &Cluster, family: Family) -> Result<Vec<IpAddr>, String> {
     let all = Vec::from_iter(cluster.nodes().filter_map(|node| node.primary_ip(family)));
     if all.iter().any(|&address| cluster.is_made_up(address)) {
         return Err("a node may SNAT this flow, and the input does not give the nodes' addresses; add the Nodes".into());
     }
-    Ok(if all.len() > 1 { all } else { Vec::new() })
+    let tunnels = cluster.nodes().flat_map(|node| &node.tunnel_ips).filter(|&&ip| family.holds(ip));
+    Ok(if all.len() > 1 { all.into_iter().chain(tunnels.copied()).collect() } else { Vec::new() })
 }

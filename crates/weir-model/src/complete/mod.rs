@@ -10,6 +10,7 @@ mod twins;
 mod workloads;
 
 use self::draft::Draft;
+pub use self::stand_ins::REPLICA_LABELS;
 pub use self::twins::add_twins;
 use crate::{Cluster, Object, Workload};
 

@@ -17,6 +17,8 @@ pub struct Node {
     pub external_ips: Vec<IpAddr>,
     /// The annotation `weir.dev/local-addresses`. A live agent asks the kernel instead.
     pub local_addresses: Vec<IpAddr>,
+    /// Those from which it calls other nodes' pods over an overlay, as the CNI's annotations say.
+    pub tunnel_ips: Vec<IpAddr>,
     /// Being deleted, or tainted `ToBeDeletedByClusterAutoscaler`: load balancers should leave it.
     pub is_being_deleted: bool,
     /// It has [`Self::TAINT`].
@@ -39,6 +41,11 @@ impl Node {
     /// Those in `status.addresses`, which every other node knows too.
     pub fn status_addresses(&self) -> impl Iterator<Item = IpAddr> + '_ {
         self.internal_ips.iter().chain(&self.external_ips).copied()
+    }
+
+    /// Those that no pod gets while the node lives, even if they lie in the pod range.
+    pub fn lasting_addresses(&self) -> impl Iterator<Item = IpAddr> + '_ {
+        self.status_addresses().chain(self.tunnel_ips.iter().copied())
     }
 
     pub fn holds(&self, address: IpAddr) -> bool {

@@ -229,3 +229,22 @@ fn a_redirect_is_rerouted_unless_only_its_name_changes() {
     ];
     assert!(run.code == 1 && wanted.iter().all(|it| run.stdout.contains(it)), "{run:?}");
 }
+
+#[test]
+fn a_host_port_is_rerouted() {
+    let with = |fields: &str| pod("a/web").replace("8080}", &format!("8080, {fields}}}"));
+    let (none, open, local) =
+        (with(""), with("hostPort: 80"), with("hostPort: 80, hostIP: 127.0.0.1"));
+    assert_eq!(diff(&open, &open, "").code, 0);
+    for (old, new, wanted) in [
+        (&none, &open, json!(["host-port", 80, [], ["a/web:8080"]])),
+        (&open, &none, json!(["host-port", 80, ["a/web:8080"], []])),
+        (&local, &open, json!(["host-port", 80, ["a/web:8080 by 127.0.0.1"], ["a/web:8080"]])),
+    ] {
+        let json = diff(old, new, "-o json").json();
+        assert_eq!(
+            json!(["what", "port", "old", "new"].map(|it| &json["rerouted"][0][it])),
+            wanted
+        );
+    }
+}

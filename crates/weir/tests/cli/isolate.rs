@@ -288,3 +288,43 @@ fn the_proof_counts_the_vendors_policies() {
         assert!(run.stderr.contains(complaint), "{case}: {run:?}");
     }
 }
+
+#[test]
+fn a_selector_outlasts_the_next_release() {
+    let knative = "serving.knative.dev/revision: web, serving.knative.dev/service: s";
+    let canary = pod_with("shop/canary", "version: v2", "").replace("app: canary", "app: web");
+    for (labels, other, wanted) in [
+        ("version: v1, tags.datadoghq.com/version: a1", "", "app: web"),
+        ("deploymentconfig: web, deployment: web-3", "", "app: web, deploymentconfig: web"),
+        (knative, "", "serving.knative.dev/service: s"),
+        ("version: v1", &canary, "app: web, version: v1"),
+    ] {
+        let needs = flows(&[("shop/web", "192.0.2.1:80", "allow")]);
+        let run =
+            piped("isolate shop/web -f -", &(pod_with("shop/web", labels, "") + other + &needs));
+        let wanted = format!("\n  podSelector: {{matchLabels: {{{wanted}}}}}");
+        assert!(run.stdout.contains(&wanted), "{labels}: {run:?}");
+    }
+}
+
+#[test]
+fn snat_over_an_overlay_comes_from_the_tunnels() {
+    for (annotation, wanted) in [
+        ("flannel.alpha.coreos.com/backend-type: vxlan", &["10.244.1.0/32", "10.244.2.0/32"][..]),
+        (
+            "projectcalico.org/IPv4VXLANTunnelAddr: 10.244.@.64",
+            &["10.244.1.64/32", "10.244.2.64/32"],
+        ),
+        ("flannel.alpha.coreos.com/backend-type: host-gw", &[]),
+    ] {
+        let rest = "spec: {podCIDR: 10.244.@.0/24}\nstatus: {addresses: [{type: InternalIP, address: 172.18.0.@}]}";
+        let node = object("v1", "Node", "n@", &format!("annotations: {{{annotation}}}"), rest);
+        let nodes = node.replace('@', "1") + &node.replace('@', "2");
+        let input = shop() + &nodes + &flows(&[("192.0.2.7", "svc:shop/db", "allow")]);
+        let run = piped("isolate shop/db -f -", &input);
+        let blocks = run.stdout.split('"').filter(|it| it.starts_with("10.244."));
+        assert_eq!((run.code, &Vec::from_iter(blocks)[..]), (0, wanted), "{run:?}");
+        let check = piped("check -f -", &(input + &run.stdout));
+        assert!(!check.stdout.contains("pod-range-block"), "{check:?}");
+    }
+}

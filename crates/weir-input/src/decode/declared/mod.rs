@@ -70,6 +70,10 @@ impl Context<'_> {
         let group = version.split_once('/').map_or("", |(group, _)| group);
         match DECLARING_KINDS.iter().find(|it| (it.group, it.name) == (group, name)) {
             Some(kind) => self.declaration_of(kind, object),
+            // It has no row, so that nobody lists the ConfigMaps of a live cluster.
+            None if (group, name) == ("", "ConfigMap") => {
+                self.declare(group, name, pods::config_map, object)
+            }
             None => self.declare(group, name, pods::workload, object),
         }
     }

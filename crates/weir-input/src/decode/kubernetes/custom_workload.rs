@@ -97,15 +97,22 @@ fn read(context: &Context<'_>, maker: Maker, kind: &str, value: Value<'_>) -> Re
 /// Adds what the controller does beyond the template.
 fn play(maker: Maker, kind: &str, workload: &mut Workload) {
     let (name, labels) = (&*workload.template.key.name, &workload.template.labels);
+    let picked = format!("{name}-made-up");
     workload.template.labels = match (maker, kind) {
-        (Maker::DeploymentConfig, _) => labels.with([("deploymentconfig", name)]),
+        (Maker::DeploymentConfig, _) => {
+            labels.with([("deploymentconfig", name), ("deployment", &picked)])
+        }
         (Maker::Knative, _) => {
             let service = (kind == "Service").then_some(("serving.knative.dev/service", name));
-            labels.with(service.into_iter().chain([("serving.knative.dev/configuration", name)]))
+            let app = labels.get("app").is_none().then_some(("app", &*picked));
+            let always = [
+                ("serving.knative.dev/configuration", name),
+                ("serving.knative.dev/revision", &picked),
+            ];
+            labels.with(service.into_iter().chain(app).chain(always))
         }
         (Maker::ScaledJob, _) => {
-            let job = format!("{name}-made-up");
-            with_job_labels(labels, &job, &job).with([("scaledjob.keda.sh/name", name)])
+            with_job_labels(labels, &picked, &picked).with([("scaledjob.keda.sh/name", name)])
         }
         (Maker::Kruise, "BroadcastJob") => return workload.replicas = Replicas::OnEachNode,
         (Maker::Rollout | Maker::Kruise | Maker::Unknown, _) => return,

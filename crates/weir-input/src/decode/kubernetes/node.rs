@@ -32,6 +32,7 @@ pub fn node(object: Field<'_>) -> Result<Decoded> {
     if node.pod_cidrs.is_empty() {
         node.pod_cidrs.extend(spec.get("podCIDR").cidr()?);
     }
+    node.tunnel_ips = tunnel_ips(meta.annotations, &node);
     for taint in spec.get("taints").list()? {
         let key = taint.object(known![key value effect timeAdded])?.get("key").text()?;
         node.is_being_deleted |= key == Some("ToBeDeletedByClusterAutoscaler");
@@ -62,6 +63,22 @@ pub fn node(object: Field<'_>) -> Result<Decoded> {
         list.extend(entry.skip_if_live(entry.get("address").ip())?);
     }
     Ok(Decoded::Object(node.into()))
+}
+
+fn tunnel_ips(annotations: Field<'_>, node: &Node) -> Vec<IpAddr> {
+    let calico = [
+        "projectcalico.org/IPv4IPIPTunnelAddr",
+        "projectcalico.org/IPv4VXLANTunnelAddr",
+        "projectcalico.org/IPv6VXLANTunnelAddr",
+        "projectcalico.org/IPv4WireguardInterfaceAddr",
+        "projectcalico.org/IPv6WireguardInterfaceAddr",
+    ];
+    // Under Canal, which runs both, flannel carries the packets.
+    let backend = annotations.get("flannel.alpha.coreos.com/backend-type").peek();
+    if matches!(backend, Some("vxlan" | "ipip" | "wireguard")) {
+        return node.pod_cidrs.iter().map(|range| range.network()).collect();
+    }
+    calico.into_iter().filter_map(|key| address::ip(annotations.get(key).peek()?)).collect()
 }
 
 fn local_addresses(field: Field<'_>) -> Result<Vec<IpAddr>> {

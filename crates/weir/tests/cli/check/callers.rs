@@ -82,6 +82,8 @@ fn by_proxies() -> Vec<Case> {
         1,
         "ingress: [{action: Deny, from: [{namespaces: {}}], protocols: [{tcp: {destinationPort: {number: 8080}}}]}]",
     );
+    let controller = pod_with("shop/proxy", "app.kubernetes.io/name: traefik", "");
+    let crowd = String::from_iter((0..120).map(|at| pod(&format!("shop/a{at}"))));
     let mut cases = vec![
         ("an Ingress is shut", plain.clone() + &inside, "warning caller-blocked"),
         (
@@ -94,6 +96,19 @@ fn by_proxies() -> Vec<Case> {
             annotated(plain.clone(), "weir.dev/ignore: caller-blocked") + &inside,
             "",
         ),
+        (
+            "a controller that may not call out",
+            plain.clone() + &controller + &out_of("proxy", DNS),
+            "note caller-blocked",
+        ),
+        (
+            "a controller that may",
+            plain.clone()
+                + &controller
+                + &out_of("proxy", &format!("{DNS}, {{ports: [{{port: 8080}}]}}")),
+            "",
+        ),
+        ("a controller in a crowd", plain.clone() + &inside + &crowd + &pod("shop/traefik"), ""),
         ("a controller elsewhere", plain.clone() + &from(far), ""),
         ("a controller next door", plain.clone() + &inside + &pod("shop/traefik"), ""),
         (
@@ -102,6 +117,16 @@ fn by_proxies() -> Vec<Case> {
             "note caller-blocked",
         ),
         ("a load balancer", plain + &from("ipBlock: {cidr: 192.0.2.0/24}"), ""),
+        (
+            "a misspelt Service",
+            ingress("number: 80").replace("{name: db, port", "{name: ddb, port"),
+            "warning caller-blocked",
+        ),
+        (
+            "a Service from elsewhere",
+            ingress("number: 80").replace("{name: db, port", "{name: pg, port"),
+            "",
+        ),
         ("no such Service port", ingress("name: web"), "warning caller-blocked"),
         ("the target port", ingress("number: 8080"), "note caller-blocked"),
         ("an action of the AWS controller", ingress("name: use-annotation"), ""),
@@ -268,6 +293,70 @@ fn by_pods() -> Vec<Case> {
     ]
 }
 
+fn by_flags_and_config_maps() -> Vec<Case> {
+    let job = |fields: &str| {
+        pod("shop/job").replace("ports: [{name: http, containerPort: 8080}]", fields)
+            + &from(&app("web"))
+    };
+    let map =
+        |key: &str, data: &str| object("v1", "ConfigMap", key, "", &format!("data: {{{data}}}"));
+    let config = map("shop/a", "DB_HOST: db, OTHER: 'x'") + &map("shop/b", "DB_HOST: ''");
+    let (all, blocked) = ("envFrom: [{configMapRef: {name: a}}]", "warning client-blocked");
+    let one = |variable: &str, key: &str| {
+        let source = format!("valueFrom: {{configMapKeyRef: {{name: a, key: {key}}}}}");
+        job(&format!("env: [{{name: {variable}, {source}}}]")) + &config
+    };
+    let served = pod_with("shop/twin", "", "")
+        .replace("app: twin", "app: db")
+        .replace("ports:", &format!("{all}, ports:"));
+    let gossip = |replicas: u8, flag: &str| {
+        let container = format!("{{name: c, args: ['-{flag}=dns+peers.lab.svc:7946']}}");
+        let template =
+            format!("metadata: {{labels: {{app: ring}}}}, spec: {{containers: [{container}]}}");
+        let spec = format!(
+            "spec: {{replicas: {replicas}, selector: {{matchLabels: {{app: ring}}}}, template: {{{template}}}}}"
+        );
+        object("apps/v1", "Deployment", "lab/ring", "", &spec)
+            + &service("lab/peers", "clusterIP: None, selector: {app: ring}, ports: [{port: 7946}]")
+            + &policy("lab/ring", &format!("{}, ingress: [{{ports: [{{port: 80}}]}}]", app("ring")))
+    };
+    vec![
+        ("a whole ConfigMap", job(all) + &config, blocked),
+        ("a ConfigMap elsewhere", job(all) + &map("far/a", "DB_HOST: db"), ""),
+        ("overridden by env", job(&format!("{all}, env: [{{name: DB_HOST}}]")) + &config, ""),
+        (
+            "overridden by a later ConfigMap",
+            job("envFrom: [{configMapRef: {name: a}}, {configMapRef: {name: b}}]") + &config,
+            "",
+        ),
+        (
+            "kept apart by a prefix",
+            job("envFrom: [{configMapRef: {name: a}}, {configMapRef: {name: b}, prefix: B_}]")
+                + &config,
+            blocked,
+        ),
+        (
+            "a ConfigMap that the server has too",
+            job(all) + &config + &served,
+            "note client-blocked, note unprotected-workload",
+        ),
+        ("one key", one("DB", "DB_HOST"), blocked),
+        ("another key", one("DB", "OTHER"), ""),
+        ("a key for a list of exceptions", one("NO_PROXY", "DB_HOST"), ""),
+        (
+            "replicas that join each other",
+            gossip(3, "join"),
+            "note service-unreachable, warning client-blocked",
+        ),
+        ("one that has nobody to join", gossip(1, "join"), "note service-unreachable"),
+        ("replicas that know their name", gossip(3, "name"), "note service-unreachable"),
+        ("a flag", job("args: ['--store=db:80']"), blocked),
+        ("a flag and its value", job("command: [run, --store], args: ['http://db']"), blocked),
+        ("the names for a certificate", job("args: ['--host=db,db.shop.svc']"), ""),
+        ("a script", job("command: [sh, -c, 'echo see http://db']"), ""),
+    ]
+}
+
 pub fn cases() -> Vec<Case> {
-    [by_api_server(), by_proxies(), by_scrapers(), by_pods()].concat()
+    [by_api_server(), by_proxies(), by_scrapers(), by_pods(), by_flags_and_config_maps()].concat()
 }

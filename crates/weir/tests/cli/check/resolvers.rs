@@ -78,3 +78,15 @@ fn a_rule_for_dns_must_fit_the_server_that_is_named_or_recognised() {
             .contains("kube-system/kube-dns")
     );
 }
+
+#[test]
+fn a_selector_for_the_assumed_dns_pods_is_not_called_unmatched() {
+    let run = |name: &str| {
+        let peer =
+            format!("namespaceSelector: {{}}, podSelector: {{matchLabels: {{k8s-app: {name}}}}}");
+        let input = pod("shop/web") + &super::out_of("web", &format!("{{to: [{{{peer}}}]}}"));
+        crate::piped("check -f -", &input).stdout
+    };
+    assert!(!run("kube-dns").contains("unmatched-selector"));
+    assert!(run("kubedns").contains("unmatched-selector"));
+}

@@ -25,3 +25,12 @@ fn a_rule_that_another_covers_is_found_among_thousands() {
     );
     assert_eq!(covering, ["shop/to-web, ingress rule 2000", "far/p299, ingress rule 1"], "{json}");
 }
+
+#[test]
+fn a_service_with_many_workloads_is_still_held_to_their_ports() {
+    let crowd =
+        String::from_iter((0..120).map(|at| pod_with(&format!("far/p{at}"), "tier: t", "")));
+    let front = service("far/s", "selector: {tier: t}, ports: [{port: 80, targetPort: htpp}]");
+    let run = piped("check -f -", &(crowd + &front));
+    assert!(run.stdout.starts_with("warning[service-target-port]"), "{run:?}");
+}

@@ -20,6 +20,23 @@ pub fn cases() -> Vec<Case> {
     let quiet = pod_with("shop/worker", tier, "").replace("{name: http, containerPort: 8080}", "");
     vec![
         (
+            "a short name that is no typo",
+            pod("far/api") + &service("far/app", "selector: {app: app}, ports: [{port: 8080}]"),
+            "note service-selects-nothing",
+        ),
+        (
+            "a role that changes as the pod runs",
+            pod_with("far/pg", "role: replica", "")
+                + &service("far/pg", "selector: {app: pg, role: primary}, ports: [{port: 8080}]"),
+            "note service-selects-nothing",
+        ),
+        (
+            "the port in another protocol",
+            pod("far/statsd").replace("8080", "8125, protocol: UDP")
+                + &service("far/s", "selector: {app: statsd}, ports: [{port: 8125}]"),
+            "warning service-target-port",
+        ),
+        (
             "a policy agrees on the missing pods",
             front("x", "prometheus: main", http)
                 + &policy("shop/p", "podSelector: {matchLabels: {prometheus: main}}"),

@@ -141,7 +141,7 @@ fn heading(plan: &Plan, recording: &Recording, demands: &[Demand], summary: &Sum
         _ => format!("# Not proven: these may stop {} that must work.\n", count(doubts, "flow")),
     };
     if plan.assumes_snat || recording.assumes_snat {
-        text += "# This takes each node to SNAT to its own address. Over an overlay it uses its tunnel's.\n";
+        text += "# This takes each node to SNAT to its own address, or to a tunnel's that flannel or Calico has noted on it.\n";
     }
     if probes > 0 {
         let probes = count(probes, "flow");
