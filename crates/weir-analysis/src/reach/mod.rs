@@ -123,7 +123,8 @@ pub fn rests_on_made_up_addresses(cluster: &Cluster) -> bool {
     let universe = Universe::of(&[cluster], &Settings::default());
     let rules = cluster.enforced_policies().flat_map(|it| it.rules.values().flatten());
     let peers = rules.flat_map(peers::written).filter(|peer| peers::may_match_pods(peer));
-    let mut cidrs = peers.flat_map(|peer| peers::cidrs(peer, cluster));
+    let mut cidrs =
+        weir_model::Peer::distinct_leaves(peers).flat_map(|peer| peers::cidrs(peer, cluster));
     cidrs.any(|it| it.prefix_len() > 0 && universe.is_pod_address(it.broadcast()))
 }
 

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use weir_model::{Cluster, Family, Settings};
+use weir_model::{Cluster, Family, Peer, Settings};
 
 use crate::{Addresses, peers};
 
@@ -27,7 +27,9 @@ impl Pool {
         for cluster in clusters {
             let rules = cluster.policies().flat_map(|it| it.rules.values().flatten());
             let written = rules.flat_map(peers::written).filter(|it| peers::may_match_pods(it));
-            blocks.extend(written.flat_map(|peer| peers::cidrs(peer, cluster)));
+            blocks.extend(
+                Peer::distinct_leaves(written).flat_map(|peer| peers::cidrs(peer, cluster)),
+            );
         }
         // A pod's address is not for keeps, so a block of one address means something else.
         let hosts =

@@ -143,7 +143,62 @@ mod tests {
     }
 
     #[test]
-    fn so_does_one_that_is_nested_too_deeply_to_parse() {
+    fn a_vendors_policy_that_cannot_be_read_keeps_its_denials() {
+        let (calico, cilium) = ("crd.projectcalico.org/v1", "cilium.io/v2");
+        let deny = r#""endpointSelector": {}, "ingressDeny": [{"fromEntities": ["all"]}]"#;
+        let rules = r#""ingress": [{"action": "Allow"}, {"action": "Pass"}]"#;
+        for (version, kind, body, tier) in [
+            (
+                calico,
+                "NetworkPolicy",
+                format!(r#""spec": {{"tier": "t", "selector": "(", {rules}}}"#),
+                "t",
+            ),
+            (calico, "NetworkPolicy", r#""spec": {"tier": "t", "ingress": 7}"#.into(), "t"),
+            (
+                calico,
+                "GlobalNetworkPolicy",
+                r#""spec": {"ingress": [{"action": "Deny", "source": {"nets": ["x"]}}]}"#.into(),
+                "default",
+            ),
+            (
+                cilium,
+                "CiliumClusterwideNetworkPolicy",
+                format!(r#""specs": [{{"ingress": [{{}}]}}, {{{deny}}}]"#),
+                "default",
+            ),
+            (
+                cilium,
+                "CiliumClusterwideNetworkPolicy",
+                format!(r#""spec": {{{deny}, "enableDefaultDeny": {{"ingress": 7}}}}"#),
+                "default",
+            ),
+        ] {
+            let row = KINDS.iter().find(|it| (it.api_version, it.name) == (version, kind)).unwrap();
+            let json = format!(r#"{{"metadata": {{"name": "p", "namespace": "n"}}, {body}}}"#);
+            let item = with_json(&json, |value| Item::decode(row, value)).ok().unwrap();
+            let Some(Object::WrittenPolicy(written)) = item.object else { panic!("{body}") };
+            let policy = &written.parts[0].policy;
+            let [rule] = &policy.rules.ingress[..] else { panic!("{body}") };
+            assert!(item.is_bad && rule.is_for_everything(), "{body}");
+            assert_eq!((rule.action, policy.tier.object_name()), (weir_model::Action::Deny, tier));
+        }
+    }
+
+    #[test]
+    fn a_tier_with_an_unknown_default_keeps_its_place_and_denies() {
+        let row = KINDS.iter().find(|row| row.name == "Tier").unwrap();
+        let json = r#"{"metadata": {"name": "t"}, "spec": {"order": 5, "defaultAction": "Log"}}"#;
+        let item = with_json(json, |value| Item::decode(row, value)).ok().unwrap();
+        let Some(Object::Tier(tier)) = item.object else { panic!("{:?}", item.problems) };
+        assert_eq!(
+            (tier.value.order, tier.value.default),
+            (5.into(), weir_model::DefaultAction::Deny)
+        );
+    }
+
+    #[test]
+    fn a_network_policy_that_is_nested_too_deeply_to_parse_still_isolates() {
         let row = KINDS.iter().find(|row| row.name == "NetworkPolicy").unwrap();
         let deep = "[".repeat(500) + &"]".repeat(500);
         let json = format!(r#"{{"metadata": {{"name": "p", "namespace": "n"}}, "x": {deep}}}"#);

@@ -11,7 +11,7 @@ use weir_model::{
 
 use super::address;
 use super::context::{Context, Decoded, Result};
-use super::field::Field;
+use super::field::{Field, Known};
 use super::meta::Meta;
 use crate::problem::{Slip, printable, quoted};
 
@@ -58,7 +58,7 @@ impl Caveats {
 
     /// The CIDRs of a list. A bare address is read as one address.
     pub fn cidrs(&self, list: Field<'_>) -> Result<Vec<IpNet>> {
-        list.each(|entry| self.cidr(entry).map(Some))
+        list.entries()?.map(|entry| self.cidr(entry)).collect()
     }
 
     pub fn cidr(&self, field: Field<'_>) -> Result<IpNet> {
@@ -98,6 +98,8 @@ impl Caveats {
 pub struct Draft<'c> {
     pub rule: Rule,
     pub caveats: &'c Caveats,
+    /// A caveat that is no doubt, so the rule stays in force.
+    pub remark: Option<Name>,
 }
 
 impl<'c> Draft<'c> {
@@ -113,7 +115,30 @@ impl<'c> Draft<'c> {
         Self {
             rule: Rule { location: entry.location(), action, written_at, ..Rule::default() },
             caveats,
+            remark: None,
         }
+    }
+
+    /// As [`Field::object`], and an unknown field is a doubt.
+    pub fn object<'f>(&mut self, field: Field<'f>, known: Known) -> Result<Field<'f>> {
+        self.doubts_unknown(field.object(known)?, known);
+        Ok(field)
+    }
+
+    /// Says whether `field` has an unknown one. That may be a condition that is misspelt or newer
+    /// than Weir, and to ignore it would widen the rule.
+    pub fn doubts_unknown(&mut self, field: Field<'_>, known: Known) -> bool {
+        let mut unknown = None;
+        field.for_each_pair(|name, value| {
+            let is_prose = matches!(name, "description" | "comment");
+            if value.is_present() && !is_prose && !known.contains(&name) {
+                unknown.get_or_insert((name, value));
+            }
+        });
+        let Some((name, value)) = unknown else { return false };
+        let help = "correct it: an API server may drop the field, and store the rule without it";
+        self.doubt(value, &format!("Weir does not know the field {}", quoted(name)), help);
+        true
     }
 
     pub fn doubt(&mut self, field: Field<'_>, why: &str, help: &str) {
@@ -132,6 +157,16 @@ impl<'c> Draft<'c> {
         self.doubt(field, why, help);
     }
 
+    /// Two fields that exclude each other. A denial keeps both, which covers whatever was meant.
+    pub fn conflict(&mut self, field: Field<'_>, first: &str, second: &str) {
+        let why = format!("`{first}` and `{second}` are in one rule");
+        let help = "give each a rule of its own";
+        match self.rule.action {
+            Action::Allow => self.invalid(field, &why, help),
+            Action::Deny | Action::Pass => self.caveats.invalid(field, &why, help),
+        }
+    }
+
     /// `None` for a bad part of a live policy, which is then a doubt.
     pub fn salvage<T>(&mut self, field: Field<'_>, read: Result<T>) -> Result<Option<T>> {
         let why = read.as_ref().err().map(|error| error.message.clone());
@@ -146,7 +181,7 @@ impl<'c> Draft<'c> {
     pub fn add_to(self, policy: &mut Policy, direction: Direction) {
         let rule = self.rule;
         match (rule.action, rule.caveat.is_some()) {
-            (_, false) => policy.rules[direction].push(rule),
+            (_, false) => policy.rules[direction].push(Rule { caveat: self.remark, ..rule }),
             (Action::Allow, true) => policy.left_out[direction].push(rule),
             (Action::Deny | Action::Pass, true) => {
                 policy.rules[direction].push(Rule { action: Action::Deny, ..rule })
@@ -159,6 +194,16 @@ impl<'c> Draft<'c> {
 pub fn is_given(field: Field<'_>) -> bool {
     let is_blank = field.is_empty_map() || matches!(field.written(""), Ok(None));
     field.entries().map_or(!is_blank, |mut entries| entries.next().is_some())
+}
+
+/// In a live policy, what stands in the place of a list is read as one rule, and fails as such.
+pub fn rules_in(list: Field<'_>) -> Result<Vec<Field<'_>>> {
+    Ok(list.salvage(list.entries().map(Vec::from_iter))?.unwrap_or_else(|| vec![list]))
+}
+
+/// Whether a port is given by name. What looks like `80/TCP` is a mistake, and no name.
+pub fn is_port_name(text: &str) -> bool {
+    text.contains(char::is_alphabetic) && !text.contains(['/', ',', ' '])
 }
 
 /// The addresses of a set, which may list bare ones. A live set keeps its readable entries.

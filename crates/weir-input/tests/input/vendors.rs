@@ -187,6 +187,85 @@ fn misspelt_fields_are_noticed_and_unreadable_ones_refused() {
     );
 }
 
+/// Whether `spec` lets `a` call `b` on port 80.
+fn lets_through(head: &str, spec: &str) -> bool {
+    let pod = |name| format!("{{apiVersion: v1, kind: Pod, metadata: {{name: {name}}}}}\n---\n");
+    let manifests = read(format!("{}{}{head}{{{spec}}}", pod("a"), pod("b"))).unwrap();
+    explain(&cluster_of(manifests), "default/a", "default/b:80").verdict == Verdict::Allow
+}
+
+#[test]
+fn a_slip_in_a_rule_neither_widens_an_allowance_nor_narrows_a_denial() {
+    let port = "toPorts: [{ports: [{port: '80'}]}]";
+    let test = |rest| format!("toEndpoints: [{{matchExpressions: [{{key: k, {rest}}}]}}]");
+    for rule in [
+        &format!("toEndpoint: [{{matchLabels: {{k: v}}}}], {port}"),
+        "toEndpoint: [{}]",
+        "toEndpoints: [{k: v}]",
+        &test("operator: NotIn"),
+        &test("operator: In, value: [v]"),
+        "toEndpoints: [{}], toPort: [{ports: [{port: '81'}]}]",
+        "toPorts: [{port: '80'}]",
+        "toPorts: [{ports: [{port: '80', protocl: UDP}]}]",
+        "toPorts: [{ports: [{port: '80'}], rules: {htp: [{}]}}]",
+        "toPorts: [{ports: [null]}]",
+        "icmps: [{type: 8}]",
+        "toEntities: [null]",
+        "toServices: [{k8sService: {name: b}}]",
+        &format!("authentication: {{mod: required}}, {port}"),
+    ] {
+        let allowing = format!("endpointSelector: {{}}, egress: [{{{rule}}}]");
+        let denying =
+            format!("endpointSelector: {{}}, egress: [{{{port}}}], egressDeny: [{{{rule}}}]");
+        assert!(!lets_through(CILIUM, &allowing) && !lets_through(CILIUM, &denying), "{rule}");
+    }
+    for rule in [
+        "destinaton: {nets: [192.0.2.0/24]}",
+        "destination: {net: [192.0.2.0/24]}",
+        "destination: {serviceAccounts: {name: x}}",
+        "ports: [81]",
+    ] {
+        for action in ["Allow", "Deny", "Pass"] {
+            let rest = if action == "Allow" { "" } else { "{action: Allow}" };
+            let spec = format!("egress: [{{action: {action}, {rule}}}, {rest}]");
+            assert!(!lets_through(CALICO, &spec), "{spec}");
+        }
+    }
+    let names = "destination: {serviceAccounts: {names: [null]}}";
+    assert!(!lets_through(CALICO, &format!("egress: [{{action: Allow, {names}}}]")));
+    assert!(lets_through(CALICO, "egress: [{action: Allow, description: all}]"));
+    assert!(lets_through(CILIUM, &format!("endpointSelector: {{}}, egress: [{{{port}}}]")));
+}
+
+#[test]
+fn a_value_that_would_silently_mean_all_or_nothing_is_refused() {
+    for (head, rule, field) in [
+        (CALICO, "action: Allow, destination: {nets: [null]}", "`nets`"),
+        (CALICO, "action: Deny, protocol: TCP, destination: {ports: [80/TCP]}", "`ports`"),
+        (CALICO, "action: Deny, protocol: 0", "`protocol`"),
+        (CILIUM, "toPorts: [{ports: [{port: 80/TCP}]}]", "`port`"),
+        (CILIUM, "toEndpoints: {}", "`toEndpoints`"),
+    ] {
+        let subject = if head == CILIUM { "endpointSelector: {}, " } else { "" };
+        let message = error(format!("{head}{{{subject}egress: [{{{rule}}}]}}")).message;
+        assert!(message.contains(field), "{rule}: {message}");
+    }
+}
+
+#[test]
+fn rules_are_split_only_while_a_policy_narrows_them() {
+    let mut cluster = case("cilium-unenforced");
+    let parts = |it: &Cluster| it.policies().filter(|it| it.key.name == "a-plain").count();
+    assert_eq!(parts(&cluster), 2);
+    let delete =
+        |name| Update::Delete(weir_model::Kind::CiliumNetworkPolicy, Key::new("shop", name));
+    let mut without = cluster.clone();
+    without.apply(delete("a-plain"), &mut Touched::default());
+    cluster.apply(delete("requires"), &mut Touched::default());
+    assert_eq!((parts(&without), parts(&cluster)), (0, 1));
+    assert_eq!(explain(&cluster, "shop/client", "shop/requires:80").verdict, Verdict::Allow);
+}
+
 #[test]
 fn selectors_see_the_clusters_name() {
     let mut cluster = case("cilium-labels");

@@ -19,6 +19,8 @@ pub(super) enum Topic {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Dependents {
     by_topic: BTreeMap<Topic, BTreeSet<WrittenId>>,
+    /// The policies with a part that narrows others, by namespace. The cluster's are under "".
+    narrowing: BTreeMap<Name, BTreeSet<WrittenId>>,
     /// Those to resolve before the update ends.
     pub stale: BTreeSet<WrittenId>,
 }
@@ -32,20 +34,41 @@ impl Dependents {
         self.by_topic.get(topic).into_iter().flatten()
     }
 
+    /// Whether a policy of just this namespace narrows others.
+    pub fn narrows_in(&self, namespace: &str) -> bool {
+        self.narrowing.contains_key(namespace)
+    }
+
+    /// Whether one that narrows others may share a pod with a policy of this namespace.
+    pub fn is_narrowed(&self, namespace: &str) -> bool {
+        match namespace {
+            "" => !self.narrowing.is_empty(),
+            _ => self.narrows_in(namespace) || self.narrows_in(""),
+        }
+    }
+
     pub fn add(&mut self, written: &WrittenPolicy) {
+        let id = (written.kind, written.key.clone());
         for topic in topics(written) {
-            self.by_topic.entry(topic).or_default().insert((written.kind, written.key.clone()));
+            self.by_topic.entry(topic).or_default().insert(id.clone());
+        }
+        if written.parts.iter().any(|it| it.narrows) {
+            self.narrowing.entry(written.key.namespace.clone()).or_default().insert(id);
         }
     }
 
     pub fn remove(&mut self, written: &WrittenPolicy) {
+        let id = (written.kind, written.key.clone());
         for topic in topics(written) {
-            let ids = self.by_topic.entry(topic.clone()).or_default();
-            ids.remove(&(written.kind, written.key.clone()));
-            if ids.is_empty() {
-                self.by_topic.remove(&topic);
-            }
+            unlist(&mut self.by_topic, &topic, &id);
         }
+        unlist(&mut self.narrowing, &written.key.namespace, &id);
+    }
+}
+
+fn unlist<K: Ord>(lists: &mut BTreeMap<K, BTreeSet<WrittenId>>, key: &K, id: &WrittenId) {
+    if lists.get_mut(key).is_some_and(|ids| ids.remove(id) && ids.is_empty()) {
+        lists.remove(key);
     }
 }
 

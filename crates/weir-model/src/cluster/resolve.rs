@@ -7,22 +7,77 @@ use ipnet::IpNet;
 
 use super::Cluster;
 use crate::{
-    Addresses, EndpointSlice, Key, L4, Located, Namespaces, Operator, Part, Peer, PodSelector,
-    Policy, Protocol, Reference, Referent, Rule, Selector, Service, TargetPort, Traffic,
+    Action, Addresses, Direction, EndpointSlice, Key, L4, Located, Namespaces, Operator, Part,
+    Peer, PodSelector, Policy, Protocol, Reference, Referent, Rule, Selector, Service, TargetPort,
+    Traffic, Which,
 };
 
 impl Cluster {
-    /// `None` if it is meant for another cluster.
-    pub(super) fn resolved(&self, part: &Part) -> Option<Arc<Policy>> {
-        let mut policy = self.is_called(&part.if_cluster).then(|| Policy::clone(&part.policy))?;
-        let Policy { rules, left_out, .. } = &mut policy;
-        for list in
-            [&mut rules.egress, &mut rules.ingress, &mut left_out.egress, &mut left_out.ingress]
-        {
-            *list = std::mem::take(list).into_iter().flat_map(|it| self.rules_for(it)).collect();
-            list.shrink_to_fit();
+    /// None if it is meant for another cluster.
+    pub(super) fn resolved(&self, part: &Part, is_narrowed: bool) -> Vec<Arc<Policy>> {
+        if !self.is_called(&part.if_cluster) {
+            return Vec::new();
         }
-        Some(if policy == *part.policy { part.policy.clone() } else { Arc::new(policy) })
+        let mut all = part.policies(is_narrowed);
+        for Policy { rules, left_out, .. } in &mut all {
+            for direction in Direction::ALL {
+                rules[direction].iter_mut().for_each(|rule| self.deny_hidden(rule));
+                for list in [&mut rules[direction], &mut left_out[direction]] {
+                    *list = std::mem::take(list)
+                        .into_iter()
+                        .flat_map(|it| self.rules_for(it))
+                        .collect();
+                    list.shrink_to_fit();
+                }
+            }
+        }
+        let shared = |it| if it == *part.policy { part.policy.clone() } else { Arc::new(it) };
+        all.into_iter().map(shared).collect()
+    }
+
+    /// A Service of `reference` whose endpoints Weir cannot know: it has no selector, and its
+    /// slices may be among those that Weir does not follow.
+    pub fn hidden_service(&self, reference: &Reference) -> Option<&Service> {
+        let services = match &reference.to {
+            Referent::Backends(which) => self.chosen_services(which),
+            Referent::Endpoints { service, .. } => Vec::from_iter(self.service(service)),
+            Referent::Sets { .. } | Referent::PodsIfCluster(..) => return None,
+        };
+        services.into_iter().find(|it| {
+            (it.headless || it.other_proxy)
+                && it.selector.is_empty()
+                && self.slices_of(&it.key).next().is_none()
+        })
+    }
+
+    /// Makes a rule that denies or passes such a Service deny whoever could be its endpoint.
+    fn deny_hidden(&self, rule: &mut Rule) {
+        if rule.action == Action::Allow {
+            return;
+        }
+        for reference in &rule.references {
+            let Some(service) = self.hidden_service(reference) else { continue };
+            let outside = matches!(reference.to, Referent::Backends(_)).then_some(Peer::Outside);
+            let value = Peer::all_of(outside.into_iter().chain(reference.within.iter().cloned()));
+            let location = reference.location.clone();
+            rule.peers.get_or_insert_default().push(Located { value, location });
+            let caveat = format!(
+                "Weir does not know the endpoints of Service {}, so the rule denies whoever could be one",
+                service.key
+            );
+            (rule.action, rule.caveat) = (Action::Deny, Some(caveat.into()));
+        }
+    }
+
+    fn chosen_services(&self, which: &Which) -> Vec<&Service> {
+        let mut services = match (&which.namespace, &which.name) {
+            (Some(home), Some(name)) => {
+                Vec::from_iter(self.service(&Key::new(home.clone(), name.clone())))
+            }
+            _ => self.services().collect(),
+        };
+        services.retain(|it| which.holds(&it.key, &it.labels));
+        services
     }
 
     fn is_called(&self, tests: &[Operator]) -> bool {
@@ -88,22 +143,12 @@ impl Cluster {
                     .collect()
             }
             Referent::Backends(which) => {
-                let services: Vec<_> = match (&which.namespace, &which.name) {
-                    (Some(home), Some(name)) => {
-                        Vec::from_iter(self.service(&Key::new(home.clone(), name.clone())))
-                    }
-                    _ => self.services().collect(),
-                };
                 let backends = |service: &Service| {
                     selected_by(service).unwrap_or_else(|| {
                         Peer::all_of([addresses(self.slices_of(&service.key)), Peer::Outside])
                     })
                 };
-                services
-                    .into_iter()
-                    .filter(|it| which.holds(&it.key, &it.labels))
-                    .map(backends)
-                    .collect()
+                self.chosen_services(which).into_iter().map(backends).collect()
             }
             Referent::Endpoints { service, .. } => {
                 self.endpoints(service).into_iter().map(|(_, member)| member).collect()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::dependents::Topic;
 use super::{Cluster, Touched, store};
 use crate::{
-    AddressSet, Key, Kind, Labels, Name, PolicyKind, Referent, TierId, Which, WrittenPolicy,
+    AddressSet, Key, Kind, Labels, Name, Part, PolicyKind, Referent, TierId, Which, WrittenPolicy,
 };
 
 impl Cluster {
@@ -45,11 +45,13 @@ impl Cluster {
             return;
         }
         touched.written = true;
+        let home = id.1.namespace.clone();
+        let narrowed = self.dependents.narrows_in(&home);
         if let Some(old) = self.written.remove(&id) {
             self.dependents.remove(&old);
-            let mut gone = BTreeSet::from_iter(old.parts.iter().map(|it| it.policy.id()));
-            for part in new.iter().flat_map(|it| &it.parts) {
-                gone.remove(&part.policy.id());
+            let mut gone = BTreeSet::from_iter(old.parts.iter().flat_map(Part::ids));
+            for kept in new.iter().flat_map(|it| &it.parts).flat_map(Part::ids) {
+                gone.remove(&kept);
             }
             touched
                 .policies
@@ -59,6 +61,11 @@ impl Cluster {
             self.dependents.add(&new);
             self.dependents.stale.insert(id.clone());
             self.written.insert(id, new);
+        }
+        if narrowed != self.dependents.narrows_in(&home) {
+            let is_near =
+                |key: &Key| home.is_empty() || key.namespace.is_empty() || key.namespace == home;
+            self.dependents.stale.extend(self.written.keys().filter(|it| is_near(&it.1)).cloned());
         }
     }
 
@@ -131,13 +138,16 @@ impl Cluster {
     pub(super) fn settle(&mut self, touched: &mut Touched) {
         for id in std::mem::take(&mut self.dependents.stale) {
             let Some(written) = self.written.get(&id).cloned() else { continue };
+            let is_narrowed = self.dependents.is_narrowed(&written.key.namespace);
             for part in &written.parts {
-                let id = part.policy.id();
-                let changed = match self.resolved(part) {
-                    Some(policy) => store(&mut self.policies, id.clone(), policy),
-                    None => self.policies.remove(&id).is_some(),
-                };
-                touched.policies.extend(changed.then_some(id));
+                let mut resolved = self.resolved(part, is_narrowed).into_iter();
+                for id in part.ids() {
+                    let changed = match resolved.next() {
+                        Some(policy) => store(&mut self.policies, id.clone(), policy),
+                        None => self.policies.remove(&id).is_some(),
+                    };
+                    touched.policies.extend(changed.then_some(id));
+                }
             }
         }
     }

@@ -131,6 +131,17 @@ impl Peer {
         }
     }
 
+    /// The leaves of `peers`, with a list of addresses that many of them share just once.
+    pub fn distinct_leaves<'a>(
+        peers: impl Iterator<Item = &'a Self>,
+    ) -> impl Iterator<Item = &'a Self> {
+        let mut seen = std::collections::HashSet::new();
+        let is_new = move |leaf: &&Self| {
+            if let Self::Addresses(it) = leaf { seen.insert(Arc::as_ptr(it)) } else { true }
+        };
+        peers.flat_map(Self::leaves).filter(is_new)
+    }
+
     /// Whether its match depends on which pod has an address, or on whether any has.
     pub fn needs_pods(&self) -> bool {
         match self {

@@ -59,6 +59,11 @@ impl Order {
         Self(if bits & Self::SIGN == 0 { bits | Self::SIGN } else { !bits })
     }
 
+    /// Just before it, with no other between them.
+    pub fn previous(self) -> Self {
+        Self::of(self.number().next_down())
+    }
+
     pub fn number(self) -> f64 {
         f64::from_bits(if self.0 & Self::SIGN == 0 { !self.0 } else { self.0 ^ Self::SIGN })
     }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::{
-    Action, Direction, Key, Located, Location, Name, Operator, Policy, PolicyId, PolicyKind,
-    Reference,
+    Action, Direction, Key, Located, Location, Name, Operator, PerDirection, Policy, PolicyId,
+    PolicyKind, Reference,
 };
 
 /// An API object that stands for any number of policies, whose rules may refer to other objects.
@@ -67,12 +67,55 @@ pub struct Part {
     pub policy: Arc<Policy>,
     /// The tests that the cluster's name must pass for the policy to exist.
     pub if_cluster: Box<[Operator]>,
+    /// It denies just before other policies, to override all of their rules but the `spared`.
+    pub narrows: bool,
+    /// The sorted indices of the rules that no part which `narrows` overrides. Where there is such
+    /// a part, they go before it, as a policy with the next [`Policy::part`].
+    pub spared: PerDirection<Vec<usize>>,
+}
+
+impl Part {
+    fn spares(&self) -> bool {
+        self.spared.values().any(|it| !it.is_empty())
+    }
+
+    /// Those of all the policies that it may stand for.
+    pub(crate) fn ids(&self) -> impl Iterator<Item = PolicyId> {
+        let id = self.policy.id();
+        let next = self.spares().then(|| PolicyId { part: id.part + 1, ..id.clone() });
+        [id].into_iter().chain(next)
+    }
+
+    /// In the order of [`Self::ids`].
+    pub(crate) fn policies(&self, is_narrowed: bool) -> Vec<Policy> {
+        let whole = &*self.policy;
+        if !is_narrowed || !self.spares() {
+            return vec![whole.clone()];
+        }
+        let rules = |spared: bool| {
+            PerDirection::from_fn(|way| {
+                let all = whole.rules[way].iter().enumerate();
+                let chosen =
+                    all.filter(|(at, _)| self.spared[way].binary_search(at).is_ok() == spared);
+                chosen.map(|(_, rule)| rule.clone()).collect()
+            })
+        };
+        let ahead = Policy {
+            part: whole.part + 1,
+            order: whole.order.previous().previous(),
+            rules: rules(true),
+            left_out: PerDirection::default(),
+            isolates: PerDirection::default(),
+            ..whole.clone()
+        };
+        vec![Policy { rules: rules(false), ..whole.clone() }, ahead]
+    }
 }
 
 impl From<&Policy> for Part {
     /// It is kept for long, and a copy has none of the spare capacity that decoding leaves.
     fn from(policy: &Policy) -> Self {
-        Self { policy: Arc::new(policy.clone()), if_cluster: Box::default() }
+        Self { policy: Arc::new(policy.clone()), ..Self::default() }
     }
 }
 

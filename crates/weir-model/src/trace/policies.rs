@@ -177,7 +177,7 @@ impl<'a> Tracer<'a> {
         // The verdict can change only at the edge of a block.
         let mut edges = BTreeSet::from([known.network()]);
         let peers = rules.iter().flat_map(|it| it.rule.peers.iter().flatten());
-        for peer in peers.flat_map(|peer| peer.value.leaves()) {
+        for peer in Peer::distinct_leaves(peers.map(|peer| &peer.value)) {
             let mut ranges = peer.as_cidr().map_or_else(Vec::new, |it| [it.1, &[it.0]].concat());
             if let Peer::Addresses(addresses) = peer {
                 ranges = addresses.cidrs();

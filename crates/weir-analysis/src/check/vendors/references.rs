@@ -31,6 +31,27 @@ pub(super) fn check(scene: &Scene, report: &mut Report) {
 
 fn judge(scene: &Scene, policy: &Policy, rule: &Rule, reference: &Reference, report: &mut Report) {
     let cluster = scene.cluster;
+    if let Some(service) = cluster.hidden_service(reference) {
+        let effect = if rule.action == Action::Allow {
+            "allows none"
+        } else {
+            "denies whoever could be one"
+        };
+        let message = format!(
+            "Weir does not know the endpoints of Service {}, so the rule {effect}",
+            service.key
+        );
+        report
+            .add(
+                Check::MissingReference,
+                Severity::Warning,
+                Culprit::Policy(policy),
+                &reference.location,
+                message,
+            )
+            .help("name the endpoints by their addresses");
+        return;
+    }
     // Where the input has the namespace's workloads, it should have its Services too.
     let is_near = match &reference.to {
         Referent::PodsIfCluster(..) => return,

@@ -31,6 +31,8 @@ pub fn tier_named(name: Name) -> TierId {
     let name = match &*name {
         "adminnetworkpolicy" => return TierId::ADMIN,
         "baselineadminnetworkpolicy" => return TierId::BASELINE,
+        // What Weir calls a built-in tier must not be a way into it.
+        _ if Tier::built_in().iter().any(|tier| tier.id.0 == name) => format!("'{name}'").into(),
         _ => name,
     };
     let built_in = Tier::built_in().iter().find(|tier| tier.id.object_name() == name);
@@ -41,7 +43,9 @@ pub fn tier(object: Field<'_>) -> Result<Decoded> {
     let meta = Meta::of(object.object(OBJECT)?)?;
     let spec = object.get("spec").object(known![order defaultAction])?;
     let words = [("Deny", DefaultAction::Deny), ("Pass", DefaultAction::Pass)];
-    let (order, default) = (order(spec.get("order"))?, spec.get("defaultAction").word(&words)?);
+    // Were a live tier lost, its denials would come after every other tier's rules.
+    let default = spec.skip_if_live(spec.get("defaultAction").word(&words))?;
+    let order = order(spec.get("order"))?;
     let id = tier_named(meta.name.clone());
     if let Some(fixed) = Tier::built_in().iter().find(|tier| tier.id == id) {
         if ![fixed.order, Order::LAST].contains(&order)

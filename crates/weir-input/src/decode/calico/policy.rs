@@ -9,7 +9,7 @@ use weir_model::{
 use super::labels::{self, expression};
 use super::objects::{order, public_metadata, tier_named};
 use super::rule;
-use crate::decode::caveats::{Caveats, Draft, is_given};
+use crate::decode::caveats::{Caveats, Draft, is_given, rules_in};
 use crate::decode::context::{Decoded, Result};
 use crate::decode::field::{Field, Known, known};
 use crate::decode::kubernetes::policy::network_policy;
@@ -62,8 +62,6 @@ pub fn policy(kind: PolicyKind, group: Group, object: Field<'_>) -> Result<Decod
     let silenced =
         kept("weir.dev/ignore").map_or_else(|| meta.silenced(), |it| Ok(check_names(it)))?;
     let home = (!is_global).then_some(&key.namespace);
-    // To guess at a global policy's pods or rules would let one typo cut off the whole cluster.
-    let salvage = |read: Result<()>| if is_global { read.map(Some) } else { spec.salvage(read) };
 
     let mut policy = Policy {
         kind,
@@ -78,7 +76,9 @@ pub fn policy(kind: PolicyKind, group: Group, object: Field<'_>) -> Result<Decod
         order: Order::FIRST,
         ..Policy::default()
     };
-    let is_placed = salvage(place(&mut policy, spec, &caveats))?.is_some();
+    let placed = place(&mut policy, spec, &caveats);
+    // To guess at a global policy's pods or rules would let one typo cut off the whole cluster.
+    let is_placed = if is_global { placed.map(Some) } else { spec.salvage(placed) }?.is_some();
     let words = [("Ingress", Direction::Ingress), ("Egress", Direction::Egress)];
     let listed = spec.salvage(spec.get("types").each(|it| it.word(&words)))?;
     let listed = listed.unwrap_or_else(|| Direction::ALL.into());
@@ -101,7 +101,7 @@ pub fn policy(kind: PolicyKind, group: Group, object: Field<'_>) -> Result<Decod
             }
         }
         if policy.isolates[direction] {
-            salvage(rules(&mut policy, list, direction, &caveats))?;
+            rules(&mut policy, list, direction, &caveats)?;
         } else if has_rules(direction) {
             let message =
                 format!("the {direction} rules are ignored, because `types` omits that direction");
@@ -113,7 +113,7 @@ pub fn policy(kind: PolicyKind, group: Group, object: Field<'_>) -> Result<Decod
             );
         }
         if !is_placed {
-            // It isolates its whole namespace and goes first, where it may only deny.
+            // It isolates its whole namespace and goes first in its tier, where it may only deny.
             policy.rules[direction].retain(|rule| rule.action != Action::Allow);
             policy.rules[direction].iter_mut().for_each(|rule| rule.action = Action::Deny);
         }
@@ -126,8 +126,9 @@ pub fn policy(kind: PolicyKind, group: Group, object: Field<'_>) -> Result<Decod
     caveats.into_object((kind, key), object, &meta, vec![Part::from(&policy)])
 }
 
-/// Reads whom `policy` selects and where it stands. On an error it changes nothing.
+/// Reads whom `policy` selects and where it stands. On an error it changes at most the tier.
 fn place(policy: &mut Policy, spec: Field<'_>, caveats: &Caveats) -> Result<()> {
+    policy.tier = spec.get("tier").name()?.map_or(TierId::DEFAULT, tier_named);
     let home = policy.is_namespaced().then_some(&policy.key.namespace);
     let read = |name| expression(spec.get(name), caveats);
     let parts = [
@@ -138,8 +139,7 @@ fn place(policy: &mut Policy, spec: Field<'_>, caveats: &Caveats) -> Result<()> 
             .map(|it| labels::namespaces(&it, false)),
     ];
     let subject = PodSelector::new(home, Selector::all_of(parts.into_iter().flatten()));
-    let tier = spec.get("tier").name()?.map_or(TierId::DEFAULT, tier_named);
-    (policy.order, policy.tier, policy.subject) = (order(spec.get("order"))?, tier, subject);
+    (policy.order, policy.subject) = (order(spec.get("order"))?, subject);
     Ok(())
 }
 
@@ -156,7 +156,8 @@ fn rules(
         ("Pass", Some(Action::Pass)),
         ("Log", None),
     ];
-    for (index, entry) in list.entries()?.enumerate() {
+    let entries = if home.is_some() { rules_in(list)? } else { list.entries()?.collect() };
+    for (index, entry) in entries.into_iter().enumerate() {
         let mut draft = Draft::new(caveats, entry, direction.name(), index, Action::Deny);
         let field = entry.get("action");
         let action = entry.map().and_then(|_| {

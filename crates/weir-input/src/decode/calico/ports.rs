@@ -2,7 +2,7 @@
 
 use weir_model::{L4, Name, Portless, Protocol, Ranges};
 
-use crate::decode::caveats::{Draft, is_given};
+use crate::decode::caveats::{Draft, is_given, is_port_name};
 use crate::decode::context::Result;
 use crate::decode::field::{Field, known};
 
@@ -15,7 +15,7 @@ pub fn read(draft: &mut Draft, rule: Field<'_>) -> Result<()> {
         set = set.minus(&whole(other));
     }
     for (name, negated) in [("icmp", false), ("notICMP", true)] {
-        let field = rule.get(name).object(known![type code])?;
+        let field = draft.object(rule.get(name), known![type code])?;
         let (icmp_type, code) =
             (field.get("type").number(0..=255u32)?, field.get("code").number(0..=255u32)?);
         match (stated.filter(|&it| Portless::of_protocol(it).family().is_some()), icmp_type) {
@@ -98,8 +98,8 @@ fn protocol(field: Field<'_>) -> Result<Option<u8>> {
     match field.written("a protocol")? {
         Some(text) if text.starts_with(|c: char| c.is_ascii_digit()) => text
             .parse()
-            .map(Some)
-            .map_err(|_| field.must_be("a protocol's name, or a number up to 255")),
+            .map(|number: std::num::NonZeroU8| Some(number.get()))
+            .map_err(|_| field.must_be("a protocol's name, or a number from 1 to 255")),
         _ => field.word(&[
             ("TCP", 6),
             ("UDP", 17),
@@ -117,7 +117,7 @@ fn ports(list: Field<'_>) -> Result<(Ranges, Vec<Name>)> {
     for entry in list.entries()? {
         let wrong = || entry.must_be("a port's number, \"low:high\" or a port's name");
         let text = entry.written("a port")?.ok_or_else(wrong)?;
-        if text.contains(char::is_alphabetic) && !text.contains(':') {
+        if is_port_name(text) && !text.contains(':') {
             names.extend(entry.name()?);
             continue;
         }

@@ -26,7 +26,7 @@ pub fn read(
     direction: Direction,
     home: Option<&Name>,
 ) -> Result<()> {
-    let entry = entry.object(RULE)?;
+    let entry = draft.object(entry, RULE)?;
     if entry.get("http").is_present() {
         let why = "Weir does not enforce `http`";
         draft.doubt(entry.get("http"), why, "to open the port to every request, remove it");
@@ -70,7 +70,7 @@ impl End<'_, '_> {
 
     /// `None` is no condition.
     fn read(&mut self, family: Option<Family>) -> Result<Option<Vec<Located<Peer>>>> {
-        let (field, caveats) = (self.field.object(END)?, self.draft.caveats);
+        let (field, caveats) = (self.draft.object(self.field, END)?, self.draft.caveats);
         if is_given(field.get("domains")) {
             self.draft.doubt(
                 field.get("domains"),
@@ -78,7 +78,8 @@ impl End<'_, '_> {
                 "name the peers by `nets`",
             );
         }
-        let nets = field.get("nets").each(|it| Ok(Some(it.located(caveats.cidr(it)?))))?;
+        let nets = field.get("nets").entries()?.map(|it| Ok(it.located(caveats.cidr(it)?)));
+        let nets = nets.collect::<Result<Vec<_>>>()?;
         let holes = caveats.cidrs(field.get("notNets"))?;
         let cidrs = || nets.iter().map(|it| it.value);
         let families = families_of(cidrs().chain(holes.iter().copied()));
@@ -120,7 +121,7 @@ impl End<'_, '_> {
 
     /// Says whether the end is a Service.
     fn service(&mut self, within: &[Peer]) -> Result<bool> {
-        let field = self.field.get("services").object(known![name namespace])?;
+        let field = self.draft.object(self.field.get("services"), known![name namespace])?;
         if !field.is_present() {
             return Ok(false);
         }
@@ -141,10 +142,12 @@ impl End<'_, '_> {
             );
             return Ok(false);
         };
-        let on_their_ports = self.direction == Direction::Egress;
-        let is_allowed = |name: &str| {
-            name == "services" || (!on_their_ports && matches!(name, "ports" | "notPorts"))
-        };
+        let is_egress = self.direction == Direction::Egress;
+        let is_port = |name: &str| matches!(name, "ports" | "notPorts");
+        let is_allowed = |name: &str| name == "services" || (!is_egress && is_port(name));
+        // A denial that names ports all the same holds on those.
+        let on_their_ports =
+            is_egress && !END.iter().any(|it| is_port(it) && is_given(self.field.get(it)));
         let mut excluded = END.iter().filter(|name| !is_allowed(name));
         if let Some(other) = excluded.find(|it| is_given(self.field.get(it))) {
             self.draft.invalid(
@@ -205,9 +208,10 @@ impl End<'_, '_> {
         Ok(Some(pods.map(limited).into_iter().collect()))
     }
 
-    fn accounts(&self) -> Result<Option<Selector>> {
-        let field = self.field.get("serviceAccounts").object(known![names selector])?;
-        let names = field.get("names").each(|it| Ok(Some(it.name()?.unwrap_or_default())))?;
+    fn accounts(&mut self) -> Result<Option<Selector>> {
+        let field = self.draft.object(self.field.get("serviceAccounts"), known![names selector])?;
+        let names = field.get("names").entries()?.map(|it| Ok(it.name()?.unwrap_or_default()));
+        let names = names.collect::<Result<Vec<_>>>()?;
         let by_name = (!names.is_empty()).then(|| {
             let test = Requirement {
                 key: Namespace::NAME_LABEL.into(),

@@ -3,9 +3,7 @@
 use weir_model::{Concern, Name, Namespace, Operator, Requirement, Selector, Term};
 
 use crate::decode::caveats::Caveats;
-use crate::decode::context::Result;
 use crate::decode::field::Field;
-use crate::decode::kubernetes::policy::selector;
 use crate::problem::quoted;
 
 pub const NAMESPACE: &str = "io.kubernetes.pod.namespace";
@@ -55,26 +53,26 @@ impl Endpoints {
         for Requirement { key, operator } in written {
             let on = |key: &str| Requirement { key: key.into(), operator: operator.clone() };
             let absent = Selector::constant(operator.admits(None));
-            let (source, key) = key.split_once(':').unwrap_or(("any", key));
+            let (source, key) = match key.split_once(':').unwrap_or(("k8s", key)) {
+                ("any" | "", key) => ("k8s", key),
+                other => other,
+            };
             read.admits_others &= source == "reserved" || operator.admits(None);
             parts.push(match (source, key, key.strip_prefix(NAMESPACE_LABEL)) {
                 ("reserved", ..) => {
                     read.reserved.push(on(key));
                     absent
                 }
-                ("k8s" | "any" | "", NAMESPACE, label)
-                | ("k8s" | "any" | "", _, label @ Some(_)) => {
+                ("k8s", NAMESPACE, label) | ("k8s", _, label @ Some(_)) => {
                     read.names_namespace = true;
                     Term::Namespace(on(label.unwrap_or(Namespace::NAME_LABEL)).into()).into()
                 }
-                ("k8s" | "any" | "", ACCOUNT, _) => {
-                    Term::Account(on(Namespace::NAME_LABEL).into()).into()
-                }
-                ("k8s" | "any" | "", CLUSTER, _) => {
+                ("k8s", ACCOUNT, _) => Term::Account(on(Namespace::NAME_LABEL).into()).into(),
+                ("k8s", CLUSTER, _) => {
                     read.cluster.push(operator.clone());
                     continue;
                 }
-                ("k8s" | "any" | "", ..) if !is_ignored(key) => on(key).into(),
+                ("k8s", ..) if !is_ignored(key) => on(key).into(),
                 ("cidr" | "cidrgroup" | "fqdn" | "node", ..) => {
                     read.foreign_source = Some(source.into());
                     absent
@@ -108,10 +106,10 @@ fn is_ignored(key: &str) -> bool {
 }
 
 /// A selector of nodes, Services or CIDR groups, whose labels have just one source.
-pub fn without_sources(field: Field<'_>) -> Result<Selector> {
+pub fn without_sources(selector: &Selector) -> Selector {
     let bare = |Requirement { key, operator }: &Requirement| Requirement {
         key: key.split_once(':').map_or(key.clone(), |(_, key)| key.into()),
         operator: operator.clone(),
     };
-    Ok(selector(field)?.requirements().iter().map(bare).collect())
+    selector.requirements().iter().map(bare).collect()
 }

@@ -33,7 +33,8 @@ pub fn read(
 ) -> Result<Stated> {
     let names = if direction == Direction::Ingress { FROM } else { TO };
     let lists = names.iter().map(|&name| (name, entry.get(name))).filter(|it| it.1.is_present());
-    let (given, empty): (Vec<_>, Vec<_>) = lists.partition(|(_, list)| is_given(*list));
+    let (given, empty): (Vec<_>, Vec<_>) =
+        lists.partition(|(_, list)| is_given(*list) || list.entries().is_err());
     let kind = |name: &'static str| name.trim_start_matches("from").trim_start_matches("to");
     // Cilium takes these three for absent when they are empty. That must not open a rule's ports.
     let is_nobody = |name| {
@@ -46,13 +47,7 @@ pub fn read(
         return Ok(Stated::Others);
     }
     if let [(first, _), (second, list), ..] = given[..] {
-        let (why, help) =
-            (format!("`{first}` and `{second}` are in one rule"), "give each a rule of its own");
-        match draft.rule.action {
-            Action::Allow => draft.invalid(list, &why, help),
-            // It denies both, which covers whatever was meant.
-            Action::Deny | Action::Pass => draft.caveats.invalid(list, &why, help),
-        }
+        draft.conflict(list, first, second);
     }
     let mut reader = Reader { draft, home, peers: Vec::new(), anyone: given.is_empty() };
     for &(name, list) in &given {
@@ -106,20 +101,45 @@ impl Reader<'_, '_> {
         self.anyone = true;
     }
 
+    /// A slip that makes a selector match more is a doubt.
+    fn selector(&mut self, field: Field<'_>) -> Result<Selector> {
+        let read = selector(field)?;
+        self.draft.doubts_unknown(field, known![matchLabels matchExpressions]);
+        for entry in field.get("matchExpressions").list()? {
+            self.anyone |= self.draft.doubts_unknown(entry, known![key operator values]);
+            let lax = if is_given(entry.get("values")) { "Exists" } else { "NotIn" };
+            if entry.get("operator").peek().is_some_and(|it| it.eq_ignore_ascii_case(lax)) {
+                let why = format!("`values` does not fit the operator `{lax}`");
+                self.draft.invalid(entry, &why, "give values to `In` and `NotIn` alone");
+            }
+        }
+        Ok(read)
+    }
+
+    fn note_envoy(&mut self, field: Field<'_>) {
+        let message = "the entity `ingress` is Cilium's own Envoy, so it matches nothing here";
+        let help = "select the pods of your ingress controller";
+        let remark = self.draft.caveats.note(field, Concern::NotEnforced, message, help);
+        if self.draft.rule.action == Action::Allow {
+            self.draft.remark = Some(remark);
+        }
+    }
+
     fn list(&mut self, name: &str, kind: &str, list: Field<'_>) -> Result<()> {
         match kind {
             "Endpoints" => list.entries()?.try_for_each(|entry| self.endpoints(entry))?,
-            "Entities" => list.list()?.try_for_each(|entry| self.entity(entry))?,
+            "Entities" => list.entries()?.try_for_each(|entry| self.entity(entry))?,
             "CIDR" => {
                 self.add(list, outside(self.draft.caveats.cidrs(list)?.into_iter().collect()))
             }
             "CIDRSet" => self.cidr_sets(list)?,
             "Nodes" => {
                 for entry in list.entries()? {
-                    self.add(entry, other_nodes(without_sources(entry)?));
+                    let labels = without_sources(&self.selector(entry)?);
+                    self.add(entry, other_nodes(labels));
                 }
             }
-            "Services" => list.list()?.try_for_each(|entry| self.service(entry))?,
+            "Services" => list.entries()?.try_for_each(|entry| self.service(entry))?,
             "FQDNs" => {
                 list.each(|entry| entry.object(known![matchName matchPattern]).map(Some))?;
                 self.draft.doubt(
@@ -136,21 +156,24 @@ impl Reader<'_, '_> {
     }
 
     fn endpoints(&mut self, entry: Field<'_>) -> Result<()> {
-        let wanted = Endpoints::of(selector(entry)?.requirements(), entry, self.draft.caveats);
+        let wanted = Endpoints::of(self.selector(entry)?.requirements(), entry, self.draft.caveats);
+        if wanted.reserved.iter().any(|it| it.key == "ingress" && !it.operator.admits(None)) {
+            self.note_envoy(entry);
+        }
         if let Some(source) = &wanted.foreign_source {
             self.give_up(entry, &format!("Weir has no labels of the source `{source}:`"));
         }
         let world = |family| outside(Addresses::family(family));
-        let mut entities = vec![
-            (Peer::OwnNode, vec!["host"]),
-            (other_nodes(Selector::default()), vec!["remote-node"]),
+        let entities: [(_, &[_]); 4] = [
+            (Peer::OwnNode, &["host"]),
+            (other_nodes(Selector::default()), &["remote-node"]),
+            (world(Family::V4), &["world", "world-ipv4"]),
+            (world(Family::V6), &["world", "world-ipv6"]),
         ];
-        entities.push((world(Family::V4), vec!["world", "world-ipv4"]));
-        entities.push((world(Family::V6), vec!["world", "world-ipv6"]));
         for (peer, labels) in entities {
             // The API server has a label of its own beside those of what it is.
-            let as_server = [&labels[..], &["kube-apiserver"]].concat();
-            match (wanted.matches_entity(&labels), wanted.matches_entity(&as_server)) {
+            let as_server = [labels, &["kube-apiserver"]].concat();
+            match (wanted.matches_entity(labels), wanted.matches_entity(&as_server)) {
                 (true, true) => self.add(entry, peer),
                 (false, false) => {}
                 (negated, _) => {
@@ -189,12 +212,7 @@ impl Reader<'_, '_> {
                 self.draft.rule.references.push(api_server(entry, Vec::new()));
             }
             "none" | "health" | "init" | "unmanaged" => {}
-            "ingress" => {
-                let message =
-                    "the entity `ingress` is Cilium's own Envoy, so it matches nothing here";
-                let help = "select the pods of your ingress controller";
-                self.draft.caveats.note(entry, Concern::NotEnforced, message, help);
-            }
+            "ingress" => self.note_envoy(entry),
             unknown => {
                 let help = "use all, cluster, host, remote-node, kube-apiserver or world";
                 self.draft.invalid(entry, &format!("there is no entity {}", quoted(unknown)), help);
@@ -206,8 +224,9 @@ impl Reader<'_, '_> {
 
     fn cidr_sets(&mut self, list: Field<'_>) -> Result<()> {
         let (caveats, mut cidrs) = (self.draft.caveats, Vec::new());
-        for entry in list.list()? {
-            let entry = entry.object(known![cidr cidrGroupRef cidrGroupSelector except])?;
+        for entry in list.entries()? {
+            let entry =
+                self.draft.object(entry, known![cidr cidrGroupRef cidrGroupSelector except])?;
             let except = Addresses::from_iter(caveats.cidrs(entry.get("except"))?);
             let (name, labels) =
                 (entry.get("cidrGroupRef").name()?, entry.get("cidrGroupSelector"));
@@ -232,7 +251,8 @@ impl Reader<'_, '_> {
                 }
                 cidrs.extend(block.minus(&except).cidrs());
             } else {
-                let which = Which { namespace: None, name, labels: without_sources(labels)? };
+                let labels = without_sources(&self.selector(labels)?);
+                let which = Which { namespace: None, name, labels };
                 let holes = (!except.is_empty()).then(|| !Peer::from(except));
                 let within = [Peer::Outside].into_iter().chain(holes).collect();
                 self.refer(entry, Referent::Sets { kinds: &[SetKind::CiliumGroup], which }, within);
@@ -245,12 +265,17 @@ impl Reader<'_, '_> {
     }
 
     fn service(&mut self, entry: Field<'_>) -> Result<()> {
-        let entry = entry.object(known![k8sService k8sServiceSelector])?;
-        let named = entry.get("k8sService").object(known![serviceName namespace])?;
-        let labelled = entry.get("k8sServiceSelector").object(known![selector namespace])?;
+        let draft = &mut *self.draft;
+        let entry = draft.object(entry, known![k8sService k8sServiceSelector])?;
+        let named = draft.object(entry.get("k8sService"), known![serviceName namespace])?;
+        let labelled = draft.object(entry.get("k8sServiceSelector"), known![selector namespace])?;
+        if !labelled.get("selector").is_present() && !is_given(named.get("serviceName")) {
+            self.give_up(entry, "an entry of `toServices` names no Service");
+            return Ok(());
+        }
         // Of an entry with both, Cilium reads the selector.
-        let which = if labelled.is_present() {
-            let labels = without_sources(labelled.get("selector"))?;
+        let which = if labelled.get("selector").is_present() {
+            let labels = without_sources(&self.selector(labelled.get("selector"))?);
             Which { namespace: labelled.get("namespace").name()?, name: None, labels }
         } else {
             let name = Some(named.get("serviceName").name()?.unwrap_or_default());

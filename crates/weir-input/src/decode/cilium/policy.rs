@@ -1,17 +1,17 @@
 //! Each `spec` becomes two policies of the default tier: its deny rules, which go first there, and
-//! its allow rules, which stand with NetworkPolicy.
+//! its allow rules, which stand with NetworkPolicy. `fromRequires` and `toRequires` add a third.
 
 use std::sync::Arc;
 
 use weir_model::{
-    Action, AddressSet, Concern, Direction, Key, Order, Part, Peer, PodSelector, Policy,
-    PolicyKind, Quirk, Referent, Requirement, Rule, SetKind,
+    Action, AddressSet, Concern, Direction, Key, Order, Part, Peer, PerDirection, PodSelector,
+    Policy, PolicyKind, Quirk, Referent, Requirement, Rule, SetKind,
 };
 
 use super::labels::{Endpoints, NAMESPACE};
 use super::peers::{self, Stated};
 use super::ports;
-use crate::decode::caveats::{Caveats, Draft, address_set, is_given};
+use crate::decode::caveats::{Caveats, Draft, address_set, is_given, rules_in};
 use crate::decode::context::{Decoded, Result};
 use crate::decode::field::{Field, Known, known};
 use crate::decode::kubernetes::policy::selector;
@@ -72,9 +72,13 @@ pub fn policy(kind: PolicyKind, object: Field<'_>) -> Result<Decoded> {
         caveats.invalid(object, "there is neither `spec` nor `specs`", "add one");
     }
     let mut parts = Vec::new();
-    for ((path, spec, place), part) in specs.into_iter().zip((0..).step_by(2)) {
+    // Each takes four numbers, since its allow rules may be split in two.
+    for ((path, spec, place), part) in specs.into_iter().zip((0..).step_by(4)) {
         let blank = Policy { part, location: place.location(), ..blank.clone() };
-        parts.extend(parts_of(spec.object(SPEC)?, &path, blank, &caveats)?);
+        let read = spec.object(SPEC).and_then(|spec| parts_of(spec, &path, blank, &caveats));
+        // In a live policy, an entry that cannot be read must not take the others' denials with it.
+        let read = if path.is_empty() { Some(read?) } else { spec.salvage(read)? };
+        parts.extend(read.into_iter().flatten());
     }
     caveats.into_object((kind, key), object, &meta, parts)
 }
@@ -114,28 +118,24 @@ fn parts_of(
     blank.subject = PodSelector::new(home.as_ref(), wanted.pods);
 
     let mut denying = Policy { order: Order::FIRST, ..blank.clone() };
-    let mut allowing = Policy { part: blank.part + 1, ..blank };
-    let defaults = spec.get("enableDefaultDeny").object(known![ingress egress])?;
+    let mut allowing = Policy { part: blank.part + 1, ..blank.clone() };
+    let mut narrowing = Policy { part: blank.part + 3, order: blank.order.previous(), ..blank };
+    let mut spared = PerDirection::<Vec<usize>>::default();
+    let defaults = spec.get("enableDefaultDeny");
+    spec.salvage(defaults.object(known![ingress egress]))?;
     for (name, direction, action) in LISTS {
-        let list = spec.get(name);
-        allowing.isolates[direction] |=
-            is_given(list) && defaults.get(direction.name()).flag()? != Some(false);
+        let (list, title) = (spec.get(name), format!("{path}{name}"));
+        let isolates = spec.salvage(defaults.get(direction.name()).flag())?.flatten();
+        allowing.isolates[direction] |= is_given(list) && isolates != Some(false);
         if action == Action::Allow && list.is_present() && !is_given(list) {
             caveats.quirk(list, Quirk::NoRules(direction));
         }
-        let entries = list.salvage(list.entries().map(Vec::from_iter))?;
-        // What stands in the place of a list is read as one rule, and fails as such.
-        let entries = entries.unwrap_or_else(|| vec![list]);
-        let requires = if direction == Direction::Ingress { "fromRequires" } else { "toRequires" };
-        let requires = entries.iter().map(|it| it.get(requires)).find(|it| is_given(*it)).map(|field| {
-            let message = format!("Weir does not enforce `{requires}`, so it denies what {direction} rules for endpoints allow");
-            let caveat = caveats.note(field, Concern::FailsClosed, &message, "add its labels to each selector instead");
-            (field, caveat)
-        });
+        let entries = rules_in(list)?;
+        let denial = denial_of_pods(&entries, &title, direction, caveats);
         for (index, &entry) in
             entries.iter().enumerate().filter(|_| is_readable || action == Action::Deny)
         {
-            let mut draft = Draft::new(caveats, entry, &format!("{path}{name}"), index, action);
+            let mut draft = Draft::new(caveats, entry, &title, index, action);
             let read = rule(&mut draft, entry, direction, home.as_ref());
             let (stated, proxied) =
                 draft.salvage(entry, read)?.unwrap_or((Stated::Nothing, Vec::new()));
@@ -147,32 +147,19 @@ fn parts_of(
             });
             // One for each entry would cost the product of a rule's entries and its peers.
             allowing.left_out[direction].extend(left_out.take(16));
-            if let Some((_, caveat)) =
-                requires.as_ref().filter(|_| stated == Stated::Endpoints && action == Action::Allow)
-            {
-                draft.rule.caveat = Some(caveat.clone());
+            if draft.rule.action != Action::Allow {
+                draft.add_to(&mut denying, direction);
+                continue;
             }
-            let policy =
-                if draft.rule.action == Action::Allow { &mut allowing } else { &mut denying };
-            draft.add_to(policy, direction);
-        }
-        if let Some((field, caveat)) = requires {
-            // It narrowed other policies' rules too, so a denial of pods must come before them.
-            let index = entries
-                .iter()
-                .position(|it| is_given(it.get("fromRequires")) || is_given(it.get("toRequires")));
-            let mut draft = Draft::new(
-                caveats,
-                field,
-                &format!("{path}{name}"),
-                index.unwrap_or(0),
-                Action::Deny,
-            );
-            draft.rule.peers = Some(vec![field.located(Peer::Pods(PodSelector::default()))]);
-            draft.rule.caveat = Some(caveat);
+            if let Some(denial) = denial.as_ref().filter(|_| stated == Stated::Endpoints) {
+                draft.rule.caveat.clone_from(&denial.caveat);
+            }
+            if stated != Stated::Endpoints && draft.rule.caveat.is_none() {
+                spared[direction].push(allowing.rules[direction].len());
+            }
             draft.add_to(&mut allowing, direction);
-            allowing.order = Order::of(Order::default().number().next_down());
         }
+        narrowing.rules[direction].extend(denial);
     }
     // Isolation goes with the rules that cause it, so that no policy seems to have none.
     for direction in Direction::ALL {
@@ -180,11 +167,41 @@ fn parts_of(
             denying.isolates[direction] = std::mem::take(&mut allowing.isolates[direction]);
         }
     }
-    let does_something = |it: &Policy| {
-        Direction::ALL.iter().any(|&way| it.applies(way) || !it.left_out[way].is_empty())
+    let does_something = |Part { policy, .. }: &Part| {
+        Direction::ALL.iter().any(|&way| policy.applies(way) || !policy.left_out[way].is_empty())
     };
     let part = |policy| Part { if_cluster: wanted.cluster.clone().into(), ..Part::from(&policy) };
-    Ok([denying, allowing].into_iter().filter(does_something).map(part).collect())
+    let parts = [
+        part(denying),
+        Part { spared, ..part(allowing) },
+        Part { narrows: true, ..part(narrowing) },
+    ];
+    Ok(parts.into_iter().filter(does_something).collect())
+}
+
+fn requires(direction: Direction) -> &'static str {
+    if direction == Direction::Ingress { "fromRequires" } else { "toRequires" }
+}
+
+/// What stands for [`requires`], which narrowed the rules for endpoints of other policies too.
+fn denial_of_pods(
+    entries: &[Field<'_>],
+    title: &str,
+    direction: Direction,
+    caveats: &Caveats,
+) -> Option<Rule> {
+    let name = requires(direction);
+    let (index, field) =
+        entries.iter().map(|it| it.get(name)).enumerate().find(|it| is_given(it.1))?;
+    let message = format!(
+        "Weir does not enforce `{name}`, so it denies what {direction} rules for endpoints allow"
+    );
+    let help = "add its labels to each selector instead";
+    Some(Rule {
+        peers: Some(vec![field.located(Peer::Pods(PodSelector::default()))]),
+        caveat: Some(caveats.note(field, Concern::FailsClosed, &message, help)),
+        ..Draft::new(caveats, field, title, index, Action::Deny).rule
+    })
 }
 
 fn subject(field: Field<'_>, policy: &Policy, caveats: &Caveats) -> Result<Endpoints> {
@@ -226,9 +243,10 @@ fn rule(
     direction: Direction,
     home: Option<&weir_model::Name>,
 ) -> Result<(Stated, Vec<Rule>)> {
-    let entry = entry.object(if direction == Direction::Ingress { INGRESS } else { EGRESS })?;
+    let known = if direction == Direction::Ingress { INGRESS } else { EGRESS };
+    let has_unknown = draft.doubts_unknown(entry.object(known)?, known);
     let is_deny_rule = draft.rule.action == Action::Deny;
-    let mode = entry.get("authentication").object(known![mode])?.get("mode");
+    let mode = draft.object(entry.get("authentication"), known![mode])?.get("mode");
     let demands_authentication = mode.text()?.is_some_and(|mode| mode != "disabled");
     if demands_authentication {
         // Cilium demands it on every rule that overlaps, so none of those may let the flow in.
@@ -239,13 +257,13 @@ fn rule(
     }
     let stated = peers::read(draft, entry, direction, home)?;
     let proxied = ports::read(draft, entry)?;
-    let has_ports = is_given(entry.get("toPorts")) || is_given(entry.get("icmps"));
-    let requires = is_given(entry.get("fromRequires")) || is_given(entry.get("toRequires"));
-    if stated == Stated::Nothing && !has_ports && !requires && !demands_authentication {
+    let has_more = has_unknown || is_given(entry.get("toPorts")) || is_given(entry.get("icmps"));
+    let requires = is_given(entry.get(requires(direction)));
+    if stated == Stated::Nothing && !has_more && !requires && !demands_authentication {
         draft.caveats.quirk(entry, Quirk::BlankRule { direction, action: draft.rule.action });
     }
     let rule = &mut draft.rule;
-    if stated == Stated::Nothing && (!has_ports || (requires && !is_deny_rule)) {
+    if stated == Stated::Nothing && (!has_more || (requires && !is_deny_rule)) {
         rule.peers = Some(Vec::new());
     }
     let may_be_own_node =

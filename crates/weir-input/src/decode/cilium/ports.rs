@@ -2,7 +2,7 @@
 
 use weir_model::{Action, Concern, Family, L4, Located, Portless, Protocol, Quirk, Rule};
 
-use crate::decode::caveats::{Draft, is_given};
+use crate::decode::caveats::{Draft, is_given, is_port_name};
 use crate::decode::context::Result;
 use crate::decode::field::{Field, Known, known};
 use crate::problem::quoted;
@@ -33,23 +33,21 @@ const ICMPV6_TYPES: [(&str, u8); 27] = [
 pub fn read(draft: &mut Draft, entry: Field<'_>) -> Result<Vec<Rule>> {
     let (to_ports, icmps) = (entry.get("toPorts"), entry.get("icmps"));
     if is_given(to_ports) && is_given(icmps) {
-        let (why, help) = ("`icmps` and `toPorts` are in one rule", "give each a rule of its own");
-        match draft.rule.action {
-            Action::Allow => draft.invalid(icmps, why, help),
-            Action::Deny | Action::Pass => draft.caveats.invalid(icmps, why, help),
-        }
+        draft.conflict(icmps, "icmps", "toPorts");
     }
-    let (mut plain, mut proxied) = (Vec::new(), Vec::new());
+    let (mut plain, mut proxied, mut is_known) = (Vec::new(), Vec::new(), true);
     for entry in to_ports.entries()? {
         let entry = entry.object(ENTRY)?;
-        let ports = entry.get("ports").each(|it| port(draft, it).map(Some))?.concat();
+        let ports = entry.get("ports").entries()?.map(|it| port(draft, it));
+        let ports = ports.collect::<Result<Vec<_>>>()?.concat();
+        is_known &= !(draft.doubts_unknown(entry, ENTRY) && ports.is_empty());
         if ports.is_empty() {
             draft.caveats.quirk(entry, Quirk::EmptyList);
         }
         if is_given(entry.get("rules").get("dns")) {
             draft.caveats.quirk(entry.get("rules").get("dns"), Quirk::LearnsNames);
         }
-        match needs_proxy(entry)?.filter(|_| draft.rule.action == Action::Allow) {
+        match needs_proxy(draft, entry)?.filter(|_| draft.rule.action == Action::Allow) {
             None => plain.extend(ports),
             Some((name, field)) => {
                 let message = format!(
@@ -67,9 +65,9 @@ pub fn read(draft: &mut Draft, entry: Field<'_>) -> Result<Vec<Rule>> {
             }
         }
     }
-    let mut is_known = true;
     for entry in icmps.entries()? {
-        for field in entry.object(known![fields])?.get("fields").list()? {
+        is_known &= !draft.doubts_unknown(entry.object(known![fields])?, known![fields]);
+        for field in entry.get("fields").list()? {
             let types = icmp(draft, field)?;
             is_known &= types.is_some();
             plain.extend(types.map(|it| field.located(it)));
@@ -80,8 +78,8 @@ pub fn read(draft: &mut Draft, entry: Field<'_>) -> Result<Vec<Rule>> {
 }
 
 /// The first field of an entry of `toPorts` that only a proxy can enforce.
-fn needs_proxy(entry: Field<'_>) -> Result<Option<(String, Field<'_>)>> {
-    let rules = entry.get("rules").object(known![http kafka dns l7proto l7])?;
+fn needs_proxy<'f>(draft: &mut Draft, entry: Field<'f>) -> Result<Option<(String, Field<'f>)>> {
+    let rules = draft.object(entry.get("rules"), known![http kafka dns l7proto l7])?;
     let patterns = rules
         .get("dns")
         .each(|it| it.object(known![matchName matchPattern])?.get("matchPattern").text())?;
@@ -93,7 +91,7 @@ fn needs_proxy(entry: Field<'_>) -> Result<Option<(String, Field<'_>)>> {
 }
 
 fn port(draft: &mut Draft, entry: Field<'_>) -> Result<Vec<Located<L4>>> {
-    let entry = entry.object(known![port endPort protocol])?;
+    let entry = draft.object(entry, known![port endPort protocol])?;
     let words = [
         ("ANY", 0),
         ("TCP", 6),
@@ -125,7 +123,7 @@ fn port(draft: &mut Draft, entry: Field<'_>) -> Result<Vec<Located<L4>>> {
             draft.invalid(entry, "`port` is missing", "for every port, write `port: \"0\"`");
             0
         }
-        Some(name) if name.contains(char::is_alphabetic) => {
+        Some(name) if is_port_name(name) => {
             let name = name.to_lowercase().into();
             let named = if last == 0 {
                 L4::Named { name, protocol }
@@ -145,7 +143,7 @@ fn port(draft: &mut Draft, entry: Field<'_>) -> Result<Vec<Located<L4>>> {
 
 /// `None` for a type that has no such name.
 fn icmp(draft: &mut Draft, entry: Field<'_>) -> Result<Option<L4>> {
-    let entry = entry.object(known![type family])?;
+    let entry = draft.object(entry, known![type family])?;
     let family = entry
         .get("family")
         .word(&[("IPv4", Family::V4), ("IPv6", Family::V6)])?

@@ -33,6 +33,11 @@ pub fn cases() -> Vec<Case> {
             "",
         ),
         (
+            "Cilium's own Envoy",
+            hook.clone() + &cilium("ingress: [{fromEntities: [ingress]}]"),
+            "warning not-enforced",
+        ),
+        (
             "only the neighbours",
             hook + &cilium("ingress: [{fromEndpoints: [{}]}]"),
             "error caller-blocked",
