@@ -11,7 +11,7 @@ use crate::files::walk::Found;
 use crate::problem::quoted;
 use crate::syntax::{Body, Doc, Scalar};
 
-const KEYS: [&str; 9] = [
+const KEYS: [&str; 10] = [
     "exclude",
     "accept",
     "disable",
@@ -20,6 +20,7 @@ const KEYS: [&str; 9] = [
     "variables",
     "values",
     "set",
+    "apiVersions",
     "releaseName",
 ];
 
@@ -37,6 +38,7 @@ pub struct Config {
     pub variables: Vec<(String, String)>,
     pub values: Vec<Located<String>>,
     pub set: Vec<Located<String>>,
+    pub api_versions: Vec<Located<String>>,
     pub release_name: Option<Located<String>>,
 }
 
@@ -88,6 +90,7 @@ impl Config {
                 "disable" => config.disable = list()?,
                 "values" => config.values = list()?,
                 "set" => config.set = list()?,
+                "apiVersions" => config.api_versions = list()?,
                 "failOn" => config.fail_on = Some(one(value)?),
                 "clusterDNS" => config.cluster_dns = Some(one(value)?),
                 "releaseName" => config.release_name = Some(one(value)?),

@@ -1,6 +1,6 @@
 //! Renders a chart with `helm template`, with a stub for each dependency that would be fetched.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,8 +15,8 @@ use super::options::Options;
 use super::paths::{Namer, entries, real};
 use super::template_lines;
 use super::tool::{self, Rendered, cannot_stage};
-use crate::decode::KINDS;
 use crate::decode::unread::group;
+use crate::decode::{KINDS, KindRow};
 use crate::files::Source;
 use crate::files::walk::CHART;
 use crate::places::Places;
@@ -77,10 +77,12 @@ impl Chart {
         let mut command = Command::new("helm");
         command.args(["template", "--skip-tests", "--namespace", &options.namespace]);
         // Without a cluster, Helm's `.Capabilities` has the built-in groups but not their kinds.
-        let built_in = KINDS.iter().filter(|it| {
-            ["", "apps", "batch", "networking.k8s.io"].contains(&group(it.api_version))
+        let (built_in, custom): (Vec<_>, Vec<_>) = KINDS.iter().partition(|it| {
+            ["", "apps", "batch", "discovery.k8s.io", "networking.k8s.io"]
+                .contains(&group(it.api_version))
         });
-        command.args(built_in.map(|it| format!("--api-versions={}/{}", it.api_version, it.name)));
+        command.args(capabilities(&built_in));
+        command.args(options.api_versions.iter().flat_map(|it| ["--api-versions", it]));
         command.args(values.iter().flat_map(|it| ["--values".as_ref(), it.as_os_str()]));
         command.args(options.set.iter().flat_map(|it| ["--set", it]));
         if options.fetch {
@@ -91,7 +93,13 @@ impl Chart {
         if !options.plugins {
             command.env("HELM_PLUGINS", scratch.path().join("plugins"));
         }
-        command.arg("--").args(&options.release_name).arg(&copy);
+        let name = namer.name(&self.folder);
+        let run = |kinds: &[&KindRow]| {
+            let mut helm = Command::new(command.get_program());
+            helm.envs(command.get_envs().filter_map(|(key, value)| Some((key, value?))));
+            helm.args(command.get_args()).args(capabilities(kinds));
+            tool::run(helm.arg("--").args(&options.release_name).arg(&copy), CURE, (&copy, &name))
+        };
         let failed = |problem: Problem| match missing.is_empty()
             || options.fetch
             || problem.help.is_some()
@@ -100,12 +108,17 @@ impl Chart {
             false => problem
                 .help("its dependencies are missing; run `helm dependency build`, or pass --fetch"),
         };
-        let text =
-            tool::run(&mut command, CURE, (&copy, &namer.name(&self.folder))).map_err(failed)?;
+        let text = run(&[]).map_err(failed)?;
 
         let mut places = Places::new(Location::new(self.source.name.clone(), 1));
         let originals = self.trace(&text, &copy, namer, &mut places);
         let mut left_out = Vec::new();
+        // Only the user can say which CRDs the cluster has.
+        if options.api_versions.is_empty()
+            && let Ok(with_crds) = run(&custom)
+        {
+            left_out.extend(self.gated(&name, &custom, [&text, &with_crds]));
+        }
         for (dependency, place) in missing {
             let name =
                 dependency.text_at("alias").or(dependency.text_at("name")).unwrap_or_default();
@@ -130,6 +143,23 @@ impl Chart {
             }
         }
         Ok(Rendered { text, places, originals, left_out })
+    }
+
+    /// The objects of the `custom` kinds that it renders only where the cluster has their CRDs.
+    fn gated(&self, name: &str, custom: &[&KindRow], texts: [&str; 2]) -> Option<Omission> {
+        let is_custom =
+            |doc: &Doc| custom.iter().any(|it| doc.text_at("apiVersion") == Some(it.api_version));
+        let [without, mut gated] =
+            texts.map(|text| Vec::from_iter(Doc::objects(text).into_iter().filter(is_custom)));
+        gated.get(without.len())?;
+        let known = HashSet::<_>::from_iter(without.iter().map(|it| it.digest));
+        gated.retain(|it| !known.contains(&it.digest));
+        let (version, kind) = (gated.first()?.text_at("apiVersion")?, gated[0].text_at("kind")?);
+        let message = format!("it renders a {kind} only if the cluster serves that kind");
+        let help = format!("if the cluster does, pass --api-versions {version},{version}/{kind}");
+        let content = digest(Vec::from_iter(gated.iter().map(|it| it.digest)));
+        let omission = Omission::new(Cause::Capability, name, &message, &help);
+        Some(omission.at(Location::new(self.source.name.clone(), 1), content))
     }
 
     /// Links its files into `copy`, and returns the dependencies that are not at hand.
@@ -219,6 +249,11 @@ impl Chart {
         let own = Source::new(&self.source.name, self.source.text.clone());
         templates.into_values().flatten().chain([own]).collect()
     }
+}
+
+/// Helm's arguments for a cluster that serves `kinds`.
+fn capabilities(kinds: &[&KindRow]) -> impl Iterator<Item = String> {
+    kinds.iter().map(|it| format!("--api-versions={0},{0}/{1}", it.api_version, it.name))
 }
 
 fn written(chart: &Path) -> Option<Doc> {

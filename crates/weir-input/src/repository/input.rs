@@ -58,6 +58,18 @@ impl Repository {
         Ok(Self { top, units, originals })
     }
 
+    /// Notes a git submodule whose files, as they are in `commit`, were not read.
+    pub fn leave_out_submodule(&mut self, path: &str, commit: &str) {
+        let message = format!("the revision has it at {commit}, and the work tree does not");
+        let help = "check the revision out with its submodules, and compare the folders";
+        let omission =
+            Omission::new(Cause::Remote, &format!("the submodule {path}"), &message, help);
+        let source = Source::new(path, String::new());
+        let mut unit = Unit::new(source, Role::Unrendered, path.as_ref(), path.into());
+        unit.fail(omission.at(Location::default(), digest(commit)));
+        self.units.push(unit);
+    }
+
     /// The texts that locations point into.
     pub fn into_sources(self) -> Vec<Source> {
         let plain = self.units.into_iter().filter(|it| it.role == Role::File);

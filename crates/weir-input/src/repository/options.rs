@@ -16,9 +16,10 @@ pub struct Options {
     pub exclude: Vec<PathPattern>,
     /// The later of two values counts.
     pub variables: Vec<(String, String)>,
-    /// Helm's `--values`, `--set` and release name.
+    /// Helm's `--values`, `--set`, `--api-versions` and release name.
     pub values: Vec<PathBuf>,
     pub set: Vec<String>,
+    pub api_versions: Vec<String>,
     pub release_name: Option<String>,
     /// Whether the renderers may use the network.
     pub fetch: bool,

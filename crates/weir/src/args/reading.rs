@@ -20,6 +20,10 @@ pub struct ReadingArgs {
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<String>,
 
+    /// The cluster's custom APIs, for the .Capabilities of Helm charts, such as cilium.io/v2
+    #[arg(long, value_name = "VERSION[,VERSION]")]
+    pub api_versions: Vec<String>,
+
     /// The name of a chart's release [default: Helm's, which is release-name]
     #[arg(long, value_name = "NAME")]
     pub release_name: Option<String>,

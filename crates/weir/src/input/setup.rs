@@ -57,6 +57,7 @@ impl Setup {
             variables: [&config.variables[..], &args.variables].concat(),
             values: values.chain(args.values.iter().cloned()).collect(),
             set: [texts(&config.set), args.set.clone()].concat(),
+            api_versions: [texts(&config.api_versions), args.api_versions.clone()].concat(),
             release_name: args
                 .release_name
                 .clone()

@@ -233,3 +233,49 @@ fn a_diff_is_in_doubt_if_the_values_of_what_is_left_out_change() {
         assert!(run.code == 1 && run.stdout.starts_with("Not known"), "{name}: {run:?}");
     }
 }
+
+#[test]
+fn a_policy_that_a_chart_renders_only_beside_its_crd_is_not_passed_over() {
+    let spec = "spec: {endpointSelector: {}, ingress: [{}]}";
+    let closed = object("cilium.io/v2", "CiliumNetworkPolicy", "closed", "", spec);
+    let gated = format!(
+        "{{{{ if .Capabilities.APIVersions.Has \"cilium.io/v2\" }}}}\n{closed}{{{{ end }}}}"
+    );
+    let chart = |policy: &str| {
+        folder(&[
+            ("Chart.yaml", "apiVersion: v2\nname: c\nversion: 1.0.0"),
+            ("templates/pods.yaml", &(pod("guest") + &pod("db"))),
+            ("templates/policy.yaml", policy),
+        ])
+    };
+    let ask = |root: &TempDir, flags: &str| {
+        let flow = "--from default/guest --to default/db:8080";
+        let run = run_in(root, &format!("explain -o json -f . {flow} {flags}"));
+        let json = run.json();
+        format!("{} {} {}", run.code, json["verdict"], json["input"]["leftOut"][0]["cause"])
+    };
+    let root = chart(&gated);
+    assert_eq!(ask(&root, ""), r#"1 "allow" "capability""#);
+    assert_eq!(ask(&root, "--accept capability"), r#"0 "allow" "capability""#);
+    assert_eq!(ask(&root, "--api-versions cilium.io/v2"), r#"1 "drop" null"#);
+    assert_eq!(ask(&chart(&closed), ""), r#"1 "drop" null"#);
+}
+
+#[test]
+fn a_submodule_counts_in_a_revision_or_is_said_to_be_left_out() {
+    let root =
+        folder(&[("pods.yaml", &(pod("guest") + &pod("db"))), ("shared/policy.yaml", POLICY)]);
+    let module = root.path().join("shared");
+    commit(&module);
+    commit(root.path());
+    let run = run_in(&root, "diff git:HEAD .");
+    assert!(run.code == 0 && run.stdout.contains("No difference"), "{run:?}");
+
+    std::fs::write(module.join("policy.yaml"), "").unwrap();
+    assert!(run_in(&root, "diff git:HEAD .").stdout.contains("the submodule shared"));
+    commit(&module);
+    commit(root.path());
+    let run = run_in(&root, "diff git:HEAD~ git:HEAD");
+    assert!(run.code == 1 && run.stdout.contains("the submodule shared"), "{run:?}");
+    assert!(!run.stdout.contains("No difference"), "{run:?}");
+}

@@ -266,9 +266,11 @@ fn a_lab_enforces_what_was_rendered() {
 }
 
 pub fn commit(root: &Path) {
-    for line in
-        ["init -q", "add .", "-c user.name=a -c user.email=a@example.invalid commit -qm first"]
-    {
+    for line in [
+        "init -q",
+        "add --no-warn-embedded-repo .",
+        "-c user.name=a -c user.email=a@example.invalid commit -qm first",
+    ] {
         assert!(
             Command::new("git").args(line.split(' ')).current_dir(root).status().unwrap().success()
         );

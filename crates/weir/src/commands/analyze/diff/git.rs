@@ -58,9 +58,42 @@ pub fn read(wanted: &str, options: &Options) -> Result<(TempDir, Repository)> {
     };
     let (top, here) = (folder("--show-toplevel")?, root.join(folder("--show-prefix")?));
     std::fs::create_dir_all(&here).context("cannot write to a temporary folder")?;
+
+    // A submodule's files are in another repository. The work tree has them if its commit is the same.
+    let staged = ask(&[&["ls-files", "-z", "--stage", "--", &own], others].concat())?;
+    let staged = String::from_utf8_lossy(&staged);
+    let links = staged.split('\0').filter_map(|it| it.strip_prefix("160000 ")?.split_once(" 0\t"));
+    let mut moved = Vec::new();
+    for (commit, module) in links {
+        let is_same = match Path::new(module).join(".git").exists() {
+            true => is_clean_at(module, commit),
+            false => ask(&["rev-parse", &format!("HEAD:./{module}")])
+                .is_ok_and(|it| it.trim_ascii() == commit.as_bytes()),
+        };
+        if is_same {
+            let link = here.join(module);
+            std::fs::remove_dir(&link)?;
+            std::os::unix::fs::symlink(std::path::absolute(module)?, link)?;
+        } else {
+            moved.push((module, commit));
+        }
+    }
+
     let start =
         Path::new(path).strip_prefix(&top).map_or_else(|_| here.join(path), |rest| root.join(rest));
     let (root, start) = (root.canonicalize()?, start.canonicalize().unwrap_or(start));
     let checkout = Checkout { revision: revision.into(), copy: root, original: top };
-    Ok((scratch, Repository::read(&[start], options, Some(&checkout))?))
+    let mut repository = Repository::read(&[start], options, Some(&checkout))?;
+    moved.into_iter().for_each(|(module, commit)| repository.leave_out_submodule(module, commit));
+    Ok((scratch, repository))
+}
+
+/// Whether a repository's work tree is `commit`, with no change.
+fn is_clean_at(folder: &str, commit: &str) -> bool {
+    let status = ["--no-optional-locks", "-C", folder, "status", "--porcelain=v2", "--branch"];
+    Command::new("git").args(status).output().is_ok_and(|output| {
+        let said = String::from_utf8_lossy(&output.stdout);
+        said.contains(&format!("# branch.oid {commit}"))
+            && said.lines().all(|it| it.starts_with('#'))
+    })
 }

@@ -106,8 +106,10 @@ pub fn load(args: &Args) -> Result<([Cluster; 2], Summary)> {
 
 /// Whether it is known by a path, which differs between the sides.
 fn is_file(omission: &Omission) -> bool {
-    matches!(omission.cause, Cause::Unrendered | Cause::Template | Cause::Broken | Cause::Unlisted)
-        || omission.location.file() == Some(&omission.subject)
+    matches!(
+        omission.cause,
+        Cause::Unrendered | Cause::Capability | Cause::Template | Cause::Broken | Cause::Unlisted
+    ) || omission.location.file() == Some(&omission.subject)
 }
 
 /// The namespaces whose own labels, or those of whose pods, differ between the sides.
