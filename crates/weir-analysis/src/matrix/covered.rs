@@ -6,16 +6,30 @@ use weir_model::Family;
 
 use crate::Addresses;
 
-/// A set of addresses that grows, at a cost that follows what is added. Each range is under its
-/// first address.
+/// A set of addresses that grows, at a cost that follows what is added.
 #[derive(Default)]
-pub(super) struct Covered([BTreeMap<u128, u128>; 2]);
+pub(super) struct Covered {
+    /// The first set, until there is a second. Most have none, and so need no index.
+    only: Option<Addresses>,
+    /// Each range is under its first address.
+    index: [BTreeMap<u128, u128>; 2],
+}
 
 impl Covered {
     /// Returns those that are new.
     pub fn add(&mut self, set: &Addresses) -> Addresses {
+        if let Some(first) = self.only.take() {
+            self.insert(&first);
+        }
+        if self.index.iter().all(BTreeMap::is_empty) {
+            return self.only.insert(set.clone()).clone();
+        }
+        self.insert(set)
+    }
+
+    fn insert(&mut self, set: &Addresses) -> Addresses {
         let [v4, v6] = Family::ALL.map(|family| {
-            let (ranges, mut had) = (&mut self.0[family as usize], Vec::new());
+            let (ranges, mut had) = (&mut self.index[family as usize], Vec::new());
             for &added in set.ranges(family) {
                 let (mut first, mut last) = added;
                 while let Some((&start, &end)) =
