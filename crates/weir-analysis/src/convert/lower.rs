@@ -1,16 +1,15 @@
 //! Writes one direction of one object as policies of Kubernetes' kinds. Whether they mean the same
 //! beside the other policies is for a trial to tell.
 
-use std::collections::HashMap;
-
 use itertools::Itertools;
 use weir_model::{
-    Action, Addresses, Cluster, Direction, Key, L4, Located, Name, Namespaces, Order, Peer,
-    PodSelector, Policy, PolicyId, PolicyKind, Protocol, Rule, Selector, Tier, TierId,
+    Action, Addresses, Direction, Key, L4, Located, Name, Namespace, Namespaces, Operator, Order,
+    Peer, PodSelector, Policy, PolicyKind, Protocol, Requirement, Rule, Selector, Term, TierId,
 };
 
 use super::crowd::{Parts, with_exceptions};
 use super::lines::{Line, folded};
+use super::ranking::Ranking;
 use super::remark::{Remark, Result};
 use super::selectors::{alternatives, flat, listed};
 
@@ -23,43 +22,6 @@ pub(super) enum Strategy {
     Rank,
     /// Every rule does, so that it stays ahead of other objects' denials too.
     RankAll,
-}
-
-/// The place of each policy in the order of evaluation.
-pub(super) struct Ranking<'a> {
-    cluster: &'a Cluster,
-    places: HashMap<PolicyId, usize>,
-    /// By tier, the place after its last policy.
-    ends: HashMap<&'a TierId, usize>,
-}
-
-impl<'a> Ranking<'a> {
-    pub fn of(cluster: &'a Cluster) -> Self {
-        let (mut places, mut ends) = (HashMap::new(), HashMap::new());
-        let tiers = cluster.by_tier(cluster.policies());
-        for (at, policy) in tiers.into_iter().flat_map(|it| it.1).enumerate() {
-            places.insert(policy.id(), 2 * at);
-            ends.insert(&policy.tier, 2 * at + 1);
-        }
-        Self { cluster, places, ends }
-    }
-
-    pub fn place(&self, policy: &Policy) -> usize {
-        self.places.get(&policy.id()).copied().unwrap_or_default()
-    }
-
-    fn is_late(&self, policy: &Policy) -> bool {
-        Some(self.cluster.tier_of(policy))
-            > Tier::built_in().iter().find(|it| it.id == TierId::DEFAULT)
-    }
-
-    /// Whether its rules come before those of any NetworkPolicy.
-    pub fn is_early(&self, policy: &Policy) -> bool {
-        match policy.tier == TierId::DEFAULT {
-            true => policy.order < Order::default(),
-            false => !self.is_late(policy),
-        }
-    }
 }
 
 /// Where in the tiers of ClusterNetworkPolicy a rule goes.
@@ -123,6 +85,46 @@ pub(super) fn lower(
     Ok(writer.finish())
 }
 
+/// Baseline policies that keep pods from the subjects of `policy` outside the namespaces of
+/// `pinned`, which is the same with those that get a NetworkPolicy. Where a rule cannot be
+/// written, they deny more.
+pub(super) fn fallback(
+    ranking: &Ranking,
+    [policy, pinned]: [&Policy; 2],
+    direction: Direction,
+) -> Result<Vec<Policy>> {
+    let homes = alternatives(&flat(&pinned.subject))?;
+    let operator = Operator::NotIn(homes.iter().filter_map(listed).flatten().unique().collect());
+    let others = Requirement { key: Namespace::NAME_LABEL.into(), operator };
+    let others = Selector::all_of([flat(&policy.subject), Term::Namespace(others.into()).into()]);
+    let rest = [Policy { subject: PodSelector::new(None, others.clone()), ..policy.clone() }];
+
+    let mut writer = Writer { ranking, direction, policies: Vec::new(), ranked: Vec::new() };
+    let slot = |place| Slot { is_baseline: true, for_outsiders: false, place };
+    let only = |pods| Parts { pods, ..Parts::default() };
+    let all_pods = || vec![PodSelector::default()];
+    for line in Line::all(&rest, direction)? {
+        let Parts { pods, blocks, .. } = line.crowd.parts(direction)?;
+        let denies = line.rule.action == Action::Deny;
+        let is_for_all = blocks == Addresses::all() || denies && !blocks.is_empty();
+        let pods = if is_for_all { all_pods() } else { pods };
+        let rule = Rule { action: line.rule.action, ports: line.ports()?, ..Rule::default() };
+        if line.subjects.is_empty() || rule.ports.as_ref().is_some_and(Vec::is_empty) {
+            continue;
+        }
+        let ranked = writer.rank(slot(ranking.place(policy)), &line.subjects, &rule, only(pods));
+        if ranked.is_err() && denies {
+            break;
+        }
+    }
+    let end = slot(ranking.end(policy));
+    let deny = Rule { action: Action::Deny, ..Rule::default() };
+    if policy.denies_by_default(ranking.cluster.tier_of(policy), direction) {
+        writer.rank(end, &alternatives(&others)?, &deny, only(all_pods()))?;
+    }
+    Ok(writer.finish())
+}
+
 /// Each subject in each of its namespaces, unless one does not list them.
 fn homes(subjects: &[PodSelector]) -> Option<Vec<(Name, &Selector)>> {
     let each = subjects.iter().map(|it| Some(listed(it)?.into_iter().map(|home| (home, &it.pods))));
@@ -152,7 +154,7 @@ impl Writer<'_> {
         let slot = Slot {
             is_baseline: as_network || self.ranking.is_late(policy),
             for_outsiders: false,
-            place: self.ranking.ends.get(&policy.tier).copied().unwrap_or_default(),
+            place: self.ranking.end(policy),
         };
         let anyone = Parts { blocks: Addresses::all(), ..Parts::default() };
         self.rank(slot, &subjects, &Rule { action: Action::Deny, ..Rule::default() }, anyone)

@@ -8,6 +8,7 @@ mod crowd;
 mod lines;
 mod lower;
 mod proof;
+mod ranking;
 mod remark;
 mod rewrites;
 mod search;
@@ -18,12 +19,13 @@ mod trial;
 
 use ipnet::IpNet;
 use weir_model::{
-    Addresses, Cluster, Object, Peer, PerDirection, Policy, Quirk, Settings, WrittenPolicy,
+    Action, Addresses, Cluster, Object, Peer, PerDirection, Policy, Quirk, Settings, TierId,
+    WrittenPolicy,
 };
 
 use self::assemble::{Names, assemble, prioritise};
-use self::lower::Ranking;
 pub use self::proof::Proof;
+use self::ranking::Ranking;
 pub use self::remark::Remark;
 use self::rewrites::Rewrites;
 use self::search::{Candidate, choose};
@@ -106,12 +108,13 @@ pub fn convert<'a>(
             kept.push(Kept { original, reasons: reasons.collect() });
             continue;
         }
-        let pieces = candidate.choices().flat_map(|it| &it.policies);
+        let pieces = candidate.choices().flat_map(|it| it.policies.iter().chain(&it.fallback));
         let policies = assemble(pieces, &original.key, &mut names);
         let doubts = candidate.doubts.iter().chain(candidate.choices().flat_map(|it| &it.doubts));
         let mut doubts = Vec::from_iter(doubts.cloned());
         doubts.dedup();
-        let notes = candidate.choices().filter_map(|it| it.note.clone()).collect();
+        let notes = candidate.choices().filter_map(|it| it.note.clone());
+        let notes = notes.chain(shadow(&policies).map(|it| it.at(&original.location))).collect();
         converted.push(Converted { original, policies, doubts, notes });
     }
     kept.sort_by_key(|it| (it.original.kind, &it.original.key));
@@ -127,6 +130,15 @@ pub fn convert<'a>(
         }
     }
     Conversion { converted, kept, cluster, snapshot }
+}
+
+/// A `Pass` ends the tier, which is safe only for the policies that the proof knows.
+fn shadow(policies: &[Policy]) -> Option<Remark> {
+    let admin = policies.iter().filter(|it| it.tier == TierId::ADMIN);
+    let passes =
+        admin.flat_map(|it| it.rules.values().flatten()).any(|it| it.action == Action::Pass);
+    let message = "what a `Pass` matches skips the rest of the Admin tier, so give the policies that you add there a lower `priority`";
+    passes.then(|| Remark::new(message, ""))
 }
 
 impl Conversion<'_> {

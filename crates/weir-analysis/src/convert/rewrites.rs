@@ -2,7 +2,8 @@
 
 use weir_model::{Action, Direction, Policy, Rule, TierId};
 
-use super::lower::{Ranking, Strategy, lower};
+use super::lower::{Strategy, fallback, lower};
+use super::ranking::Ranking;
 use super::remark::Remark;
 use super::snapshot::Snapshot;
 
@@ -12,6 +13,8 @@ pub(super) struct Rewrite {
     /// The object's own, apart from what `doubts` tell.
     pub meant: Vec<Policy>,
     pub policies: Vec<Policy>,
+    /// For the namespaces that `meant` leaves out.
+    pub fallback: Vec<Policy>,
     pub doubts: Vec<Remark>,
     /// What the reader should know, though it changes no verdict.
     pub note: Option<Remark>,
@@ -40,9 +43,9 @@ impl Rewrites {
         let mut exact = Vec::from_iter(parts.iter().filter(|it| it.applies(direction)).cloned());
         exact.iter_mut().for_each(|it| snapshot.simplify(it, direction));
         let mut rewrites = Self::default();
-        rewrites.add(ranking, &exact, direction, &[]);
+        rewrites.add(ranking, [&exact, &[]], direction, &[]);
 
-        let (mut frozen, mut doubts) = (exact, Vec::new());
+        let (mut frozen, mut doubts) = (exact.clone(), Vec::new());
         for policy in &mut frozen {
             match snapshot.freeze(policy, direction) {
                 Ok(more) => doubts.extend(more),
@@ -54,7 +57,10 @@ impl Rewrites {
         }
         if !doubts.is_empty() {
             rewrites.obstacle = None;
-            rewrites.add(ranking, &frozen, direction, &doubts);
+            let pinned = exact.iter().zip(&frozen).filter(|it| it.0.subject != it.1.subject);
+            // Where there is none, the proof tells what is left open.
+            let rest = pinned.flat_map(|it| fallback(ranking, it.into(), direction)).flatten();
+            rewrites.add(ranking, [&frozen, &Vec::from_iter(rest)], direction, &doubts);
         }
         rewrites
     }
@@ -62,7 +68,7 @@ impl Rewrites {
     fn add(
         &mut self,
         ranking: &Ranking,
-        meant: &[Policy],
+        [meant, fallback]: [&[Policy]; 2],
         direction: Direction,
         doubts: &[Remark],
     ) {
@@ -99,8 +105,8 @@ impl Rewrites {
                 let message = "isolation stands for this denial, so a policy that is added later can allow what it denied";
                 Remark::new(message, "").at(&rule.location)
             });
-            let (meant, doubts) = (meant.to_vec(), doubts.to_vec());
-            self.all.push(Rewrite { strategy, meant, policies, doubts, note });
+            let (meant, fallback, doubts) = (meant.to_vec(), fallback.to_vec(), doubts.to_vec());
+            self.all.push(Rewrite { strategy, meant, policies, fallback, doubts, note });
         }
     }
 }

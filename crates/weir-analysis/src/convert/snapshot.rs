@@ -98,10 +98,13 @@ impl<'a> Snapshot<'a> {
         });
         policy.subject = PodSelector::new(None, Selector::any_of(pinned));
         let message = format!(
-            "its {direction} takes a NetworkPolicy in each namespace, so it holds in {} and leaves any other open",
+            "its {direction} takes a NetworkPolicy in each namespace, so it holds in {}, and in any other only against pods",
             some_of(names, 3)
         );
-        Ok(Some(Remark::new(message, "give each new namespace a copy").at(&policy.location)))
+        Ok(Some(
+            Remark::new(message, "give each new namespace a copy of the NetworkPolicy")
+                .at(&policy.location),
+        ))
     }
 
     fn peers(&self, rule: &mut Rule, direction: Direction) -> Result<Vec<Remark>> {

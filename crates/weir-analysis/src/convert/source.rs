@@ -2,12 +2,13 @@
 
 use itertools::Itertools;
 use weir_model::{
-    Action, Addresses, Cluster, Concern, Direction, Peer, Policy, Quirk, Reference, Referent, Rule,
-    WrittenPolicy,
+    Action, Addresses, Cluster, Concern, Direction, Key, Namespaces, Peer, Pod, PodSelector,
+    Policy, PolicyKind, Quirk, Reference, Referent, Rule, WrittenPolicy,
 };
 
 use super::crowd::Crowd;
 use super::remark::{Remark, Result};
+use super::selectors::{alternatives, flat};
 use crate::space::for_new_endpoints;
 use crate::words;
 
@@ -41,6 +42,7 @@ impl Source {
             }
         }
         obstacles.extend(feeds_names(written, with_names));
+        doubts.extend(guards_nodes(cluster, written));
         let mut parts = Vec::new();
         for part in &written.parts {
             let resolved = match cluster.policy(&part.policy.id()) {
@@ -68,6 +70,32 @@ fn another_cluster() -> Remark {
         "it is about the pods of another cluster",
         "if that is this cluster, give its name in --cilium-cluster-name",
     )
+}
+
+/// Calico's global policies select its HostEndpoints too. Those that it makes itself are in no
+/// repository, and show only in the labels that a policy asks for.
+fn guards_nodes(cluster: &Cluster, written: &WrittenPolicy) -> Option<Remark> {
+    const NODE_LABELS: [&str; 4] =
+        ["kubernetes-host", "host-endpoint", "kubernetes.io/hostname", "node-role.kubernetes.io/"];
+    let part = written.parts.first().filter(|_| written.kind == PolicyKind::CalicoGlobal)?;
+    let has_hosts = cluster.written_policies().any(|it| it.kind == PolicyKind::HostEndpoint);
+    let may_be_host = |subject: &PodSelector| {
+        let mut keys = subject.pods.requirements().iter().map(|it| &it.key);
+        let needs_namespace = match &subject.namespaces {
+            Namespaces::Named(_) => true,
+            Namespaces::Matching(labels) => {
+                labels.requirements().iter().any(|it| !it.operator.admits(None))
+            }
+        };
+        !needs_namespace
+            && (has_hosts || keys.any(|key| NODE_LABELS.iter().any(|it| key.starts_with(it))))
+    };
+    let remark = Remark::new(
+        "it may select HostEndpoints too, and its replacement guards no node",
+        "if it does, keep the original, or give the nodes a firewall of their own",
+    );
+    let subjects = alternatives(&flat(&part.policy.subject)).ok()?;
+    subjects.iter().any(may_be_host).then(|| remark.at(&written.location))
 }
 
 /// Cilium learns the addresses of names only from a `dns` rule, which may be another object's.
@@ -109,7 +137,8 @@ fn inlined(
         policy.rules[direction] =
             resolved.rules[direction].iter().flat_map(plain).dedup().collect();
         if direction == Direction::Ingress {
-            doubts.extend(policy.rules.ingress.iter().filter_map(loses_own_node));
+            let rules = policy.rules.ingress.iter();
+            doubts.extend(rules.filter_map(|rule| loses_hairpin(cluster, resolved, rule)));
         }
         for rule in policy.rules[direction].iter().filter(|it| it.binds_own_node) {
             if rule.action == Action::Deny && Crowd::of(rule.peers.as_deref())?.has_own_node() {
@@ -148,21 +177,34 @@ fn follow(cluster: &Cluster, rule: &Rule, reference: &Reference) -> Result<Optio
     };
     let what = words::referent(&reference.to);
     if !is_known {
-        let message = format!("the input does not tell who is meant by {what}");
+        let mut message = format!("the input does not tell who is meant by {what}");
+        let api = Key::new("default", "kubernetes");
+        if matches!(&reference.to, Referent::Endpoints { service, .. } if *service == api) {
+            message += ", which are the API server and belong to Cilium's `cluster`";
+        }
         return Err(Remark::new(message, "add it to the input, or convert from the live cluster"));
     }
     let message = format!("the rule gets a copy of {what}, which will not follow changes");
     Ok(Some(Remark::new(message, "update the copy with the original").at(&reference.location)))
 }
 
-/// A node needs no rule to reach its pods. But a rule for it also admits its address from elsewhere.
-fn loses_own_node(rule: &Rule) -> Option<Remark> {
+/// A node needs no rule to reach its pods. But a pod that calls its own hostPort comes with the
+/// node's address, and does need one.
+fn loses_hairpin(cluster: &Cluster, policy: &Policy, rule: &Rule) -> Option<Remark> {
     let crowd = Crowd::of(rule.peers.as_deref()).ok().filter(|_| rule.action != Action::Deny)?;
     let parts = crowd.parts(Direction::Ingress).ok().filter(|it| it.nodes.is_empty())?;
     let blocks = Crowd::of(Some(&[Peer::from(parts.blocks).into()])).ok()?;
-    let remark = Remark::new(
-        "the pod's own node is dropped from this rule: it is always let in, but no longer what comes from elsewhere with its address",
-        "that matters only if something translates sources to the node's address",
+    crowd.minus(&blocks).ok()?.has_own_node().then_some(())?;
+    let is_mapped = |pod: &&Pod| {
+        pod.is_selectable()
+            && pod.ports.iter().any(|it| it.host_port.is_some())
+            && policy
+                .subject
+                .matches(&cluster.labelled(pod, &cluster.namespace(&pod.key.namespace)))
+    };
+    let message = format!(
+        "the pod's own node is always let in, but without this rule {} cannot call its own hostPort",
+        cluster.pods().find(is_mapped)?.key
     );
-    crowd.minus(&blocks).ok()?.has_own_node().then(|| remark.at(&rule.location))
+    Some(Remark::new(message, "if it does that, allow the node's addresses").at(&rule.location))
 }

@@ -51,7 +51,10 @@ pub(super) fn changes<'a>(
         for to in touched {
             let cell = std::mem::take(&mut cells[to]);
             let is_alone = source.members.workloads().len() == 1 && !source.replicated;
-            if cell[0] == cell[1] || from == to && is_alone {
+            if cell[0] == cell[1]
+                || from == to && is_alone
+                || is_always_let_in(&matrices, [source, &joints[to]])
+            {
                 continue;
             }
             for (sense, loose) in [(0, 1), (1, 0)] {
@@ -72,6 +75,14 @@ pub(super) fn changes<'a>(
     found.map(|causes| {
         causes.into_iter().map(|(cause, rows)| (cause, blocks(&joints, rows))).collect()
     })
+}
+
+/// A node reaches its own pods with or without a rule for `host`.
+fn is_always_let_in(matrices: &[Matrix; 2], [from, to]: [&Joint; 2]) -> bool {
+    let sides = [0, 1].map(|side| Some((&matrices[side], from.groups[side]?, to.groups[side]?)));
+    let [Some(old), Some(new)] = sides else { return false };
+    [old, new].iter().any(|&(matrix, from, to)| matrix.is_own_nodes_address(from, to))
+        && ![old, new].iter().any(|&(matrix, _, to)| matrix.binds_own_node(to))
 }
 
 fn joints(matrices: &[Matrix; 2]) -> Vec<Joint> {

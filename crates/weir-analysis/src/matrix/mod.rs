@@ -174,6 +174,21 @@ impl<'a> Matrix<'a> {
                 && self.pairs(&source.identities, &target.identities).into_iter().any(calls)
     }
 
+    /// Whether `from` is an address of the node of a pod of `to` whose policies mind its node.
+    pub fn is_own_nodes_address(&self, from: usize, to: usize) -> bool {
+        let of = |at: usize| self.groups[at].identities.iter().map(|&it| &self.identities[it]);
+        let mut holders = of(from).filter_map(|it| it.host.as_ref()).flat_map(|it| &it.holders);
+        self.groups[from].members.addresses().is_some()
+            && holders.any(|node| of(to).any(|it| it.node.as_ref() == Some(node)))
+    }
+
+    /// Whether some rule can deny a pod of `group` its own node.
+    pub fn binds_own_node(&self, group: usize) -> bool {
+        let identities = self.groups[group].identities.iter();
+        let policies = identities.flat_map(|&it| &self.identities[it].policies.ingress);
+        policies.flat_map(|&at| &self.policies[at].rules.ingress).any(|it| it.rule.binds_own_node)
+    }
+
     /// Whether `from` is the node of one of the pods of `to`, and no rule could mind.
     fn is_exempt(&self, from: usize, to: usize) -> bool {
         let (from, to) = (&self.groups[from], &self.groups[to]);

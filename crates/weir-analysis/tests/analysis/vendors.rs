@@ -119,6 +119,11 @@ fn diff_has_a_witness_for_each_edge_and_misses_no_change() {
 
         let all = parties(&mut random, &old);
         for (from, to, traffic) in flows(&mut random, &all, 60) {
+            // These parties call from outside, but to `diff` this address is the node itself.
+            let node = to.pod.as_ref().and_then(|it| old.node(old.pod(it)?.node.as_deref()?));
+            if from.pod.is_none() && node.is_some_and(|it| it.holds(from.address)) {
+                continue;
+            }
             let listed = [&diff.opened, &diff.closed].map(|effects| {
                 let mut blocks = enforced(effects).flat_map(|effect| &effect.existing);
                 blocks

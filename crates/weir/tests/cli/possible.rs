@@ -323,3 +323,23 @@ fn thousands_of_blocks_are_compared_to_the_end() {
         COUNT
     );
 }
+
+#[test]
+fn a_rule_for_the_pods_own_node_is_no_difference_unless_it_denies() {
+    let node = |name: &str, last: u8| {
+        let status =
+            format!("status: {{addresses: [{{type: InternalIP, address: 192.168.7.{last}}}]}}");
+        object("v1", "Node", name, "", &status)
+    };
+    let both = node("a", 1) + &node("b", 2) + &pod_with("shop/db", "", "nodeName: a");
+    let with = |rules: &str| both.clone() + &crate::manifests::cilium("shop/p", "db", rules);
+    let (shut, host) = (with("ingress: [{}]"), with("ingress: [{fromEntities: [host]}]"));
+    for (old, new) in [(&shut, &host), (&host, &shut)] {
+        let run = diff(old, new, "");
+        assert_eq!(run.code, 0, "{run:?}");
+    }
+    let run = diff(&with("ingress: [{fromEntities: [host, remote-node]}]"), &shut, "");
+    assert!(run.stdout.contains("- 192.168.7.2/32 -> shop/db"), "{run:?}");
+    let run = diff(&host, &with("ingressDeny: [{fromEntities: [host]}]"), "");
+    assert!(run.stdout.contains("- 192.168.7.1/32 -> shop/db"), "{run:?}");
+}

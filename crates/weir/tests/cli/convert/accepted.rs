@@ -1,10 +1,12 @@
-//! A real API server takes all that `convert` writes.
+//! A real API server takes all that `convert` writes, and serves as its input.
 
 use serde_json::{Value, json};
+use weir_testkit::vendors::{CILIUM, crds};
 use weir_testkit::{ApiServer, documents};
 
-use super::{cases, shop};
-use crate::piped;
+use super::{WEB, cases, shop};
+use crate::manifests::{app, cilium, policy};
+use crate::{Run, command, piped};
 
 /// The CRD of ClusterNetworkPolicy, with the fields and limits of the API's experimental channel.
 fn crd() -> Value {
@@ -62,7 +64,7 @@ fn crd() -> Value {
 #[test]
 fn the_api_server_stores_each_policy_whole() {
     let server = ApiServer::start_alone().unwrap();
-    server.create(&crd()).unwrap();
+    server.create_all(crds(CILIUM).chain([crd()])).unwrap();
     for name in ["shop", "kube-system", "default"] {
         server
             .apply(&json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}))
@@ -82,4 +84,26 @@ fn the_api_server_stores_each_policy_whole() {
         }
     }
     assert!(["NetworkPolicy", "ClusterNetworkPolicy"].iter().all(|it| kinds.contains(&json!(it))));
+    a_live_cluster_is_converted(&server);
+}
+
+fn a_live_cluster_is_converted(server: &ApiServer) {
+    server.enter().unwrap();
+    let rules = format!("ingress: [{{fromEntities: [all]}}], ingressDeny: [{{{WEB}}}]");
+    let input = cilium("shop/p", "db", &rules) + &policy("shop/p", &app("web"));
+    let objects = Vec::from_iter(documents(&input).unwrap().into_iter().filter(Value::is_object));
+    server.create_all(objects.clone()).unwrap();
+    let live = |line: &str| {
+        let run =
+            Run::of(command(&format!("{line} -o json --kubeconfig"), "").arg(server.kubeconfig()));
+        assert_eq!(run.code, 0, "{run:?}");
+        run.json()
+    };
+    let converted = live("convert");
+    let items = converted["items"].as_array().unwrap();
+    let names = Vec::from_iter(items.iter().map(|it| &it["metadata"]["name"]));
+    assert_eq!(names, ["p-2", "shop-p"]);
+    server.create_all(items.clone()).unwrap();
+    server.delete(&objects[0]).unwrap();
+    assert_eq!(live("convert")["items"], json!([]));
 }

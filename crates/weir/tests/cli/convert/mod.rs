@@ -47,6 +47,7 @@ fn cilium_cases() -> Vec<Case> {
                toPorts: [{ports: [{port: '53', protocol: ANY}], rules: {dns: [{matchPattern: '*'}]}}]";
     let metadata = "egressDeny: [{toCIDR: [169.254.77.1/32]}]";
     let group = object("cilium.io/v2", "CiliumCIDRGroup", "office", "", "spec: {externalCIDRs: [203.0.113.0/24]}");
+    let mapped = pod("shop/edge").replace("8080", "8080, hostPort: 80");
     let many = Vec::from_iter((0..700).map(|it| format!("203.{}.{}.1/32", it / 250, it % 250))).join(", ");
     let ports = Vec::from_iter((1..30).map(|it| format!("{{port: '{}'}}", 2 * it))).join(", ");
     vec![
@@ -56,7 +57,8 @@ fn cilium_cases() -> Vec<Case> {
         ("named and whole ports", "", from("toPorts: [{ports: [{port: http}, {port: '0', protocol: UDP}]}]"), "N", ""),
         ("all", "", to("toEntities: [all]"), "N", ""),
         ("world and cluster", "", from("fromEntities: [world, cluster]"), "N", ""),
-        ("from the own node", "", from("fromEntities: [host]"), "N", "doubt always let in"),
+        ("from the own node", "", from("fromEntities: [host]"), "N", ""),
+        ("from the own node, to a hostPort", "", mapped + &cilium("shop/p", "", "ingress: [{fromEntities: [host]}]"), "N", "doubt shop/edge cannot call its own hostPort"),
         ("a name that is taken", "", from(WEB) + &policy("shop/p", &app("web")), "N", ""),
         ("to world", "", to(&format!("toEntities: [world], {}", to_port(443))), "NA", ""),
         ("to a CIDR", "", to("toCIDR: [203.0.113.0/24]"), "NA", ""),
@@ -69,7 +71,7 @@ fn cilium_cases() -> Vec<Case> {
         ("deny of a CIDR on ingress", RANGES, db("ingress: [{fromEntities: [all]}], ingressDeny: [{fromCIDR: [203.0.113.0/24]}]"), "N", ""),
         ("cluster-wide egress", "", cilium("p", "", &format!("egress: [{{{dns}}}]")), "AB", ""),
         ("past the limits", "", db(&format!("egressDeny: [{{toCIDR: [{many}]}}, {{toEndpoints: [{{}}], toPorts: [{{ports: [{ports}]}}]}}]")), "NAAA", ""),
-        ("cluster-wide ingress", "", cilium("p", "", "ingress: [{fromEndpoints: [{}]}]"), "NN", "doubt leaves any other open"),
+        ("cluster-wide ingress", "", cilium("p", "", "ingress: [{fromEndpoints: [{}]}]"), "NNBB", "doubt in any other only against pods"),
         ("from a CIDR", "", from("fromCIDR: [203.0.113.0/24]"), "N", "doubt a new node"),
         ("from world", "", live() + &from("fromEntities: [world]"), "N", "doubt a new node"),
         ("from cluster", "", live() + &from("fromEntities: [cluster]"), "N", "doubt today's nodes"),
@@ -79,6 +81,7 @@ fn cilium_cases() -> Vec<Case> {
         ("to a group", "", group + &to("toCIDRSet: [{cidrGroupRef: office}]"), "NA", "doubt CIDR group office"),
         ("from world, unknown pods", "", from("fromEntities: [world]"), "", "kept matches pods too"),
         ("an unknown API server", "", to("toEntities: [kube-apiserver]"), "", "kept does not tell"),
+        ("from an unknown cluster", "", from("fromEntities: [cluster]"), "", "kept belong to Cilium's `cluster`"),
         ("to the own node", "", to("toEntities: [host]"), "", "kept own node"),
         ("deny of the own node", "", db("ingressDeny: [{fromEntities: [all]}]"), "", "kept own node"),
         ("ICMP", "", from("icmps: [{fields: [{type: 8}]}]"), "", "kept no protocol but"),
@@ -116,6 +119,7 @@ fn calico_cases() -> Vec<Case> {
         ("a tier that passes", "", tier + &guard("a", 1, &format!("{no_net}, {{action: Pass}}")), "A", ""),
         ("after an administrator's", "", admin("own", 7, "ingress: [{action: Accept, from: [{namespaces: {matchLabels: {a: b}}}]}]") + &db(&format!("order: 1, ingress: [{deny}]")), "NA", ""),
         ("a name to mend", "", calico("shop/A_b", "types: [Ingress]"), "N", ""),
+        ("a firewall of nodes", "", calico("p", "selector: has(kubernetes-host), types: [Egress]"), "B", "doubt guards no node"),
         ("Log", "", db("ingress: [{action: Log}, {action: Allow}]"), "N", "doubt cannot log"),
         ("a Service", "", db("egress: [{action: Allow, destination: {services: {name: db}}}]"), "N", "doubt shop/db"),
         ("text", "", db(&format!("ingress: [{}]", by("Allow", "app starts with 'w'"))), "", "kept starts with"),
@@ -155,7 +159,7 @@ fn each_policy_is_converted_as_far_as_is_honest() {
         if !is_told
             || (kinds.as_str(), run.code, &json["proven"])
                 != (wanted, i32::from(!is_proven), &is_proven.into())
-            || list(&json["diff"]["existing"]).is_empty() == (case == "from the own node")
+            || !list(&json["diff"]["existing"]).is_empty()
         {
             wrong.push(format!("{case}: {kinds} {} {told:?} {}", run.code, json["diff"]));
         }
@@ -178,6 +182,61 @@ fn weir_diff_finds_no_difference_in_what_is_proven() {
             run_in(folder(&[("old.yaml", &old), ("new.yaml", &new)]), "diff old.yaml new.yaml");
         assert_eq!(diff.code, 0, "{case}: {diff:?}");
     }
+}
+
+#[test]
+fn a_new_namespace_is_shut_to_the_pods_that_it_was_shut_to() {
+    let from_web = "ingress: [{action: Allow, source: {selector: app == 'web'}}]";
+    let not_system = "namespaceSelector: projectcalico.org/name != 'kube-system'";
+    for policies in [
+        cilium("deny", "", "ingress: [{}]") + &cilium("web", "", &format!("ingress: [{{{WEB}}}]")),
+        calico("a-deny", &format!("{not_system}, types: [Ingress]"))
+            + &calico("web", &format!("{not_system}, {from_web}")),
+    ] {
+        let converted = piped("convert -f -", &(shop() + &policies)).stdout;
+        for (from, to) in
+            ["shop/web", "shop/db"].map(|it| ["new/api", "shop/web"].map(|to| (it, to))).concat()
+        {
+            let verdict = |policies: &str| {
+                let line = format!("explain -f - -o json --from {from} --to {to}:8080");
+                piped(&line, &(shop() + &pod("new/api") + policies)).json()["verdict"].clone()
+            };
+            let wanted = if from == "shop/web" { "allow" } else { "drop" };
+            assert_eq!(
+                [verdict(&policies), verdict(&converted)],
+                [wanted; 2],
+                "{from} {to}\n{converted}"
+            );
+        }
+    }
+}
+
+#[test]
+fn beside_host_endpoints_a_global_policy_is_in_doubt_unless_it_needs_a_namespace() {
+    let host = calico_object(
+        "HostEndpoint",
+        "a",
+        "labels: {role: worker}",
+        "node: a, interfaceName: eth0",
+    );
+    for (subject, doubts) in
+        [("selector: role == 'worker'", 1), ("namespaceSelector: has(team)", 0)]
+    {
+        let input = host.clone() + &calico("p", &format!("{subject}, types: [Egress]"));
+        let json = piped("convert -f - -o json", &input).json();
+        assert_eq!(list(&json["converted"][0]["doubts"]).len(), doubts, "{json}");
+    }
+}
+
+#[test]
+fn a_pass_that_would_hide_later_policies_is_noted() {
+    let run = piped("convert -f -", &cilium("shop/p", "", "egress: [{toEntities: [world]}]"));
+    assert!(run.code == 0 && run.stdout.contains("# Note: what a `Pass` matches"), "{run:?}");
+}
+
+#[test]
+fn kubernetes_own_policies_cannot_be_left_out() {
+    piped("convert -f - --policy-kinds cilium", "").refused(&["must include kubernetes"]);
 }
 
 #[test]

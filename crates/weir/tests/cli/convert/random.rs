@@ -20,9 +20,10 @@ fn flow(random: &mut Random, cluster: &Cluster) -> Flow {
     let (pod, other): (IpAddr, _) = (random.pick(&pods), random.source(family));
     let target = random.pick(&[service, pod, pod, other]);
     let client = cluster.pod_at(source);
+    let host = cluster.node_at(source).map(|it| it.name.clone());
     let origin = match client {
         Some(pod) => Origin::Pod(pod.key.clone()),
-        None if cluster.node(NAME).is_some_and(|it| it.holds(source)) => Origin::Node,
+        None if host.is_some() => Origin::Node,
         None => Origin::Outside,
     };
     let portless = random.one_in(8).then(|| Portless::echo_request(family));
@@ -30,7 +31,7 @@ fn flow(random: &mut Random, cluster: &Cluster) -> Flow {
     Flow {
         origin,
         host_pod: None,
-        node: client.and_then(|it| it.node.clone()).unwrap_or(NAME.into()),
+        node: client.and_then(|it| it.node.clone()).or(host).unwrap_or(NAME.into()),
         source,
         target: SocketAddr::new(target, if portless.is_some() { 0 } else { port }),
         protocol,

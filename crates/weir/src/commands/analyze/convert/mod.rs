@@ -9,6 +9,7 @@ use anyhow::{Result, bail};
 use ipnet::IpNet;
 use weir_analysis::convert::convert;
 use weir_input::files::{self, Source};
+use weir_model::Kind;
 
 use super::manifest;
 use crate::args::{self, Format, InputArgs, OutputArgs, ReadingArgs, SettingsArgs};
@@ -35,6 +36,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
+    if !args.input.policy_kinds.admits(Kind::NetworkPolicy) {
+        bail!(
+            "--policy-kinds must include kubernetes: the new policies take their names and places among those"
+        );
+    }
     progress::stage("Reading the input");
     let input::Input { cluster, summary, .. } = input::load(&args.input, &args.reading)?;
     if cluster.written_policies().next().is_none() {

@@ -53,7 +53,7 @@ pub fn heading(
         (false, 0) => format!("Not proven: {tally}."),
         (false, _) => format!("Not proven: {tally}, {doubtful} of them with a doubt."),
     }];
-    if !is_proven && proof.complete && proof.existing.is_empty() {
+    if !is_proven && !converted.is_empty() && proof.complete && proof.existing.is_empty() {
         let beside = if kept.is_empty() { "" } else { "Beside the objects that stay, " };
         let start = if kept.is_empty() { "No" } else { "no" };
         lines.push(format!("{beside}{start} connection of the input's workloads changes in Weir."));
