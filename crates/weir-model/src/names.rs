@@ -79,7 +79,7 @@ impl<K: Into<Name>, V: Into<Name>> FromIterator<(K, V)> for Labels {
 
 /// The file and line at which something was written. The default is nowhere, as for objects of a
 /// live cluster, and takes one word.
-#[derive(Clone, Default, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Location(Option<Arc<(Arc<str>, u32)>>);
 
 impl Location {
@@ -116,7 +116,7 @@ impl fmt::Display for Location {
 }
 
 /// A value with its location, for explanations to point at.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Located<T> {
     pub value: T,
     pub location: Location,

@@ -1,6 +1,7 @@
 //! Stray dashes, each of which turns an AND into an OR. Both shapes are also written on purpose, so
 //! the pods decide whether one is a warning.
 
+use itertools::Itertools;
 use weir_model::{
     Action, Direction, Located, Namespaces, Peer, PodSelector, Policy, PolicyKind, Rule,
 };
@@ -22,8 +23,9 @@ pub(super) fn check(scene: &Scene, report: &mut Report) {
             }
         }
         for direction in Direction::ALL {
-            let only_allows = |pair: &&[Rule]| pair.iter().all(|it| it.action == Action::Allow);
-            for pair in policy.rules[direction].windows(2).filter(only_allows) {
+            let only_allows = |pair: &[&Rule; 2]| pair.iter().all(|it| it.action == Action::Allow);
+            let pairs = policy.rules[direction].iter().tuple_windows::<(_, _)>().map(Into::into);
+            for pair in pairs.filter(only_allows) {
                 split_rule(scene, policy, direction, pair, report);
             }
         }
@@ -82,13 +84,13 @@ fn split_rule(
     scene: &Scene,
     policy: &Policy,
     direction: Direction,
-    pair: &[Rule],
+    pair: [&Rule; 2],
     report: &mut Report,
 ) {
     let shape = |rule: &Rule| (rule.ports.is_some(), rule.peers.is_some());
-    let (of_ports, of_peers, order) = match (shape(&pair[0]), shape(&pair[1])) {
-        ((true, false), (false, true)) => (&pair[0], &pair[1], "precedes"),
-        ((false, true), (true, false)) => (&pair[1], &pair[0], "follows"),
+    let (of_ports, of_peers, order) = match (shape(pair[0]), shape(pair[1])) {
+        ((true, false), (false, true)) => (pair[0], pair[1], "precedes"),
+        ((false, true), (true, false)) => (pair[1], pair[0], "follows"),
         _ => return,
     };
     let targets = scene.targets(policy, direction, of_peers).unwrap_or_default();

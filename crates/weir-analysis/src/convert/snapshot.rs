@@ -48,7 +48,7 @@ impl<'a> Snapshot<'a> {
 
     /// Makes plain blocks of those for outsiders that can hold no pod and no node anyway.
     pub fn simplify(&self, policy: &mut Policy, direction: Direction) {
-        for rule in &mut policy.rules[direction] {
+        for rule in policy.rules[direction].iter_mut() {
             let Ok(parts) = Crowd::of(rule.peers.as_deref()).and_then(|it| it.parts(direction))
             else {
                 continue;
@@ -66,7 +66,7 @@ impl<'a> Snapshot<'a> {
     /// Leaves `policy` with nothing but namespaces by name, pods and blocks. Returns what that costs.
     pub fn freeze(&self, policy: &mut Policy, direction: Direction) -> Result<Vec<Remark>> {
         let mut doubts = Vec::from_iter(self.subject(policy, direction)?);
-        for rule in &mut policy.rules[direction] {
+        for rule in policy.rules[direction].iter_mut() {
             let found = self.peers(rule, direction).map_err(|it| it.at(&rule.location))?;
             doubts.extend(found.into_iter().map(|it| it.at(&rule.location)));
         }

@@ -64,7 +64,7 @@ fn one_way(policy: &Policy, direction: Direction, at: usize) -> Object {
     let part = if policy.key.name.is_empty() { at as u32 } else { policy.part };
     let mut policy = Policy { part, left_out: Default::default(), ..policy.clone() };
     (policy.rules[direction.opposite()], policy.isolates[direction.opposite()]) =
-        (Vec::new(), false);
+        (Default::default(), false);
     policy.rules[direction].iter_mut().for_each(|rule: &mut Rule| rule.references.clear());
     policy.into()
 }

@@ -22,7 +22,7 @@ pub use sighting::{Party, Sighting};
 use weir_model::trace::{Flow, Origin, trace};
 use weir_model::{
     Cluster, Direction, Family, Key, L4, Location, Name, Namespaces, Peer, PerDirection, Pod,
-    PodSelector, Policy, Protocol, Requirement, Rule, Settings,
+    PodSelector, Policy, Protocol, Requirement, Rule, RuleList, Settings,
 };
 
 pub use crate::dns::ASSUMPTION;
@@ -254,7 +254,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Peers that need the same ports share a rule.
-    fn rules(&self, subject: &PodSelector, direction: Direction) -> Vec<Rule> {
+    fn rules(&self, subject: &PodSelector, direction: Direction) -> RuleList {
         let mut by_ports = BTreeMap::<&Ports, Vec<_>>::new();
         for ((from, to), ports) in &self.grants {
             let (own, peer) = if direction == Direction::Egress { (from, to) } else { (to, from) };

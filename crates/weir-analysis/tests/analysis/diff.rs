@@ -260,7 +260,7 @@ fn rewritten(mut policy: Policy) -> Policy {
         other => vec![other.clone()],
     };
     for rules in [&mut policy.rules.ingress, &mut policy.rules.egress] {
-        for rule in std::mem::take(rules) {
+        for rule in &std::mem::take(rules) {
             let peers = rule.peers.as_ref().map_or(vec![None], |all| {
                 all.iter().flat_map(by_label).map(|it| Some(vec![it.into()])).collect()
             });

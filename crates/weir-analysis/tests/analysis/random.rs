@@ -212,10 +212,11 @@ fn policy(rng: &mut Rng, name: String) -> Policy {
     let (mut rules, mut isolates) = (PerDirection::default(), PerDirection::default());
     for direction in Direction::ALL {
         if rng.u8(..3) > 0 {
-            rules[direction] = match rng.u8(..60) {
+            let drawn = match rng.u8(..60) {
                 0 => crowd(rng, home.as_ref()),
                 _ => some(rng, 0..=2, |rng| rule(rng, home.as_ref())),
             };
+            rules[direction] = drawn.into();
             isolates[direction] = if is_unusual { rng.u8(..3) > 0 } else { home.is_some() };
         }
     }
@@ -298,7 +299,9 @@ pub fn edit(rng: &mut Rng, objects: &mut Vec<Object>) {
         (2, Object::Policy(policy)) => Arc::make_mut(policy).subject.pods = selector(rng),
         (3, Object::Policy(policy)) => {
             let policy = Arc::make_mut(policy);
-            Direction::ALL.into_iter().for_each(|it| policy.rules[it].reverse())
+            for it in Direction::ALL {
+                policy.rules[it] = policy.rules[it].iter().rev().cloned().collect();
+            }
         }
         (_, Object::Policy(policy)) => {
             let policy = Arc::make_mut(policy);
@@ -306,8 +309,8 @@ pub fn edit(rng: &mut Rng, objects: &mut Vec<Object>) {
             let direction = pick(rng, &Direction::ALL);
             policy.isolates[direction] |= home.is_some();
             let rules = &mut policy.rules[direction];
-            rules.truncate(rng.usize(..3));
-            rules.insert(0, rule(rng, home.as_ref()));
+            let kept = rules.iter().take(rng.usize(..3)).cloned();
+            *rules = [rule(rng, home.as_ref())].into_iter().chain(kept).collect();
         }
         (0..4, Object::Namespace(namespace)) => {
             *namespace = Namespace::new(namespace.name.clone(), &labels(rng)).into()

@@ -179,7 +179,7 @@ mod tests {
             let item = with_json(&json, |value| Item::decode(row, value)).ok().unwrap();
             let Some(Object::WrittenPolicy(written)) = item.object else { panic!("{body}") };
             let policy = &written.parts[0].policy;
-            let [rule] = &policy.rules.ingress[..] else { panic!("{body}") };
+            let [rule] = Vec::from_iter(&policy.rules.ingress)[..] else { panic!("{body}") };
             assert!(item.is_bad && rule.is_for_everything(), "{body}");
             assert_eq!((rule.action, policy.tier.object_name()), (weir_model::Action::Deny, tier));
         }

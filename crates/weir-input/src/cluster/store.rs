@@ -55,6 +55,7 @@ impl Store {
     }
 
     pub fn replace(&mut self, Listing { objects, salvaged, mut problems }: Listing) -> Vec<Event> {
+        self.interner.forget_unused_rules();
         self.salvaged = salvaged;
         self.delivered.replace(&objects);
         let mut events = vec![Event::Update(Update::Replace(self.kind, objects))];
@@ -66,6 +67,7 @@ impl Store {
     }
 
     pub fn put(&mut self, mut item: Item) -> Vec<Event> {
+        self.interner.forget_unused_rules();
         let held = self.version_to_hold(&mut item);
         let mut events = Vec::from_iter(self.report(&item.key, item.problems));
         let Some((object, stands_in)) = held else {
@@ -115,11 +117,11 @@ impl Store {
             }
             // The copy is dropped at once, or listing a large cluster again would double the memory.
             (Some(last), Some(new)) if *last == new => Some((last.clone(), item.is_bad)),
-            (_, Some(Object::Pod(mut pod))) => {
-                self.interner.share(&mut pod);
-                Some((Object::Pod(pod), item.is_bad))
+            (_, new) => {
+                let mut new = new?;
+                self.interner.share_object(&mut new);
+                Some((new, item.is_bad))
             }
-            (_, new) => Some((new?, item.is_bad)),
         }
     }
 }

@@ -80,13 +80,15 @@ impl Caveats {
         (kind, key): (PolicyKind, Key),
         object: Field<'_>,
         meta: &Meta<'_>,
-        parts: Vec<Part>,
+        mut parts: Vec<Part>,
     ) -> Result<Decoded> {
         // A part has also those that Calico's stored form keeps out of the plain annotations.
         let silenced =
             parts.first().map_or_else(|| meta.silenced(), |it| Ok(it.policy.silenced.clone()))?;
         let location = object.location();
-        let (caveats, quirks) = (self.found.into_inner(), self.quirks.into_inner());
+        let (caveats, mut quirks) = (self.found.into_inner(), self.quirks.into_inner());
+        parts.shrink_to_fit();
+        quirks.shrink_to_fit();
         Ok(Decoded::Object(
             WrittenPolicy { kind, key, location, parts, caveats, quirks, silenced, origin: None }
                 .into(),

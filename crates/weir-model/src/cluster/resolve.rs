@@ -8,8 +8,8 @@ use ipnet::IpNet;
 use super::Cluster;
 use crate::{
     Action, Addresses, Direction, EndpointSlice, Key, L4, Located, Namespaces, Operator, Part,
-    Peer, PodSelector, Policy, Protocol, Reference, Referent, Rule, Selector, Service, TargetPort,
-    Traffic, Which,
+    Peer, PodSelector, Policy, Protocol, Reference, Referent, Rule, RuleList, Selector, Service,
+    TargetPort, Traffic, Which,
 };
 
 impl Cluster {
@@ -21,14 +21,8 @@ impl Cluster {
         let mut all = part.policies(is_narrowed);
         for Policy { rules, left_out, .. } in &mut all {
             for direction in Direction::ALL {
-                rules[direction].iter_mut().for_each(|rule| self.deny_hidden(rule));
-                for list in [&mut rules[direction], &mut left_out[direction]] {
-                    *list = std::mem::take(list)
-                        .into_iter()
-                        .flat_map(|it| self.rules_for(it))
-                        .collect();
-                    list.shrink_to_fit();
-                }
+                resolve(&mut rules[direction], |it| self.rules_for(self.denying_hidden(it)));
+                resolve(&mut left_out[direction], |it| self.rules_for(it));
             }
         }
         let shared = |it| if it == *part.policy { part.policy.clone() } else { Arc::new(it) };
@@ -51,9 +45,9 @@ impl Cluster {
     }
 
     /// Makes a rule that denies or passes such a Service deny whoever could be its endpoint.
-    fn deny_hidden(&self, rule: &mut Rule) {
+    fn denying_hidden(&self, mut rule: Rule) -> Rule {
         if rule.action == Action::Allow {
-            return;
+            return rule;
         }
         for reference in &rule.references {
             let Some(service) = self.hidden_service(reference) else { continue };
@@ -67,6 +61,7 @@ impl Cluster {
             );
             (rule.action, rule.caveat) = (Action::Deny, Some(caveat.into()));
         }
+        rule
     }
 
     fn chosen_services(&self, which: &Which) -> Vec<&Service> {
@@ -183,6 +178,16 @@ impl Cluster {
             by_ports.entry(ports).or_default().push(slice);
         }
         by_ports.into_iter().map(|(ports, slices)| (ports, addresses(slices))).collect()
+    }
+}
+
+/// Replaces each rule that has references. The others stay shared.
+fn resolve(list: &mut RuleList, rules_for: impl Fn(Rule) -> Vec<Rule>) {
+    for rule in std::mem::take(&mut list.0) {
+        match rule.references.is_empty() {
+            true => list.0.push(rule),
+            false => list.extend(rules_for(Arc::unwrap_or_clone(rule))),
+        }
     }
 }
 

@@ -14,6 +14,7 @@ mod pod;
 mod policy;
 mod redirect;
 mod reference;
+mod rule_list;
 mod service;
 mod set;
 mod slice;
@@ -37,6 +38,7 @@ pub use pod::{ContainerPort, HostBinding, Pod, Uid};
 pub use policy::{Action, Policy, PolicyId, Rank, Rule};
 pub use redirect::{RedirectFrontend, RedirectId, RedirectPolicy, RedirectPort};
 pub use reference::{Reference, Referent, Which};
+pub use rule_list::RuleList;
 pub use service::{
     Distribution, Ingress, Service, ServiceCidr, ServicePort, ServiceType, TargetPort,
     TrafficPolicy,

@@ -6,7 +6,7 @@ use derive_more::Display;
 
 use crate::{
     DefaultAction, Direction, Key, Kind, L4, Located, Location, Name, Order, Peer, PerDirection,
-    PodSelector, PolicyKind, Reference, Tier, TierId,
+    PodSelector, PolicyKind, Reference, RuleList, Tier, TierId,
 };
 
 /// A network policy: ordered rules, in one tier, for the pods that it selects.
@@ -25,10 +25,10 @@ pub struct Policy {
     /// Its own annotation `weir.dev/audit`. Ask
     /// [`Cluster::is_audited`](crate::Cluster::is_audited), which knows the namespace's too.
     pub audit: bool,
-    pub rules: PerDirection<Vec<Rule>>,
+    pub rules: PerDirection<RuleList>,
     /// Rules that decide nothing, as far as Weir can match them. Each has a `caveat` that says
     /// why. They serve only to explain.
-    pub left_out: PerDirection<Vec<Rule>>,
+    pub left_out: PerDirection<RuleList>,
     /// Whether its tier's default action applies to the flows that no rule of the tier matches.
     pub isolates: PerDirection<bool>,
     /// Where `policyTypes` is, if it is written and not empty.
@@ -46,7 +46,7 @@ impl Policy {
 
     /// The same policy, isolating its pods in `direction` except for `rules`.
     pub fn isolating(mut self, direction: Direction, rules: Vec<Rule>) -> Self {
-        (self.isolates[direction], self.rules[direction]) = (true, rules);
+        (self.isolates[direction], self.rules[direction]) = (true, rules.into());
         self
     }
 
@@ -136,7 +136,7 @@ impl PolicyId {
 
 /// A rule of a policy. It matches a flow if one of its peers, one of its ports and one entry of its
 /// `subject` do. The default allows everything.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Rule {
     /// Empty if it has none.
     pub name: Name,

@@ -4,7 +4,7 @@
 use crate::{Key, Labels, Location, Name, Operator, Peer, Selector, SetKind};
 
 /// A rule's reference to other objects, which adds peers to it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Reference {
     pub to: Referent,
     pub location: Location,
@@ -23,7 +23,7 @@ impl Reference {
 }
 
 /// The objects that a reference means. One that is missing has no members.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Referent {
     /// The addresses of the sets of these kinds that match.
     Sets { kinds: &'static [SetKind], which: Which },
@@ -37,7 +37,7 @@ pub enum Referent {
 }
 
 /// A choice among objects. The default is all of them.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Which {
     pub namespace: Option<Name>,
     pub name: Option<Name>,

@@ -112,10 +112,9 @@ impl Part {
     }
 }
 
-impl From<&Policy> for Part {
-    /// It is kept for long, and a copy has none of the spare capacity that decoding leaves.
-    fn from(policy: &Policy) -> Self {
-        Self { policy: Arc::new(policy.clone()), ..Self::default() }
+impl From<Policy> for Part {
+    fn from(policy: Policy) -> Self {
+        Self { policy: Arc::new(policy), ..Self::default() }
     }
 }
 

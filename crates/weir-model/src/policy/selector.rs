@@ -1,6 +1,7 @@
 //! Label selectors. They hold no locations, so two that ask the same thing are equal.
 
 use std::fmt;
+use std::sync::Arc;
 
 use itertools::Itertools;
 
@@ -9,7 +10,11 @@ use crate::{Labels, Name, Namespace};
 /// A label selector. All of its requirements and terms must hold. The default matches everything.
 /// Only an operator is ever negated.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Selector {
+pub struct Selector(pub(crate) Option<Arc<Conditions>>);
+
+/// The content of a selector that is not `{}`. Equal selectors may share one.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Conditions {
     requirements: Box<[Requirement]>,
     terms: Box<[Term]>,
 }
@@ -70,6 +75,11 @@ pub enum TextTest {
 }
 
 impl Selector {
+    fn new(requirements: Box<[Requirement]>, terms: Box<[Term]>) -> Self {
+        let is_empty = requirements.is_empty() && terms.is_empty();
+        Self((!is_empty).then(|| Arc::new(Conditions { requirements, terms })))
+    }
+
     /// The selector that matches everything, or else nothing.
     pub fn constant(matches: bool) -> Self {
         if matches { Self::default() } else { Term::Any(Box::default()).into() }
@@ -81,13 +91,11 @@ impl Selector {
             if selector.is_nothing() {
                 return selector;
             }
-            requirements.extend(selector.requirements);
-            terms.extend(selector.terms);
+            let Some(conditions) = selector.0.map(Arc::unwrap_or_clone) else { continue };
+            requirements.extend(conditions.requirements);
+            terms.extend(conditions.terms);
         }
-        Self {
-            terms: terms.into_iter().sorted_unstable().dedup().collect(),
-            ..Self::from_iter(requirements)
-        }
+        Self::new(tidied(requirements), terms.into_iter().sorted_unstable().dedup().collect())
     }
 
     pub fn any_of(selectors: impl IntoIterator<Item = Self>) -> Self {
@@ -100,21 +108,21 @@ impl Selector {
 
     /// Sorted by key, and their values sorted too. They are all of it only if it has no terms.
     pub fn requirements(&self) -> &[Requirement] {
-        &self.requirements
+        self.0.as_ref().map_or(&[], |it| &it.requirements)
     }
 
     pub fn terms(&self) -> &[Term] {
-        &self.terms
+        self.0.as_ref().map_or(&[], |it| &it.terms)
     }
 
     /// Whether it is `{}`, which matches everything.
     pub fn is_empty(&self) -> bool {
-        self.requirements.is_empty() && self.terms.is_empty()
+        self.0.is_none()
     }
 
     /// Whether it plainly matches nothing. Contradictions are not looked for.
     pub fn is_nothing(&self) -> bool {
-        matches!(&*self.terms, [Term::Any(none)] if none.is_empty())
+        matches!(self.terms(), [Term::Any(none)] if none.is_empty())
     }
 
     /// For an object that has only labels of its own. For a pod, ask [`Self::selects`].
@@ -131,13 +139,13 @@ impl Selector {
         label: &F,
         object: &Labelled<'a>,
     ) -> bool {
-        self.requirements.iter().all(|it| it.operator.admits(label(&it.key)))
-            && self.terms.iter().all(|term| term.holds(&|key| label(key), object))
+        self.requirements().iter().all(|it| it.operator.admits(label(&it.key)))
+            && self.terms().iter().all(|term| term.holds(&|key| label(key), object))
     }
 
     /// The labels that it asks for by one value.
     pub fn exact_labels(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.requirements.iter().filter_map(|each| match &each.operator {
+        self.requirements().iter().filter_map(|each| match &each.operator {
             Operator::In(values) if values.len() == 1 => Some((&*each.key, &*values[0])),
             Operator::In(_)
             | Operator::NotIn(_)
@@ -149,7 +157,7 @@ impl Selector {
 
     /// Those of its requirements that `labels` fail.
     pub fn unmet<'a>(&'a self, labels: &Labels) -> impl Iterator<Item = &'a Requirement> {
-        self.requirements.iter().filter(|each| !each.operator.admits(labels.get(&each.key)))
+        self.requirements().iter().filter(|each| !each.operator.admits(labels.get(&each.key)))
     }
 }
 
@@ -178,7 +186,7 @@ impl From<Term> for Selector {
         match term {
             Term::Namespace(it) | Term::Account(it) if it.is_empty() || it.is_nothing() => it,
             Term::Any(_) | Term::Namespace(_) | Term::Account(_) => {
-                Self { terms: [term].into(), ..Self::default() }
+                Self::new(Box::default(), [term].into())
             }
         }
     }
@@ -233,15 +241,19 @@ impl std::ops::Not for Operator {
 
 impl FromIterator<Requirement> for Selector {
     fn from_iter<I: IntoIterator<Item = Requirement>>(requirements: I) -> Self {
-        let tidy = |mut requirement: Requirement| {
-            if let Operator::In(values) | Operator::NotIn(values) = &mut requirement.operator {
-                *values = values.iter().sorted_unstable().dedup().cloned().collect();
-            }
-            requirement
-        };
-        let requirements = requirements.into_iter().map(tidy).sorted_unstable().dedup().collect();
-        Self { requirements, terms: Box::default() }
+        Self::new(tidied(requirements), Box::default())
     }
+}
+
+/// Sorted and without repeats, and so are their values.
+fn tidied(requirements: impl IntoIterator<Item = Requirement>) -> Box<[Requirement]> {
+    let tidy = |mut requirement: Requirement| {
+        if let Operator::In(values) | Operator::NotIn(values) = &mut requirement.operator {
+            *values = values.iter().sorted_unstable().dedup().cloned().collect();
+        }
+        requirement
+    };
+    requirements.into_iter().map(tidy).sorted_unstable().dedup().collect()
 }
 
 impl From<&Labels> for Selector {
@@ -273,8 +285,8 @@ impl fmt::Display for Requirement {
 impl fmt::Display for Selector {
     /// As `kubectl -l` takes it, where it can, so `{}` is the empty string.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let requirements = self.requirements.iter().map(ToString::to_string);
-        f.write_str(&requirements.chain(self.terms.iter().map(ToString::to_string)).join(","))
+        let requirements = self.requirements().iter().map(ToString::to_string);
+        f.write_str(&requirements.chain(self.terms().iter().map(ToString::to_string)).join(","))
     }
 }
 

@@ -120,7 +120,7 @@ impl Random {
         let is_allow_list = own_namespace.is_some() && !self.one_in(4);
         for direction in Direction::ALL {
             if !self.one_in(3) {
-                policy.rules[direction] = self.rules(own_namespace, is_allow_list);
+                policy.rules[direction] = self.rules(own_namespace, is_allow_list).into();
                 policy.isolates[direction] = is_allow_list || self.0.bool();
             }
         }

@@ -40,7 +40,7 @@ pub fn staged_kubernetes(object: Field<'_>) -> Result<Decoded> {
     let policy =
         network_policy(object, known![podSelector policyTypes ingress egress stagedAction])?;
     let (id, policy) = ((kind, policy.key.clone()), Policy { kind, audit: true, ..policy });
-    let parts = Vec::from_iter((!stages_deletion(object)?).then(|| Part::from(&policy)));
+    let parts = Vec::from_iter((!stages_deletion(object)?).then(|| Part::from(policy)));
     Caveats::of("Calico").into_object(id, object, &Meta::of(object)?, parts)
 }
 
@@ -123,7 +123,7 @@ pub fn policy(kind: PolicyKind, group: Group, object: Field<'_>) -> Result<Decod
             leave_out(&mut policy, spec.get(name), name, &caveats);
         }
     }
-    caveats.into_object((kind, key), object, &meta, vec![Part::from(&policy)])
+    caveats.into_object((kind, key), object, &meta, vec![Part::from(policy)])
 }
 
 /// Reads whom `policy` selects and where it stands. On an error it changes at most the tier.

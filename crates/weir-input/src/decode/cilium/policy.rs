@@ -170,7 +170,8 @@ fn parts_of(
     let does_something = |Part { policy, .. }: &Part| {
         Direction::ALL.iter().any(|&way| policy.applies(way) || !policy.left_out[way].is_empty())
     };
-    let part = |policy| Part { if_cluster: wanted.cluster.clone().into(), ..Part::from(&policy) };
+    let part =
+        |policy: Policy| Part { if_cluster: wanted.cluster.clone().into(), ..Part::from(policy) };
     let parts = [
         part(denying),
         Part { spared, ..part(allowing) },

@@ -47,8 +47,8 @@ pub fn network_policy(object: Field<'_>, fields: Known) -> Result<Policy> {
         location: object.location(),
         isolates: PerDirection { ingress: ingress.is_some(), egress: egress.is_some() },
         rules: PerDirection {
-            ingress: ingress.unwrap_or_default(),
-            egress: egress.unwrap_or_default(),
+            ingress: ingress.unwrap_or_default().into(),
+            egress: egress.unwrap_or_default().into(),
         },
         subject: PodSelector {
             namespaces: Namespaces::Named(key.namespace.clone()),

@@ -82,8 +82,8 @@ fn policy(object: Field<'_>, kind: PolicyKind, rank: Option<(TierId, Order)>) ->
         subject: subject(spec.get("subject"), kind)?,
         audit: meta.is_audited()?,
         rules: PerDirection {
-            ingress: rules(Direction::Ingress)?,
-            egress: rules(Direction::Egress)?,
+            ingress: rules(Direction::Ingress)?.into(),
+            egress: rules(Direction::Egress)?.into(),
         },
         silenced: meta.silenced()?,
         ..Policy::default()
