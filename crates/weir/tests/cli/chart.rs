@@ -122,7 +122,9 @@ fn by_default_it_runs_everywhere_with_few_rights() {
          ciliumclusterwidenetworkpolicies:read ciliumcidrgroups:read networkpolicies:read \
          globalnetworkpolicies:read stagednetworkpolicies:read stagedglobalnetworkpolicies:read \
          stagedkubernetesnetworkpolicies:read tiers:read networksets:read globalnetworksets:read \
-         hostendpoints:read serviceaccounts:read localredirectpolicies:read \
+         hostendpoints:read tier.networkpolicies:read tier.globalnetworkpolicies:read \
+         tier.stagednetworkpolicies:read tier.stagedglobalnetworkpolicies:read tiers:get \
+         serviceaccounts:read localredirectpolicies:read \
          localredirectpolicies/status:patch ciliumlocalredirectpolicies:read"
     );
     let crd = chart.get("CustomResourceDefinition", "localredirectpolicies.weir.dev");
