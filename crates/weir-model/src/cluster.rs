@@ -1,5 +1,6 @@
 //! The objects of one cluster, indexed, and the updates that keep them current.
 
+mod claims;
 mod dependents;
 mod resolve;
 mod written;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use self::claims::Claims;
 use self::dependents::{Dependents, WrittenId};
 use crate::keyed::{ByKey, Index, under};
 use crate::{
@@ -70,7 +72,7 @@ pub struct Cluster {
     /// By namespace, so that a search need not visit other namespaces' pods. No set is empty.
     pods: BTreeMap<Name, BTreeSet<ByKey<Pod>>>,
     /// Each address that a selectable pod claims.
-    claims: Index<IpAddr, Pod>,
+    claims: Claims,
     services: BTreeSet<ByKey<Service>>,
     frontend_keys: Index<FrontendKey, Service>,
     slices: BTreeSet<ByKey<EndpointSlice>>,
@@ -197,8 +199,9 @@ impl Cluster {
                     self.remove(Kind::Pod, &key, touched);
                     let pod = ByKey(pod);
                     touched.addresses.extend(&pod.0.ips);
-                    let claimed = pod.0.ips.iter().filter(|_| pod.0.is_selectable());
-                    self.claims.extend(claimed.map(|&ip| (ip, Some(pod.clone()))));
+                    if pod.0.is_selectable() {
+                        self.claims.add(&pod);
+                    }
                     self.pods.entry(key.namespace.clone()).or_default().insert(pod);
                     if touched.pods.last() != Some(&key) {
                         touched.pods.push(key);
@@ -270,10 +273,8 @@ impl Cluster {
                     if neighbours.is_empty() {
                         self.pods.remove(&key.namespace);
                     }
-                    for &ip in &pod.0.ips {
-                        self.claims.remove(&(ip, Some(pod.clone())));
-                        touched.addresses.push(ip);
-                    }
+                    self.claims.remove(&pod);
+                    touched.addresses.extend(&pod.0.ips);
                     touched.pods.push(key.clone());
                 }
             }
@@ -537,15 +538,12 @@ impl Cluster {
     /// The pod that owns `address`. A node's address is never a pod's, hostNetwork or not.
     /// Of two that claim it, the one that is not being deleted wins, then the newer.
     pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
-        under(&self.claims, address).max_by_key(|pod| pod.claim())
+        self.claims.of(address).max_by_key(|pod| pod.claim())
     }
 
     /// The addresses in `range` that some pod owns.
     pub fn pod_addresses_in(&self, range: IpNet) -> impl Iterator<Item = IpAddr> {
-        self.claims
-            .range((range.network(), None)..)
-            .map(|(ip, _)| *ip)
-            .take_while(move |ip| range.contains(ip))
+        self.claims.within(range)
     }
 
     /// The first node, by name, that holds `address`.

@@ -97,6 +97,7 @@ impl PolicyWriter {
         plan.rules.extend(changes.new_rules);
 
         let mut peers = Vec::new();
+        plan.peers.prepare_for(changes.peers.iter().map(|it| it.0));
         for (address, after) in changes.peers {
             let before = plan.peers.set(address, after);
             peers.extend(in_step.then(|| (addr(address), peer_row(before), peer_row(after))));

@@ -107,8 +107,8 @@ impl Pod {
 /// A pod's UID, which tells it from an earlier pod of its name. Pinned maps hold [`Uid::short`], so
 /// every release must compute the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display)]
-#[display("{:016x}{:016x}", _0[0], _0[1])]
-pub struct Uid([u64; 2]);
+#[display("{:032x}", u128::from_be_bytes(*_0))]
+pub struct Uid([u8; 16]);
 
 impl Uid {
     /// 32 hexadecimal digits, however the API, the kubelet or systemd groups them.
@@ -126,12 +126,13 @@ impl Uid {
     }
 
     fn from_bits(bits: u128) -> Self {
-        Self([(bits >> 64) as u64, bits as u64])
+        Self(bits.to_be_bytes())
     }
 
     /// Never zero.
     pub fn short(self) -> u32 {
-        let folded = self.0[0] ^ self.0[1];
+        let bits = u128::from_be_bytes(self.0);
+        let folded = (bits >> 64) as u64 ^ bits as u64;
         ((folded >> 32) as u32 ^ folded as u32).max(1)
     }
 }
@@ -161,5 +162,14 @@ impl HostBinding {
             ip == target.ip() || ip.is_unspecified() && ip.is_ipv4() == target.is_ipv4()
         };
         self.port == target.port() && self.address.is_none_or(holds)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    /// An agent may hold 150,000, and the next size of allocation would cost it 2.4 MB.
+    #[test]
+    fn a_pod_stays_small() {
+        assert!(size_of::<super::Pod>() <= 232, "{}", size_of::<super::Pod>());
     }
 }

@@ -21,8 +21,8 @@ pub enum WorkloadKind {
     ReplicationController,
     Job,
     CronJob,
-    /// A custom resource's.
-    Custom(Name),
+    /// A custom resource's. Behind a pointer, since every pod has room for a kind.
+    Custom(Box<Name>),
 }
 
 impl WorkloadKind {
@@ -30,7 +30,11 @@ impl WorkloadKind {
         use WorkloadKind::*;
         let own =
             [Deployment, StatefulSet, DaemonSet, ReplicaSet, ReplicationController, Job, CronJob];
-        own.into_iter().find(|kind| kind.name() == name).unwrap_or_else(|| Custom(name.into()))
+        own.into_iter().find(|kind| kind.name() == name).unwrap_or_else(|| Self::custom(name))
+    }
+
+    pub fn custom(name: &str) -> Self {
+        Self::Custom(Box::new(name.into()))
     }
 
     /// As the API spells it.

@@ -47,6 +47,18 @@ impl PeerTable {
         v4.chain(v6).map(|(address, row)| (address, self.peer(row)))
     }
 
+    /// Makes room in an empty table at once. Growing would hold two tables for a moment.
+    pub fn prepare_for(&mut self, addresses: impl Iterator<Item = IpAddr>) {
+        if self.is_empty() {
+            let (v4, v6) = addresses.fold((0, 0), |(v4, v6), it| match it {
+                IpAddr::V4(_) => (v4 + 1, v6),
+                IpAddr::V6(_) => (v4, v6 + 1),
+            });
+            self.v4.reserve(v4);
+            self.v6.reserve(v6);
+        }
+    }
+
     /// Gives what was there before.
     pub fn set(&mut self, address: IpAddr, peer: Option<PodPeer>) -> Option<PodPeer> {
         let row = peer.map(|peer| Row {

@@ -74,9 +74,9 @@ fn read(context: &Context<'_>, maker: Maker, kind: &str, value: Value<'_>) -> Re
     }
     let meta = Meta::of(object)?;
     let workload_kind = match maker {
-        Maker::Knative => WorkloadKind::Custom(format!("{kind}.serving.knative.dev").into()),
+        Maker::Knative => WorkloadKind::custom(&format!("{kind}.serving.knative.dev")),
         Maker::Kruise => WorkloadKind::named(kind),
-        _ => WorkloadKind::Custom(kind.into()),
+        _ => WorkloadKind::custom(kind),
     };
     let one = |holder, template| controller(workload_kind.clone(), object, &meta, holder, template);
     let mut all = templates.into_iter().map(|(holder, template)| {
