@@ -71,28 +71,30 @@ fn respond(mut stream: TcpStream, objects: &[Value]) -> Result<()> {
     let url = head.first().and_then(|line| line.split(' ').nth(1)).context("no request")?;
     let (path, query) = url.split_once('?').unwrap_or((url, ""));
     let parameter = |name| query.split('&').find_map(|pair| pair.strip_prefix(name));
-    let (status, body) = match KINDS.iter().find(|it| path.rsplit('/').next() == Some(it.0)) {
-        None => {
-            let status = json!({
-                "apiVersion": "v1", "kind": "Status", "status": "Failure", "code": 404,
-                "reason": "NotFound", "message": "",
-            });
-            ("404 Not Found", Some(status))
-        }
-        Some(_) if parameter("sendInitialEvents=").is_some() => {
-            ("422 Unprocessable Entity", Some(json!({"kind": "Status", "code": 422})))
-        }
-        Some(_) if parameter("watch=").is_some() => ("200 OK", None),
-        Some((_, version, kind)) => {
-            let selector = parameter("fieldSelector=").unwrap_or_default();
-            let items = objects.iter().filter(|it| it["kind"] == *kind && selects(selector, it));
-            let list = json!({
-                "apiVersion": version, "kind": format!("{kind}List"),
-                "metadata": {"resourceVersion": "1"}, "items": Vec::from_iter(items),
-            });
-            ("200 OK", Some(list))
-        }
-    };
+    let (status, body) =
+        match KINDS.iter().find(|it| path.ends_with(&format!("/{}/{}", it.1, it.0))) {
+            None => {
+                let status = json!({
+                    "apiVersion": "v1", "kind": "Status", "status": "Failure", "code": 404,
+                    "reason": "NotFound", "message": "",
+                });
+                ("404 Not Found", Some(status))
+            }
+            Some(_) if parameter("sendInitialEvents=").is_some() => {
+                ("422 Unprocessable Entity", Some(json!({"kind": "Status", "code": 422})))
+            }
+            Some(_) if parameter("watch=").is_some() => ("200 OK", None),
+            Some((_, version, kind)) => {
+                let selector = parameter("fieldSelector=").unwrap_or_default();
+                let items =
+                    objects.iter().filter(|it| it["kind"] == *kind && selects(selector, it));
+                let list = json!({
+                    "apiVersion": version, "kind": format!("{kind}List"),
+                    "metadata": {"resourceVersion": "1"}, "items": Vec::from_iter(items),
+                });
+                ("200 OK", Some(list))
+            }
+        };
     write!(stream, "HTTP/1.0 {status}\r\nContent-Type: application/json\r\n\r\n")?;
     if let Some(body) = body {
         stream.write_all(body.to_string().as_bytes())?;
